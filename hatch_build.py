@@ -1,0 +1,29 @@
+"""Compiles the probes at install time, with the compiler in the `ziglang` wheel."""
+
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+def compile_c(source: Path, output: Path, *flags: str) -> None:
+    compiler = [sys.executable, "-m", "ziglang", "cc", "-O2", "-Wall", "-Werror"]
+    subprocess.run([*compiler, *flags, str(source), "-o", str(output)], check=True)
+
+
+def compile_all(root: Path) -> None:
+    bpf = root / "src/tailcause/collect/bpf"
+    flags = ["-target", "bpfel-freestanding", "-mcpu=v3", "-g", "-c"]
+    compile_c(bpf / "c/probes.bpf.c", bpf / "probes.bpf.o", *flags)
+
+
+class CompileHook(BuildHookInterface):  # type: ignore[misc]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if self.target_name == "wheel":
+            compile_all(Path(self.root))
+
+
+if __name__ == "__main__":
+    compile_all(Path(__file__).parent)

@@ -1,0 +1,34 @@
+"""Says why a GPU job's slow steps or requests were slow.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from __future__ import annotations
+
+from tailcause._span import span
+
+TYPE_CHECKING = False  # `typing` is slow to import, and jobs import this module
+if TYPE_CHECKING:
+    from tailcause._api import diagnose
+    from tailcause.model.errors import InputError
+    from tailcause.model.findings import Cause, Culprit, Findings, Incident, Straggler
+
+__all__ = [
+    "Cause",
+    "Culprit",
+    "Findings",
+    "Incident",
+    "InputError",
+    "Straggler",
+    "diagnose",
+    "span",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'tailcause' has no attribute {name!r}")
+    from importlib import import_module
+
+    home = {"diagnose": "_api", "InputError": "model.errors"}.get(name, "model.findings")
+    return getattr(import_module(f"tailcause.{home}"), name)

@@ -1,0 +1,3 @@
+from tailcause.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Sources of measurements. Each says what it could not see."""

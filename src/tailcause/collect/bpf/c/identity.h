@@ -1,0 +1,69 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+// Names are sent when a task or link first matters, so a culprit may exit before we read them.
+#pragma once
+#include "state.h"
+
+NOINLINE u32 translated_id(struct task_struct *task) {
+    struct pid *pid = READ(task->thread_pid);
+    if (pid && READ(pid->level) >= settings.pid_level) {
+        struct upid *id = pid_at_level(pid, settings.pid_level);
+        struct pid_namespace *ns = READ(id->ns);
+        if (READ(ns->ns.inum) == settings.pid_namespace)
+            return READ(id->nr);
+    }
+    u32 outer = READ(task->pid);
+    return outer ? outer | HIDDEN_ID : 0;
+}
+
+// Ids as the recorder sees them. The idle task is 0.
+INLINE u32 tid_of(struct task_struct *task) {
+    return settings.pid_level ? translated_id(task) : task->pid;
+}
+
+INLINE u32 pid_of(struct task_struct *task) {
+    return settings.pid_level ? translated_id(task->group_leader) : task->tgid;
+}
+
+INLINE void send_name(struct name *name, u64 key, u64 fingerprint) {
+    name->at_ns = monotonic_ns();
+    if (ring_output(&name_ring, name, sizeof(*name), NO_WAKEUP))
+        count_loss(LOST_NAMES);
+    else
+        map_update(&named, &key, &fingerprint, ANY);
+}
+
+NOINLINE void name_task(struct task_struct *task) {
+    u64 comm[2];
+    read_kernel(comm, sizeof(comm), &task->comm);
+    u64 key = task->pid, fingerprint = task->start_time + comm[0] * 31 + comm[1];
+    if (!key)
+        return;
+    u64 *known = map_lookup(&named, &key);
+    if (known && *known == fingerprint)
+        return;
+    struct name name = {.tid = tid_of(task), .pid = pid_of(task)};
+    struct thread *watched = map_lookup(&threads, &name.tid);
+    struct pid *pid = task->thread_pid;
+    name.inner_tid = READ(pid_at_level(pid, pid->level)->nr);
+    name.parent_pid = pid_of(task->real_parent);
+    name.is_kernel = !!(task->flags & PF_KTHREAD);
+    name.is_target = watched && !watched->depth;
+    name.cgroup_id = task->cgroups->dfl_cgrp->kn->id;
+    if (HAS_FIELD(task->sched_task_group))
+        name.cpu_cgroup_id = task->sched_task_group->css.cgroup->kn->id;
+    __builtin_memcpy(name.comm, comm, sizeof(comm));
+    read_kernel(name.process_comm, sizeof(name.process_comm), &task->group_leader->comm);
+    send_name(&name, key, fingerprint);
+}
+
+INLINE u64 link_id(struct net_device *device) {
+    return (u64)device->nd_net.net->ns.inum << 32 | device->ifindex;
+}
+
+NOINLINE void name_link(struct net_device *device) {
+    struct name name = {.link = link_id(device)};
+    read_kernel(name.comm, sizeof(name.comm), &device->name);
+    u64 *known = map_lookup(&named, &name.link), fingerprint = *(u64 *)name.comm;
+    if (!known || *known != fingerprint)
+        send_name(&name, name.link, fingerprint);
+}

@@ -1,0 +1,164 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+// The kernel fields that we read. libbpf finds each by name in the running kernel's BTF.
+// Every difference between kernels is settled here, by asking whether a field exists.
+#pragma once
+#include "bpf.h"
+
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+struct ns_common { u32 inum; };
+struct pid_namespace { struct ns_common ns; };
+struct upid { int nr; struct pid_namespace *ns; };
+struct pid { u32 level; struct upid numbers[1]; };
+struct kernfs_node { u64 id; };
+struct cgroup { struct kernfs_node *kn; };
+struct cgroup_subsys_state { struct cgroup *cgroup; };
+struct task_group { struct cgroup_subsys_state css; };
+struct css_set { struct cgroup *dfl_cgrp; };
+struct rq { u64 clock; u64 prev_steal_time; u64 prev_steal_time_rq; };
+struct cfs_rq {
+    struct rq *rq;
+    int throttle_count;
+    u64 throttled_clock_self, throttled_clock_self_time;
+    u64 throttled_clock_pelt_time, throttled_clock_task_time;
+};
+struct sched_entity { struct cfs_rq *cfs_rq; };
+struct sched_info { u64 last_queued; };
+struct super_block { u32 s_dev; };
+struct inode { u16 i_mode; struct super_block *i_sb; };
+struct file { struct inode *f_inode; void *private_data; };
+struct fdtable { u32 max_fds; struct file **fd; };
+struct files_struct { struct fdtable *fdt; };
+struct task_struct {
+    u32 __state;
+    u32 flags;
+    int pid, tgid;
+    u64 start_time;
+    char comm[16];
+    u32 in_iowait : 1;
+    u32 in_memstall : 1;
+    u32 frozen : 1;
+    struct sched_entity se;
+    struct sched_info sched_info;
+    struct task_group *sched_task_group;
+    struct task_struct *group_leader, *real_parent;
+    struct pid *thread_pid;
+    struct css_set *cgroups;
+    struct files_struct *files;
+};
+struct pt_regs___x86 { u64 orig_ax, di, si, dx, cx, r8, r9, sp, ax; };
+struct pt_regs___arm { u64 regs[31]; u64 orig_x0; s32 syscallno; };
+
+struct gendisk { int major, first_minor; };
+struct block_device { struct gendisk *bd_disk; };
+struct page { void *mapping; };
+struct bio_vec { struct page *bv_page; };
+struct bvec_iter { u32 bi_size; };
+struct bio { struct block_device *bi_bdev; struct bio_vec *bi_io_vec; struct bvec_iter bi_iter; };
+struct request_queue { struct gendisk *disk; };
+struct request { struct request_queue *q; struct gendisk *rq_disk; u64 start_time_ns; };
+
+struct net { struct ns_common ns; };
+typedef struct { struct net *net; } possible_net_t;
+struct net_device { char name[16]; int ifindex; possible_net_t nd_net; };
+struct sock_common { u16 skc_family, skc_num, skc_dport; };
+struct sock { struct sock_common __sk_common; };
+struct socket { struct sock *sk; };
+struct sk_buff {
+    struct net_device *dev;
+    struct sock *sk;
+    u32 len;
+    u16 protocol, network_header;
+    u8 *head, *data;
+};
+struct dql { u32 num_queued, num_completed; };
+struct netdev_queue { struct net_device *dev; struct dql dql; };
+struct gnet_stats_queue { u32 backlog, drops; };
+struct qdisc_skb_head { u32 qlen; };
+struct Qdisc { struct qdisc_skb_head q; struct gnet_stats_queue qstats; };
+#pragma clang attribute pop
+
+enum { TASK_UNINTERRUPTIBLE = 2, TASK_STOPPED_OR_TRACED = 12, TASK_WAKING = 0x200 };
+enum { TASK_FROZEN = 0x8000 };
+enum { PF_EXITING = 4, PF_KTHREAD = 0x200000 };
+enum { VEC_TIMER = 1, VEC_NET_TX = 2, VEC_NET_RX = 3, VEC_BLOCK = 4 };
+enum { AF_INET = 2, AF_INET6 = 10 };
+
+// `pid->numbers` has one entry for each PID namespace that the task is in, outermost first.
+INLINE struct upid *pid_at_level(struct pid *pid, u32 level) {
+    return (void *)&pid->numbers[0] + level * __builtin_preserve_type_info(*(struct upid *)0, 1);
+}
+
+INLINE u64 cpu_stolen_ns(struct task_struct *on_cpu) {
+    if (!HAS_FIELD(on_cpu->se.cfs_rq))
+        return 0;
+    struct rq *rq = on_cpu->se.cfs_rq->rq;
+    // The first is exact at every switch. The second moves only at a tick.
+    if (HAS_FIELD(rq->prev_steal_time_rq))
+        return rq->prev_steal_time_rq;
+    if (HAS_FIELD(rq->prev_steal_time))
+        return rq->prev_steal_time;
+    return 0;
+}
+
+INLINE u64 queued_for_ns(struct task_struct *task) {
+    if (!HAS_FIELD(task->sched_info) || !HAS_FIELD(task->se.cfs_rq))
+        return 0;
+    u64 since = task->sched_info.last_queued, now = task->se.cfs_rq->rq->clock;
+    return since && now > since ? now - since : 0;
+}
+
+INLINE struct cfs_rq *quota_queue(struct task_struct *task) {
+    if (!HAS_FIELD(task->se.cfs_rq) || !HAS_FIELD(((struct cfs_rq *)0)->throttle_count))
+        return 0;
+    return task->se.cfs_rq;
+}
+
+INLINE bool is_throttled(struct cfs_rq *queue) {
+    return HAS_FIELD(queue->throttle_count) && READ(queue->throttle_count) > 0;
+}
+
+// How long this queue has been stopped by its own or an ancestor's quota, in all.
+INLINE u64 throttled_total_ns(struct cfs_rq *queue) {
+    if (HAS_FIELD(queue->throttled_clock_self_time)) {
+        u64 total = READ(queue->throttled_clock_self_time);
+        u64 since = READ(queue->throttled_clock_self);
+        if (since) {
+            struct rq *rq = READ(queue->rq);
+            u64 now = READ(rq->clock);
+            total += now > since ? now - since : 0;
+        }
+        return total;
+    }
+    if (HAS_FIELD(queue->throttled_clock_pelt_time))
+        return READ(queue->throttled_clock_pelt_time);
+    if (HAS_FIELD(queue->throttled_clock_task_time))
+        return READ(queue->throttled_clock_task_time);
+    return 0;
+}
+
+struct syscall {
+    s64 number; // negative in a page fault
+    u64 first_argument;
+};
+
+INLINE struct syscall syscall_of(struct task_struct *task) {
+    struct pt_regs___x86 *x86 = (void *)task_registers(task);
+    struct pt_regs___arm *arm = (void *)x86;
+    if (HAS_FIELD(x86->orig_ax))
+        return (struct syscall){x86->orig_ax, x86->di};
+    return (struct syscall){arm->syscallno, arm->orig_x0};
+}
+
+INLINE u32 disk_number(struct gendisk *disk) {
+    return READ(disk->major) << 20 | READ(disk->first_minor);
+}
+
+INLINE struct gendisk *request_disk(struct request *request) {
+    if (HAS_FIELD(request->rq_disk))
+        return request->rq_disk;
+    return request->q->disk;
+}
+
+INLINE u32 bytes_in_nic(struct netdev_queue *queue) {
+    return HAS_FIELD(queue->dql) ? queue->dql.num_queued - queue->dql.num_completed : 0;
+}

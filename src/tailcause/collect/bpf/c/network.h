@@ -1,0 +1,122 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+// Whose packets cross each link, and how full its queue is.
+//
+// A flow is known by its two ports. They survive bridges, routing between namespaces and most
+// NAT, where the packet's socket does not, and swapped they match the replies.
+#pragma once
+#include "identity.h"
+
+struct owner {
+    u64 socket;
+    u32 pid, unused;
+};
+MAP(flows, MAP_LRU, u32, struct owner, 32768, 0);
+MAP(drops_seen, MAP_LRU, u64, u32, 1024, 0);
+
+enum { ETH_IP = 0x0008, ETH_IPV6 = 0xdd86, PROTOCOL_TCP = 6, PROTOCOL_UDP = 17 };
+
+INLINE u32 packet_flow(struct sk_buff *packet, u8 *header) {
+    u8 ip[12];
+    u32 protocol, offset, ports = 0;
+    read_kernel(ip, sizeof(ip), header);
+    if (packet->protocol == ETH_IP && !(ip[6] & 0x1f) && !ip[7]) {
+        protocol = ip[9];
+        offset = (ip[0] & 15) * 4;
+    } else if (packet->protocol == ETH_IPV6) {
+        protocol = ip[6];
+        offset = 40;
+    } else {
+        return 0;
+    }
+    if (protocol == PROTOCOL_TCP || protocol == PROTOCOL_UDP)
+        read_kernel(&ports, sizeof(ports), header + offset);
+    return ports;
+}
+
+INLINE u32 socket_flow(struct sock *socket) {
+    return __builtin_bswap16(socket->__sk_common.skc_num) | socket->__sk_common.skc_dport << 16;
+}
+
+INLINE u32 owner_of(u32 flow) {
+    struct owner *owner = flow ? map_lookup(&flows, &flow) : 0;
+    return owner ? owner->pid : 0;
+}
+
+// Outside a send call the current task may only be flushing a queue, so a claim made there
+// never replaces one for the same socket.
+NOINLINE void claim_flow(u32 flow, u64 socket, bool in_send_call) {
+    struct task_struct *task = current_task();
+    struct owner *known = map_lookup(&flows, &flow), owner = {socket, pid_of(task)};
+    if (!task->pid || task->flags & PF_KTHREAD)
+        return;
+    if (known && known->socket == socket && (!in_send_call || known->pid == owner.pid))
+        return;
+    map_update(&flows, &flow, &owner, ANY);
+    name_task(task);
+}
+
+INLINE u32 count_packet(struct sk_buff *packet, u32 flow, enum use kind) {
+    struct usage_key key = {.kind = kind, .resource = link_id(packet->dev)};
+    key.pid = owner_of(flow);
+    key.peer = owner_of(flow << 16 | flow >> 16);
+    if (add_usage(&key, packet->len, 0))
+        name_link(packet->dev);
+    return key.pid;
+}
+
+// A bulk sender's packets leave from softirqs, so its send calls are the surer sign.
+SEC("tp_btf/sock_send_length") int on_send(u64 *args) {
+    struct sock *socket = (void *)args[0];
+    u32 family = socket->__sk_common.skc_family;
+    if ((family == AF_INET || family == AF_INET6) && socket->__sk_common.skc_dport)
+        claim_flow(socket_flow(socket), args[0], 1);
+    return 0;
+}
+
+SEC("tp_btf/net_dev_queue") int on_transmit(u64 *args) {
+    struct sk_buff *packet = (void *)args[0];
+    struct cpu *cpu = this_cpu();
+    u32 flow = packet_flow(packet, READ(packet->head) + packet->network_header);
+    u64 socket = (u64)READ(packet->sk);
+    if (flow && socket && cpu && !cpu->softirq && !cpu->in_timer && !cpu->in_irq)
+        claim_flow(flow, socket, 0);
+    count_packet(packet, flow, LINK_TX);
+    return 0;
+}
+
+SEC("tp_btf/netif_receive_skb") int on_receive(u64 *args) {
+    struct sk_buff *packet = (void *)args[0];
+    struct cpu *cpu = this_cpu();
+    u32 sender = count_packet(packet, packet_flow(packet, READ(packet->data)), LINK_RX);
+    if (cpu)
+        cpu->packet_sender = sender;
+    return 0;
+}
+
+// The packet may already be freed here.
+SEC("tp_btf/qdisc_enqueue") int on_enqueue(u64 *args) {
+    struct Qdisc *qdisc = (void *)args[0];
+    struct netdev_queue *queue = (void *)args[1];
+    struct usage_key key = {.kind = LINK_QUEUE, .resource = link_id(queue->dev)};
+    add_usage(&key, qdisc->qstats.backlog + bytes_in_nic(queue), qdisc->q.qlen);
+    u32 drops = qdisc->qstats.drops;
+    u64 id = args[0];
+    u32 *seen = drops ? map_lookup(&drops_seen, &id) : 0;
+    if (seen && drops > *seen) {
+        key.kind = LINK_DROPS;
+        add_usage(&key, drops - *seen, 0);
+    }
+    if (seen)
+        *seen = drops;
+    else if (drops)
+        map_update(&drops_seen, &id, &drops, ANY);
+    return 0;
+}
+
+SEC("tp_btf/tcp_retransmit_skb") int on_retransmit(u64 *args) {
+    u32 flow = socket_flow((void *)args[0]);
+    struct usage_key key = {.kind = RETRANSMIT, .pid = owner_of(flow)};
+    key.peer = owner_of(flow << 16 | flow >> 16);
+    add_usage(&key, 1, 0);
+    return 0;
+}

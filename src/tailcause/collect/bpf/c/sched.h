@@ -1,0 +1,288 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+// Moves watched threads between states, and keeps the host's scheduler signals.
+#pragma once
+#include "ledger.h"
+
+enum { S_IFMT = 0170000, S_IFSOCK = 0140000, S_IFREG = 0100000 };
+enum { S_IFBLK = 0060000, S_IFDIR = 0040000 };
+
+INLINE u64 take_stolen_ns(struct cpu *cpu, struct task_struct *on_cpu) {
+    u64 total = cpu_stolen_ns(on_cpu), seen = cpu->stolen_seen_ns;
+    cpu->stolen_seen_ns = total;
+    return seen && total > seen ? total - seen : 0;
+}
+
+NOINLINE void book_on_cpu(struct thread *thread, struct cpu *cpu, u64 now_ns, u64 stolen_ns) {
+    u64 reclaim_ns = thread->reclaim_ns;
+    if (thread->reclaim_since_ns)
+        reclaim_ns += now_ns - MAX(thread->reclaim_since_ns, thread->since_ns);
+    thread->reclaim_ns = 0;
+    u32 id = this_cpu_id();
+    book_part(thread, now_ns, stolen_ns, STOLEN, 0, id);
+    book_part(thread, now_ns, cpu->net_ns, SOFTIRQ_NET, 0, id);
+    book_part(thread, now_ns, cpu->other_ns, SOFTIRQ_OTHER, 0, id);
+    book_part(thread, now_ns, reclaim_ns, MEMORY, 0, 0);
+    book_rest(thread, now_ns, RUNNING, 0, id);
+}
+
+// The thread that held `cpu` for most of the interval, by a vote among processes.
+__attribute__((noinline)) int main_holder(struct cpu *cpu, u64 from_ns, u64 until_ns) {
+    if (!cpu)
+        return 0;
+    u32 tid = 0, pid = 0;
+    u64 lead_ns = 0;
+    for (u32 age = 0; age < HOLDERS && until_ns > from_ns; age++) {
+        struct holder *holder = &cpu->holders[(cpu->head - age) % HOLDERS];
+        u64 since_ns = MAX(holder->since_ns, from_ns);
+        if (since_ns >= until_ns)
+            continue;
+        u64 held_ns = until_ns - since_ns;
+        until_ns = since_ns;
+        if (holder->pid == pid) {
+            lead_ns += held_ns;
+        } else if (lead_ns >= held_ns) {
+            lead_ns -= held_ns;
+        } else {
+            lead_ns = held_ns - lead_ns;
+            pid = holder->pid;
+            tid = holder->tid;
+        }
+    }
+    return tid;
+}
+
+NOINLINE void start_queueing(struct thread *thread, struct task_struct *task) {
+    struct cfs_rq *queue = quota_queue(task);
+    thread->quota_queue = (u64)queue;
+    thread->throttled_before_ns = queue ? throttled_total_ns(queue) : 0;
+    thread->state = queue && is_throttled(queue) ? THROTTLED : RUNNABLE;
+    thread->what = 0;
+}
+
+NOINLINE void book_queueing(struct thread *thread, u32 cpu_id, u64 now_ns, u64 stolen_ns) {
+    struct cfs_rq *queue = (void *)thread->quota_queue;
+    u64 total_ns = queue ? throttled_total_ns(queue) : 0;
+    u64 stopped_ns = total_ns - MIN(total_ns, thread->throttled_before_ns);
+    // Older kernels add to the total only when the stop ends.
+    if (!stopped_ns && thread->state == THROTTLED)
+        stopped_ns = ~0ULL;
+    book_part(thread, now_ns, stopped_ns, THROTTLED, 0, cpu_id);
+    book_part(thread, now_ns, stolen_ns, STOLEN, 0, cpu_id);
+    u32 holder = main_holder(map_lookup(&cpus, &cpu_id), thread->since_ns, now_ns);
+    book_rest(thread, now_ns, RUNNABLE, holder, cpu_id);
+}
+
+INLINE bool is_queueing(struct thread *thread) {
+    return thread->state == RUNNABLE || thread->state == THROTTLED;
+}
+
+INLINE struct file *open_file(struct task_struct *task, u64 number) {
+    struct fdtable *table = task->files->fdt;
+    if (number >= table->max_fds)
+        return 0;
+    struct file **files = READ(table->fd);
+    return READ(files[number]);
+}
+
+// Settles what can be told now. ASLEEP leaves the rest to whoever wakes the thread.
+NOINLINE void start_sleeping(struct thread *thread, struct task_struct *task, u32 task_state) {
+    struct syscall syscall = syscall_of(task);
+    u64 number = syscall.number;
+    u32 call = number < sizeof(settings.calls) ? settings.calls[number] : CALL_OTHER;
+    u32 state = call == CALL_PATH ? DISK : ASLEEP, device = 0;
+    struct file *file = call == CALL_FD ? open_file(task, syscall.first_argument) : 0;
+    if (file) {
+        struct inode *inode = READ(file->f_inode);
+        u32 type = READ(inode->i_mode) & S_IFMT;
+        if (type == S_IFSOCK) {
+            struct socket *socket = READ(file->private_data);
+            struct sock *sock = READ(socket->sk);
+            u32 family = READ(sock->__sk_common.skc_family);
+            call = CALL_SOCKET;
+            if (family == AF_INET || family == AF_INET6)
+                state = NETWORK;
+        } else if (type == S_IFREG || type == S_IFDIR || type == S_IFBLK) {
+            struct super_block *mount = READ(inode->i_sb);
+            device = READ(mount->s_dev);
+            state = DISK;
+        }
+    }
+    if (task_state & (TASK_STOPPED_OR_TRACED | TASK_FROZEN) ||
+        (HAS_FIELD(task->frozen) && READ_BIT(task->frozen, task)))
+        state = STOPPED;
+    else if (thread->reclaim_since_ns)
+        state = MEMORY;
+    else if (READ_BIT(task->in_iowait, task))
+        state = DISK;
+    // Waiting to read back a page that was evicted while in use.
+    if (state == DISK && HAS_FIELD(task->in_memstall) && READ_BIT(task->in_memstall, task))
+        state = MEMORY;
+    thread->what = state == DISK ? device : call;
+    thread->state = state;
+}
+
+INLINE void switch_out(struct thread *thread, struct task_struct *task, bool preempted) {
+    u32 task_state = task->__state;
+    thread->cpu = this_cpu_id();
+    close_full_slice(thread, task);
+    if (preempted || !task_state || task_state == TASK_WAKING)
+        start_queueing(thread, task);
+    else
+        start_sleeping(thread, task, task_state);
+}
+
+INLINE void switch_in(struct thread *thread, u64 now_ns, u64 queued_ns, u64 stolen_ns) {
+    if (!is_queueing(thread)) {
+        // The wake-up raced with the switch, or came before we watched.
+        book_rest(thread, now_ns - queued_ns, thread->state, 0, thread->what);
+        thread->quota_queue = 0;
+    }
+    book_queueing(thread, this_cpu_id(), now_ns, stolen_ns);
+    thread->state = RUNNING;
+}
+
+SEC("tp_btf/sched_switch") int on_switch(u64 *args) {
+    struct task_struct *prev = (void *)args[1], *next = (void *)args[2];
+    u64 now_ns = monotonic_ns();
+    struct cpu *cpu = this_cpu();
+    struct host_bin *bin = host_bin(now_ns);
+    if (!cpu || !bin)
+        return 0;
+    u32 prev_tid = tid_of(prev), next_tid = tid_of(next);
+    u64 stolen_ns = take_stolen_ns(cpu, prev), queued_ns = next_tid ? queued_for_ns(next) : 0;
+    bin->switches++;
+    bin->runq_us += queued_ns / 1000;
+    bin->stolen_ns += stolen_ns;
+
+    struct thread *thread = prev_tid ? map_lookup(&threads, &prev_tid) : 0;
+    if (thread) {
+        book_on_cpu(thread, cpu, now_ns, stolen_ns);
+        switch_out(thread, prev, (bool)args[0]);
+    }
+    // Whoever held the CPU for long may turn out to be a culprit.
+    bool held_long = now_ns - cpu->holders[cpu->head % HOLDERS].since_ns >= LONG_WAIT_NS / 4;
+    thread = next_tid ? map_lookup(&threads, &next_tid) : 0;
+    if (thread)
+        switch_in(thread, now_ns, queued_ns, prev_tid ? 0 : stolen_ns);
+    if (prev_tid && (thread || held_long))
+        name_task(prev);
+    cpu->net_ns = cpu->other_ns = 0;
+    cpu->holders[++cpu->head % HOLDERS] = (struct holder){now_ns, next_tid, pid_of(next)};
+    return 0;
+}
+
+// Runs where the waker runs. In an interrupt the current task is a bystander.
+SEC("tp_btf/sched_waking") int on_waking(u64 *args) {
+    struct task_struct *task = (void *)args[0], *waker = current_task();
+    u32 tid = tid_of(task);
+    struct thread *thread = map_lookup(&threads, &tid);
+    struct cpu *cpu;
+    if (!thread || thread->state == RUNNING || is_queueing(thread) || !(cpu = this_cpu()))
+        return 0;
+    u64 now_ns = monotonic_ns();
+    u32 woken_by = DEVICE, who = 0;
+    if (cpu->in_timer || cpu->softirq == VEC_TIMER + 1) {
+        woken_by = TIMER;
+    } else if (cpu->in_irq) {
+        woken_by = DEVICE;
+    } else if (cpu->softirq == VEC_NET_RX + 1 || cpu->softirq == VEC_NET_TX + 1) {
+        woken_by = NETWORK;
+        who = cpu->packet_sender;
+    } else if (!cpu->softirq && waker->pid && !(waker->flags & PF_KTHREAD)) {
+        woken_by = THREAD;
+        who = tid_of(waker);
+    }
+    u32 state = thread->state == ASLEEP ? woken_by : thread->state;
+    if (state == NETWORK && woken_by != NETWORK)
+        who = 0;
+    if (woken_by == THREAD && now_ns - thread->since_ns >= LONG_WAIT_NS) {
+        if (state == THREAD && thread->depth < MAX_WAKER_DEPTH && !(waker->flags & PF_EXITING) &&
+            pid_of(waker) != settings.recorder_pid && !map_lookup(&threads, &who))
+            watch(waker, thread->depth + 1, RUNNING);
+        name_task(waker);
+    }
+    book_rest(thread, now_ns, state, who, thread->what);
+    start_queueing(thread, task);
+    return 0;
+}
+
+// A wait is charged to whoever held the CPU that the thread was queued on.
+SEC("tp_btf/sched_migrate_task") int on_migrate(u64 *args) {
+    u32 tid = tid_of((void *)args[0]);
+    struct thread *thread = map_lookup(&threads, &tid);
+    if (!thread)
+        return 0;
+    if (is_queueing(thread)) {
+        book_queueing(thread, thread->cpu, monotonic_ns(), 0);
+        thread->state = RUNNABLE;
+        thread->quota_queue = 0;
+    }
+    thread->cpu = args[1];
+    return 0;
+}
+
+SEC("tp_btf/hrtimer_expire_entry") int on_timer_entry(u64 *args) {
+    struct cpu *cpu = this_cpu();
+    if (cpu)
+        cpu->in_timer = 1;
+    return 0;
+}
+
+// The scheduler's tick is one of these timers, so a thread that never sleeps is booked too.
+SEC("tp_btf/hrtimer_expire_exit") int on_timer_exit(u64 *args) {
+    struct cpu *cpu = this_cpu();
+    struct task_struct *task = current_task();
+    if (!cpu)
+        return 0;
+    cpu->in_timer = 0;
+    u32 tid = tid_of(task);
+    if (!tid || cpu->softirq)
+        return 0;
+    u64 now_ns = monotonic_ns(), stolen_ns = take_stolen_ns(cpu, task);
+    struct host_bin *bin = host_bin(now_ns);
+    if (bin)
+        bin->stolen_ns += stolen_ns;
+    struct thread *thread = map_lookup(&threads, &tid);
+    if (thread) {
+        book_on_cpu(thread, cpu, now_ns, stolen_ns);
+        thread->state = RUNNING;
+        close_full_slice(thread, task);
+    }
+    cpu->net_ns = cpu->other_ns = 0;
+    return 0;
+}
+
+SEC("tp_btf/sched_process_fork") int on_fork(u64 *args) {
+    u32 tid = tid_of((void *)args[0]);
+    struct thread *parent = map_lookup(&threads, &tid);
+    if (parent && !parent->depth)
+        watch((void *)args[1], 0, RUNNABLE);
+    return 0;
+}
+
+// A thread that calls exec takes over its process's id.
+SEC("tp_btf/sched_process_exec") int on_exec(u64 *args) {
+    struct task_struct *task = (void *)args[0];
+    u32 tid = tid_of(task), old_tid = args[1];
+    struct thread *old = settings.pid_level || old_tid == tid ? 0 : map_lookup(&threads, &old_tid);
+    if (old) {
+        watch(task, old->depth, RUNNING);
+        map_delete(&threads, &old_tid);
+    }
+    if (map_lookup(&threads, &tid))
+        name_task(task);
+    return 0;
+}
+
+SEC("tp_btf/sched_process_exit") int on_exit(u64 *args) {
+    struct task_struct *task = (void *)args[0];
+    u32 tid = tid_of(task);
+    struct thread *thread = map_lookup(&threads, &tid);
+    if (!thread)
+        return 0;
+    book_rest(thread, monotonic_ns(), RUNNING, 0, this_cpu_id());
+    close_slice(thread);
+    name_task(task);
+    map_delete(&threads, &tid);
+    return 0;
+}

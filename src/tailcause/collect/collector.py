@@ -1,0 +1,89 @@
+"""Runs every source that works here, each at its own rate."""
+
+import os
+import socket
+import time
+
+from tailcause.collect.bpf.libbpf import BpfError
+from tailcause.collect.bpf.probes import Probes
+from tailcause.collect.counters import Counters
+from tailcause.collect.nvml import Nvml
+from tailcause.collect.sampler import Sampler
+from tailcause.collect.sink import Sink, Source
+from tailcause.collect.spans import Spans
+from tailcause.collect.targets import Targets
+from tailcause.model.notes import Origin
+from tailcause.model.tables import MS
+from tailcause.model.telemetry import Telemetry
+
+_TICK_NS = 250 * MS
+_WITHOUT_PROBES = (
+    "Without it, waits are sampled from /proc, and wakers, network queues, CUDA waits and "
+    "other users' disk traffic are not seen"
+)
+
+
+class Collector:
+    def __init__(self, targets: Targets, *, use_ebpf: bool = True) -> None:
+        self.targets = targets
+        self.sink = sink = Sink()
+        self.probes = self._load_probes(use_ebpf)
+        has_probes = self.probes is not None
+        sink.note(Origin(socket.gethostname(), "ebpf" if has_probes else "procfs", os.cpu_count() or 1))
+        self.spans = Spans(sink, targets, time.monotonic_ns())
+        self.nvml = Nvml(sink)
+        self._sources: list[Source] = [
+            self.probes or Sampler(sink, targets),
+            self.spans,
+            Counters(sink, targets, _TICK_NS if has_probes else 100 * MS, has_probes=has_probes),
+            self.nvml,
+        ]
+        self._due_ns = [0] * len(self._sources)
+        self._next_tick_ns = 0
+
+    def _load_probes(self, use_ebpf: bool) -> Probes | None:
+        problem = "turned off with --no-ebpf"
+        if use_ebpf:
+            try:
+                return Probes(self.sink, self.targets)
+            except BpfError as error:
+                problem = str(error)
+        self.sink.unobserved("eBPF", f"{problem}. {_WITHOUT_PROBES}")
+        return None
+
+    def poll(self, *, everything: bool = False) -> int:
+        """Polls the sources that are due, and returns when the next one is."""
+        now_ns = time.monotonic_ns()
+        if everything or now_ns >= self._next_tick_ns:
+            self._next_tick_ns = _next_multiple(now_ns, _TICK_NS)
+            self._sample_clock()
+            self.targets.refresh()
+        for index, source in enumerate(self._sources):
+            if everything or now_ns >= self._due_ns[index]:
+                self._due_ns[index] = _next_multiple(now_ns, source.period_ns)
+                source.poll(time.monotonic_ns())
+        return min(self._next_tick_ns, *self._due_ns)
+
+    def _sample_clock(self) -> None:
+        # The tightest of three pairs, as we may lose the CPU between two readings.
+        tries = [(time.monotonic_ns(), time.time_ns(), time.monotonic_ns()) for _ in range(3)]
+        before_ns, wall_ns, after_ns = min(tries, key=lambda times: times[2] - times[0])
+        self.sink.add_row("clock", (before_ns + after_ns) // 2, wall_ns)
+
+    def take(self) -> Telemetry:
+        """What was measured since the last call."""
+        if self.probes:
+            self.probes.snapshot()
+        return self.sink.take()
+
+    def close(self) -> Telemetry:
+        self.poll(everything=True)
+        for source in self._sources:
+            source.close()
+        self._sample_clock()
+        return self.sink.take()
+
+
+def _next_multiple(now_ns: int, period_ns: int) -> int:
+    """Sources share their wake-ups, which are most of the cost."""
+    return (now_ns // period_ns + 1) * period_ns

@@ -1,0 +1,79 @@
+"""Host and cgroup counters. They need no privilege, and check what the probes report."""
+
+from tailcause.collect import cgroups, procfs
+from tailcause.collect.sink import Sink
+from tailcause.collect.targets import Targets
+from tailcause.model.signals import Signal
+from tailcause.model.tables import SECOND
+
+_PRESSURE = {"cpu": Signal.CPU_PRESSURE, "io": Signal.IO_PRESSURE, "memory": Signal.MEMORY_PRESSURE}
+_NET_RX_COLUMN = 4
+_STEAL_COLUMN = 7
+
+
+class Counters:
+    def __init__(self, sink: Sink, targets: Targets, period_ns: int, *, has_probes: bool) -> None:
+        self.period_ns = period_ns
+        self._sink, self._targets, self._has_probes = sink, targets, has_probes
+        self._hierarchy = cgroups.Hierarchy()
+        self._cpu_groups: set[cgroups.Cgroup] = set()
+        self._memory_groups: set[cgroups.Cgroup] = set()
+        self._mapped_pids: set[int] = set()
+        self._next_survey_ns = 0
+        if not procfs.read("/proc/pressure/cpu"):
+            sink.unobserved("PSI", "/proc/pressure is missing; boot with psi=1")
+        if self._hierarchy.mount("cpu") is None:
+            sink.unobserved("cgroups", "no cgroup tree is mounted; mount /sys/fs/cgroup")
+
+    def poll(self, now_ns: int) -> None:
+        if now_ns >= self._next_survey_ns or self._targets.pids - self._mapped_pids:
+            self._survey(now_ns)
+        self._poll_host(now_ns)
+        for group in self._cpu_groups:
+            if (total_s := group.throttled_s()) is not None:
+                self._sink.counter(Signal.THROTTLED, now_ns, total_s, group.path)
+        for group in self._memory_groups:
+            if (hits := group.memory_limit_hits()) is not None:
+                self._sink.counter(Signal.MEMORY_LIMIT_HITS, now_ns, hits, group.path)
+
+    def _poll_host(self, now_ns: int) -> None:
+        stat = procfs.read("/proc/stat")
+        times = (procfs.field(stat, "cpu ") or "").split()
+        if len(times) > _STEAL_COLUMN:
+            steal_s = int(times[_STEAL_COLUMN]) * procfs.TICK_NS / SECOND
+            self._sink.counter(Signal.PROC_STEAL, now_ns, steal_s)
+        for name, signal in _PRESSURE.items():
+            if some := procfs.field(procfs.read(f"/proc/pressure/{name}"), "some "):
+                self._sink.counter(signal, now_ns, int(some.rpartition("=")[2]) / 10**6)
+        if self._has_probes:
+            return
+        if switches := procfs.number(stat, "ctxt "):
+            self._sink.counter(Signal.SWITCHES, now_ns, switches)
+        softirqs = (procfs.field(stat, "softirq ") or "").split()
+        if len(softirqs) > _NET_RX_COLUMN:
+            self._sink.counter(Signal.NET_RX_RATE, now_ns, int(softirqs[_NET_RX_COLUMN]))
+
+    def _survey(self, now_ns: int) -> None:
+        """Processes move between cgroups, and limits change."""
+        self._next_survey_ns = now_ns + SECOND
+        self._cpu_groups, self._memory_groups = set(), set()
+        for text in {procfs.read(f"/proc/{pid}/cgroup") for pid in self._targets.pids}:
+            paths = cgroups.parse_memberships(text)
+            self._cpu_groups.update(self._hierarchy.lineage(paths, "cpu"))
+            self._memory_groups.update(self._hierarchy.lineage(paths, "memory"))
+        for group in self._cpu_groups:
+            if (cores := group.quota_cores()) is not None:
+                self._sink.gauge(Signal.CPU_QUOTA, now_ns, cores, group.path)
+        for pid in self._targets.pids - self._mapped_pids:
+            self._label_mounts(pid)
+        self._mapped_pids = set(self._targets.pids)
+
+    def _label_mounts(self, pid: int) -> None:
+        # Of a device's bind mounts, the one with the shortest path names it best.
+        mounts = sorted(procfs.mounts(pid), key=lambda mount: -len(mount.point))
+        for mount in {mount.device: mount for mount in mounts}.values():
+            if mount.type not in ("cgroup", "cgroup2", "proc", "sysfs", "nsfs", "devpts"):
+                self._sink.label("mount", mount.device, mount.point, mount.type)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,97 @@
+"""Where sources put what they measured, and what a source looks like."""
+
+from collections import defaultdict
+from typing import Protocol
+
+import numpy as np
+
+from tailcause.model.notes import Label, Note, Series, Unobserved
+from tailcause.model.signals import Signal
+from tailcause.model.tables import SECOND, SIGNALS, TABLES, Table, table
+from tailcause.model.telemetry import Telemetry
+
+
+class Source(Protocol):
+    period_ns: int
+
+    def poll(self, now_ns: int) -> None: ...
+
+    def close(self) -> None:
+        """Delivers what is left, and frees what the source holds."""
+
+
+class Sink:
+    """Gathers rows and notes until they are taken. For use by one thread."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, list[Table]] = defaultdict(list)
+        self._rows: dict[str, list[tuple[float, ...]]] = defaultdict(list)
+        self._notes: list[Note] = []
+        self._series: dict[tuple[Signal, str], int] = {}
+        self._counters: dict[tuple[Signal, str], tuple[int, float]] = {}
+        self._labels: dict[tuple[str, int], Label] = {}
+        self._span_names: dict[str, int] = {}
+        self.blind_spots: dict[str, str] = {}
+
+    def add(self, table_name: str, rows: Table) -> None:
+        if len(rows):
+            self._arrays[table_name].append(rows)
+
+    def add_row(self, table_name: str, *row: float) -> None:
+        self._rows[table_name].append(row)
+
+    def note(self, note: Note) -> None:
+        self._notes.append(note)
+
+    def label(self, kind: str, number: int, text: str, detail: str = "") -> None:
+        label = Label(kind, number, text, detail)
+        if self._labels.get((kind, number)) != label:
+            self._labels[kind, number] = label
+            self.note(label)
+
+    def span_name(self, text: str) -> int:
+        number = self._span_names.setdefault(text, len(self._span_names))
+        self.label("span", number, text)
+        return number
+
+    def unobserved(self, topic: str, text: str) -> None:
+        """Declares a blind spot, or withdraws it when `text` is empty."""
+        if self.blind_spots.get(topic, "") != text:
+            self.blind_spots[topic] = text
+            self.note(Unobserved(topic, text))
+
+    def gauge(self, signal: Signal, t_ns: int, value: float, resource: str = "") -> None:
+        self.add_row("signals", t_ns, self._series_id(signal, resource), value)
+
+    def gauges(self, signal: Signal, t_ns: Table, values: Table) -> None:
+        series = self._series_id(signal, "")
+        self.add("signals", table(SIGNALS, len(t_ns), t_ns=t_ns, series=series, value=values))
+
+    def counter(
+        self, signal: Signal, t_ns: int, total: float, resource: str = "", wraps_at: int = 0
+    ) -> None:
+        """Stores a running total's growth per second. A reset gives no sample."""
+        before = self._counters.get((signal, resource))
+        self._counters[signal, resource] = (t_ns, total)
+        if before is None or t_ns <= before[0]:
+            return
+        growth = total - before[1]
+        if growth < 0 and before[1] < wraps_at:
+            growth += wraps_at
+        if growth >= 0:
+            self.gauge(signal, t_ns, growth * SECOND / (t_ns - before[0]), resource)
+
+    def _series_id(self, signal: Signal, resource: str) -> int:
+        if (signal, resource) not in self._series:
+            self._series[signal, resource] = len(self._series)
+            self.note(Series(len(self._series) - 1, signal.value, resource))
+        return self._series[signal, resource]
+
+    def take(self) -> Telemetry:
+        for name, rows in self._rows.items():
+            self.add(name, np.array(rows, TABLES[name]))
+        tables = {name: np.concatenate(arrays) for name, arrays in self._arrays.items()}
+        notes, self._notes = self._notes, []
+        self._arrays.clear()
+        self._rows.clear()
+        return Telemetry(tables, notes)

@@ -1,0 +1,1 @@
+"""Workloads, faults and scoring. Nothing that collects or diagnoses imports this."""

@@ -1,0 +1,95 @@
+"""What a diagnosis returns. The field names are those of `diagnose --json`."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+CauseName = Literal[
+    "cpu_contention",
+    "cpu_throttling",
+    "cpu_steal",
+    "network_contention",
+    "io_pressure",
+    "memory_pressure",
+    "pcie_pressure",
+    "gpu_throttling",
+    "gpu_contention",
+    "gpu_fault",
+    "peer",
+    "python_gc",
+    "lock_contention",
+    "input_pipeline",
+    "cold_start",
+    "queueing",
+    "application",
+    "unknown",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Culprit:
+    """A process. `pid` is None when it is outside the recorder's PID namespace."""
+
+    pid: int | None
+    comm: str
+    cgroup: str | None = None
+    owner: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """One share of an incident. `excess_ms` is None when only correlation supports it."""
+
+    cause: CauseName
+    excess_ms: float | None
+    confidence: float
+    culprit: Culprit | None = None
+    evidence: tuple[str, ...] = ()
+    advice: str = ""
+    gpu_uuid: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Incident:
+    """A stretch of slow spans of one name. Times are Unix seconds; causes come worst first."""
+
+    id: str
+    name: str
+    host: str
+    start: float
+    end: float
+    slow_spans: int
+    excess_ms: float
+    normal_ms: float
+    worst_ms: float
+    method: str
+    ruled_out: tuple[CauseName, ...]
+    causes: tuple[Cause, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Straggler:
+    rank: int
+    excess_ms: float
+    cause: CauseName
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    schema: int = field(default=1, init=False)
+    spans: int
+    incidents: tuple[Incident, ...] = ()
+    stragglers: tuple[Straggler, ...] = ()
+    unobserved: tuple[str, ...] = ()
+    simulated: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        """The findings as `diagnose --json` prints them."""
+        return asdict(self, dict_factory=_json_object)
+
+
+def _json_object(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in fields
+        if name != "gpu_uuid" or value is not None
+    }

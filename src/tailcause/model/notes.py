@@ -1,0 +1,82 @@
+"""Rare, textual facts that give the tables' numbers their meaning."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Task:
+    """A thread as it was named at `t_ns`. Ids are as the recorder sees them."""
+
+    t_ns: int
+    tid: int
+    pid: int
+    comm: str
+    process_comm: str
+    inner_tid: int = 0  # in the thread's own PID namespace
+    parent_pid: int = 0
+    cgroup: str | None = None
+    owner: str | None = None
+    is_kernel: bool = False
+    is_target: bool = False
+
+
+@dataclass(frozen=True)
+class Label:
+    """The name behind a number: of a span, link, disk, mount or gpu."""
+
+    kind: str
+    id: int
+    text: str
+    detail: str = ""  # a mount's type, a link's speed in Mbit/s, a GPU's model
+
+
+@dataclass(frozen=True)
+class Series:
+    id: int
+    signal: str
+    resource: str = ""
+
+
+@dataclass(frozen=True)
+class Unobserved:
+    """Something that a source cannot see. A later note with no text withdraws it."""
+
+    topic: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Events dropped between the two times."""
+
+    start_ns: int
+    end_ns: int
+    what: str
+    count: int
+
+
+@dataclass(frozen=True)
+class GpuFault:
+    t_ns: int
+    gpu: int
+    xid: int | None  # None when the GPU was lost
+
+
+@dataclass(frozen=True)
+class Origin:
+    host: str
+    ledger_source: str  # "ebpf" or "procfs"
+    cpus: int
+
+
+Note = Task | Label | Series | Unobserved | Loss | GpuFault | Origin
+
+NOTE_TYPES: dict[str, type[Note]] = {
+    "task": Task,
+    "label": Label,
+    "series": Series,
+    "unobserved": Unobserved,
+    "loss": Loss,
+    "gpu_fault": GpuFault,
+    "origin": Origin,
+}

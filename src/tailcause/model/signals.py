@@ -1,0 +1,39 @@
+"""The names of time series. Shares are seconds per second, summed over CPUs where that applies."""
+
+from enum import Enum
+
+
+class Signal(str, Enum):
+    SWITCHES = "context_switches_per_s"
+    RUNQ_DELAY = "run_queue_delay_share"
+    NET_RX_RATE = "net_rx_softirqs_per_s"
+    NET_RX_SHARE = "net_rx_softirq_share"
+    STEAL = "steal_share"
+    PROC_STEAL = "proc_stat_steal_share"
+    CPU_PRESSURE = "cpu_pressure_share"
+    IO_PRESSURE = "io_pressure_share"
+    MEMORY_PRESSURE = "memory_pressure_share"
+    DISK_BYTES = "disk_bytes_per_s"
+
+    # The resource is a cgroup's path.
+    THROTTLED = "throttled_share"
+    CPU_QUOTA = "cpu_quota_cores"
+    MEMORY_LIMIT_HITS = "memory_limit_hits_per_s"
+
+    # The resource is a GPU's UUID.
+    GPU_UTIL = "gpu_util_percent"
+    GPU_MEMORY_UTIL = "gpu_memory_util_percent"
+    GPU_MEMORY_USED = "gpu_memory_used_bytes"
+    GPU_SM_CLOCK = "gpu_sm_clock_mhz"
+    GPU_MEMORY_CLOCK = "gpu_memory_clock_mhz"
+    GPU_POWER = "gpu_power_w"
+    GPU_POWER_LIMIT = "gpu_power_limit_w"
+    GPU_TEMPERATURE = "gpu_temperature_c"
+    GPU_REASONS = "gpu_clock_reasons_mask"
+    GPU_POWER_VIOLATION = "gpu_power_violation_share"
+    GPU_THERMAL_VIOLATION = "gpu_thermal_violation_share"
+    PCIE_TX = "pcie_tx_bytes_per_s"
+    PCIE_RX = "pcie_rx_bytes_per_s"
+    PCIE_GENERATION = "pcie_generation"
+    PCIE_WIDTH = "pcie_width_lanes"
+    PCIE_REPLAYS = "pcie_replays_per_s"

@@ -1,0 +1,92 @@
+"""Everything measured on one host over some time."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from tailcause.model.notes import Label, Note, Origin, Series, Task, Unobserved
+from tailcause.model.signals import Signal
+from tailcause.model.tables import TABLES, Table, groups
+
+_N = TypeVar("_N", bound=Note)
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    tables: dict[str, Table] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+
+    @staticmethod
+    def join(parts: Iterable["Telemetry"]) -> "Telemetry":
+        pieces: dict[str, list[Table]] = defaultdict(list)
+        notes: list[Note] = []
+        for part in parts:
+            notes += part.notes
+            for name, rows in part.tables.items():
+                pieces[name].append(rows)
+        return Telemetry({name: np.concatenate(rows) for name, rows in pieces.items()}, notes)
+
+    def __getitem__(self, name: str) -> Table:
+        return self.tables[name] if name in self.tables else np.zeros(0, TABLES[name])
+
+    def all(self, kind: type[_N]) -> list[_N]:
+        return [note for note in self.notes if isinstance(note, kind)]
+
+    @cached_property
+    def origin(self) -> Origin:
+        return next(iter(self.all(Origin)), Origin("", "none", 0))
+
+    @cached_property
+    def labels(self) -> dict[tuple[str, int], Label]:
+        return {(label.kind, label.id): label for label in self.all(Label)}
+
+    def label(self, kind: str, number: int) -> str:
+        found = self.labels.get((kind, number))
+        return found.text if found else f"{kind} {number}"
+
+    @cached_property
+    def unobserved(self) -> dict[str, str]:
+        latest = {note.topic: note.text for note in self.all(Unobserved)}
+        return {topic: text for topic, text in latest.items() if text}
+
+    @cached_property
+    def target_pids(self) -> frozenset[int]:
+        return frozenset(task.pid for task in self.all(Task) if task.is_target)
+
+    @cached_property
+    def _tasks(self) -> dict[int, list[Task]]:
+        by_id = defaultdict(list)
+        tasks = self.all(Task)
+        for task in tasks:
+            by_id[task.tid].append(task)
+        # A process may be known only through one of its other threads.
+        for task in tasks:
+            by_id.setdefault(task.pid, [task])
+        return by_id
+
+    def task(self, tid: int, t_ns: int) -> Task | None:
+        """Who had this thread or process id at about that time. Ids are reused."""
+        known = self._tasks.get(tid)
+        if not known:
+            return None
+        return next((task for task in reversed(known) if task.t_ns <= t_ns), known[0])
+
+    @cached_property
+    def _series(self) -> dict[str, dict[str, Table]]:
+        samples = self["signals"]
+        rows = groups(samples["series"])
+        by_signal: dict[str, dict[str, Table]] = defaultdict(dict)
+        for series in self.all(Series):
+            if series.id in rows:
+                found = samples[rows[series.id]]
+                order = np.argsort(found["t_ns"], kind="stable")
+                by_signal[series.signal][series.resource] = found[order]
+        return by_signal
+
+    def series(self, signal: Signal) -> dict[str, Table]:
+        """One signal's samples in time order, by resource. What was not measured is absent."""
+        return self._series.get(signal.value, {})

@@ -1,0 +1,57 @@
+"""A recording is a folder: a manifest, and one Arrow IPC stream for each segment and table."""
+
+import json
+from dataclasses import asdict, fields
+
+import numpy as np
+import pyarrow as pa
+
+from tailcause.model.notes import NOTE_TYPES, Note
+from tailcause.model.tables import TABLES, Table, table
+
+VERSION = 1
+MANIFEST = "tailcause.json"
+FINISHED = "finished"
+NOTES = "notes"
+SUFFIX = ".arrows"
+
+_NOTE_KINDS = {kind: name for name, kind in NOTE_TYPES.items()}
+
+
+def file_name(segment: int, table_name: str) -> str:
+    return f"{segment:06d}.{table_name}{SUFFIX}"
+
+
+def encode_rows(rows: Table) -> pa.RecordBatch:
+    names = list(rows.dtype.names or ())
+    # From buffers, as `pa.array` would import pandas where it is installed.
+    columns = [
+        pa.Array.from_buffers(
+            pa.from_numpy_dtype(rows.dtype[name]),
+            len(rows),
+            [None, pa.py_buffer(np.ascontiguousarray(rows[name]))],
+        )
+        for name in names
+    ]
+    return pa.RecordBatch.from_arrays(columns, names)
+
+
+def decode_rows(table_name: str, stored: pa.Table) -> Table:
+    dtype = TABLES[table_name]
+    shared = set(stored.column_names) & set(dtype.names or ())
+    return table(dtype, len(stored), **{name: stored[name].to_numpy() for name in shared})
+
+
+def encode_notes(notes: list[Note]) -> pa.RecordBatch:
+    kinds = [_NOTE_KINDS[type(note)] for note in notes]
+    return pa.record_batch({"kind": kinds, "json": [json.dumps(asdict(note)) for note in notes]})
+
+
+def decode_notes(stored: pa.Table) -> list[Note]:
+    """Skips the kinds and fields that a later release added."""
+    notes = []
+    for name, text in zip(stored["kind"].to_pylist(), stored["json"].to_pylist(), strict=True):
+        if kind := NOTE_TYPES.get(name):
+            values = json.loads(text)
+            notes.append(kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values}))
+    return notes

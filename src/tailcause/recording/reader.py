@@ -1,0 +1,79 @@
+"""Opens a recording, and keeps every whole batch of one that was cut short."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+
+from tailcause.model.errors import InputError
+from tailcause.model.notes import Note, Unobserved
+from tailcause.model.tables import TABLES
+from tailcause.model.telemetry import Telemetry
+from tailcause.recording import format
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
+
+
+def read(path: Path) -> Telemetry:
+    _check_manifest(path)
+    parts = []
+    damaged = []
+    for file in sorted(path.glob(f"*.*{format.SUFFIX}")):
+        name = file.name.split(".")[1]
+        if name in TABLES or name == format.NOTES:
+            part, is_whole = _read_stream(file, name)
+            parts.append(part)
+            if not is_whole:
+                damaged.append(file.name)
+    telemetry = Telemetry.join([*parts, Telemetry({}, _damage_notes(path, damaged))])
+    if not len(telemetry["clock"]):
+        raise InputError(f"{path} is empty or was cut off before its first second; record again.")
+    return telemetry
+
+
+def _damage_notes(path: Path, damaged: list[str]) -> list[Note]:
+    if not (path / format.FINISHED).exists():
+        text = "it is still being written or was cut off, so its last second may be missing"
+    elif damaged:
+        text = f"the end of {', '.join(damaged)} is damaged and was left out"
+    else:
+        return []
+    return [Unobserved("recording", text)]
+
+
+def _check_manifest(path: Path) -> None:
+    advice = "give the folder that `tailcause run` or `record` wrote"
+    try:
+        version = int(json.loads((path / format.MANIFEST).read_text())["version"])
+    except PermissionError:
+        raise InputError(f"Cannot read {path}; run as the user who recorded it.") from None
+    except (OSError, ValueError, KeyError, TypeError):
+        problem = "is not a recording" if path.exists() else "does not exist"
+        raise InputError(f"{path} {problem}; {advice}.") from None
+    if version > format.VERSION:
+        raise InputError(f"{path} has the newer format {version}; upgrade tailcause to read it.")
+
+
+def _read_stream(file: Path, name: str) -> tuple[Telemetry, bool]:
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {file} ({error.strerror}); check its owner.") from None
+    is_whole = data.endswith(_END_OF_STREAM)
+    batches = []
+    try:
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        for batch in pa.ipc.open_stream(data, options=options):
+            batch.validate(full=True)
+            batches.append(batch)
+    except (pa.ArrowException, OSError):
+        is_whole = False
+    if not batches:
+        return Telemetry(), False
+    stored = pa.Table.from_batches(batches)
+    try:
+        if name == format.NOTES:
+            return Telemetry({}, format.decode_notes(stored)), is_whole
+        return Telemetry({name: format.decode_rows(name, stored)}), is_whole
+    except (ValueError, KeyError, TypeError):
+        return Telemetry(), False
