@@ -4,8 +4,10 @@ import os
 import socket
 import time
 
+from tailcause.collect.bpf import loader
 from tailcause.collect.bpf.libbpf import BpfError
 from tailcause.collect.bpf.probes import Probes
+from tailcause.collect.bpf.uprobes import Uprobes
 from tailcause.collect.counters import Counters
 from tailcause.collect.nvml import Nvml
 from tailcause.collect.sampler import Sampler
@@ -29,7 +31,9 @@ class Collector:
         self.sink = sink = Sink()
         self.probes = self._load_probes(use_ebpf)
         has_probes = self.probes is not None
-        sink.note(Origin(socket.gethostname(), "ebpf" if has_probes else "procfs", os.cpu_count() or 1))
+        sink.note(
+            Origin(socket.gethostname(), "ebpf" if has_probes else "procfs", os.cpu_count() or 1)
+        )
         self.spans = Spans(sink, targets, time.monotonic_ns())
         self.nvml = Nvml(sink)
         self._sources: list[Source] = [
@@ -38,8 +42,15 @@ class Collector:
             Counters(sink, targets, _TICK_NS if has_probes else 100 * MS, has_probes=has_probes),
             self.nvml,
         ]
-        self._due_ns = [0] * len(self._sources)
+        self.uprobes = None
+        if self.probes and loader.GPU_CALLS not in self.probes.loaded.failures:
+            self.uprobes = Uprobes(sink, targets, self.probes)
+            self._sources.append(self.uprobes)
+        self._due_ns: dict[Source, int] = {}
         self._next_tick_ns = 0
+
+    def add(self, source: Source) -> None:
+        self._sources.append(source)
 
     def _load_probes(self, use_ebpf: bool) -> Probes | None:
         problem = "turned off with --no-ebpf"
@@ -58,11 +69,11 @@ class Collector:
             self._next_tick_ns = _next_multiple(now_ns, _TICK_NS)
             self._sample_clock()
             self.targets.refresh()
-        for index, source in enumerate(self._sources):
-            if everything or now_ns >= self._due_ns[index]:
-                self._due_ns[index] = _next_multiple(now_ns, source.period_ns)
+        for source in self._sources:
+            if everything or now_ns >= self._due_ns.get(source, 0):
+                self._due_ns[source] = _next_multiple(now_ns, source.period_ns)
                 source.poll(time.monotonic_ns())
-        return min(self._next_tick_ns, *self._due_ns)
+        return min(self._next_tick_ns, *self._due_ns.values())
 
     def _sample_clock(self) -> None:
         # The tightest of three pairs, as we may lose the CPU between two readings.
@@ -78,9 +89,9 @@ class Collector:
 
     def close(self) -> Telemetry:
         self.poll(everything=True)
-        for source in self._sources:
-            source.close()
         self._sample_clock()
+        for source in reversed(self._sources):
+            source.close()
         return self.sink.take()
 
 

@@ -31,7 +31,9 @@ class Neighbours:
             self._processes = {}
         self._polled_ns = now_ns
 
-    def _add(self, now_ns: int, kind: Use, resource: int, pid: int, amount: int, count: int) -> None:
+    def _add(
+        self, now_ns: int, kind: Use, resource: int, pid: int, amount: int, count: int
+    ) -> None:
         if amount >= 0 and count > 0:
             row = (self._polled_ns, now_ns, kind, resource, pid, 0, amount, count, 0)
             self._sink.add_row("usage", *row)
@@ -65,7 +67,9 @@ class Neighbours:
             if stat.cpu_ns > cpu_before_ns:
                 cpus = _busy_cpus(pid) or [stat.cpu]
                 for cpu in cpus:
-                    self._add(now_ns, Use.CPU, cpu, pid, (stat.cpu_ns - cpu_before_ns) // len(cpus), 1)
+                    self._add(
+                        now_ns, Use.CPU, cpu, pid, (stat.cpu_ns - cpu_before_ns) // len(cpus), 1
+                    )
             if io_bytes > io_before:
                 self._add(now_ns, Use.DISK_SUBMIT, 0, pid, io_bytes - io_before, 1)
             is_busy = self._processes[pid] != (cpu_before_ns, io_before)

@@ -74,7 +74,9 @@ _PCIE_RATES: dict[Signal, list[Getter]] = {
 }
 _TOTALS = {Signal.PCIE_REPLAYS, Signal.GPU_POWER_VIOLATION, Signal.GPU_THERMAL_VIOLATION}
 FIELDS = (*_FAST, *_SLOW, *_PCIE_RATES)
-_PCIE_COUNTERS: list[Getter] = [lambda handle: nv.nvmlDeviceGetFieldValues(handle, list(_PCIE_BYTE_FIELDS))]
+_PCIE_COUNTERS: list[Getter] = [
+    lambda handle: nv.nvmlDeviceGetFieldValues(handle, list(_PCIE_BYTE_FIELDS))
+]
 _PROCESS_LISTS = [_call(f"ComputeRunningProcesses{version}", then=list) for version in ("", "_v2")]
 
 
@@ -136,7 +138,10 @@ class Nvml:
         self.started.set()
         if problem:
             return
-        loops = [("fast", _FAST_PERIOD_S, self._poll_fast), ("slow", _SLOW_PERIOD_S, self._poll_slow)]
+        loops = [
+            ("fast", _FAST_PERIOD_S, self._poll_fast),
+            ("slow", _SLOW_PERIOD_S, self._poll_slow),
+        ]
         # One thread for each GPU and rate: a hung GPU leaves the others' samples whole.
         for gpu in self._gpus:
             for name, period_s, poll in loops:
@@ -198,7 +203,9 @@ class Nvml:
             if entry.nvmlReturn == 0 and entry.valueType < len(_VALUE_MEMBERS):
                 total = getattr(entry.value, _VALUE_MEMBERS[entry.valueType])
                 signal = _PCIE_BYTE_FIELDS[entry.fieldId]
-                self._later(self._sink.counter, signal, time.monotonic_ns(), total, gpu.uuid, 1 << 32)
+                self._later(
+                    self._sink.counter, signal, time.monotonic_ns(), total, gpu.uuid, 1 << 32
+                )
 
     def _poll_slow(self, gpu: _Gpu) -> None:
         self._poll_processes(gpu)
@@ -216,7 +223,9 @@ class Nvml:
             self._add_use(Use.GPU_BUSY, gpu, sample.pid, now_ns - window_ns, now_ns, sample.smUtil)
         gpu.sampled_until_us = wall_ns // 1000
 
-    def _add_use(self, kind: Use, gpu: _Gpu, pid: int, start_ns: int, end_ns: int, amount: int | None) -> None:
+    def _add_use(
+        self, kind: Use, gpu: _Gpu, pid: int, start_ns: int, end_ns: int, amount: int | None
+    ) -> None:
         row = (start_ns, end_ns, kind, gpu.index, pid, 0, amount or 0, amount is not None, 0)
         self._later(self._sink.add_row, "usage", *row)
         if pid not in self._named and (task := tasks.describe(pid, pid, end_ns, is_target=False)):

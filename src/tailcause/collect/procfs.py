@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tailcause.model.tables import SECOND
 
 TICK_NS = SECOND // os.sysconf("SC_CLK_TCK")
-_PF_KTHREAD = 0x200000
+_PF_FORKNOEXEC, _PF_KTHREAD = 0x40, 0x200000
 _READ_BYTES = 1 << 16
 
 
@@ -55,6 +55,7 @@ class Stat:
     state: str
     parent_pid: int
     is_kernel: bool
+    is_fork: bool  # it has not called exec
     cpu_ns: int
     cpu: int
 
@@ -73,6 +74,7 @@ def parse_stat(text: str) -> Stat | None:
         state=values[0],
         parent_pid=int(values[1]),
         is_kernel=bool(int(values[6]) & _PF_KTHREAD),
+        is_fork=bool(int(values[6]) & _PF_FORKNOEXEC),
         cpu_ns=(int(values[11]) + int(values[12])) * TICK_NS,
         cpu=int(values[36]),
     )

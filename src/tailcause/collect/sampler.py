@@ -114,7 +114,9 @@ class Sampler:
         thread.sleeps, thread.was_asleep = sleeps, letter != "R"
         self._book(thread, now_ns, run_ns, queued_ns, has_slept)
 
-    def _book(self, thread: _Thread, now_ns: int, run_ns: int, queued_ns: int, has_slept: bool) -> None:
+    def _book(
+        self, thread: _Thread, now_ns: int, run_ns: int, queued_ns: int, has_slept: bool
+    ) -> None:
         queued_ns = max(queued_ns - thread.queued_in_advance_ns, 0)
         if run_ns:
             thread.queued_in_advance_ns = 0

@@ -76,7 +76,9 @@ class RingReader:
         numbers = first + np.arange(wanted)
         is_whole = (slots["number"] == numbers) & (slots["number_again"] == numbers)
         written = int(np.flatnonzero(is_whole)[-1]) + 1 if is_whole.any() else 0
-        holes = np.flatnonzero(~is_whole[:written] & (slots["number"][:written] <= numbers[:written]))
+        holes = np.flatnonzero(
+            ~is_whole[:written] & (slots["number"][:written] <= numbers[:written])
+        )
         # A hole is a slot that is being written. It gets one more poll.
         if len(holes) and first + int(holes[0]) != self._stuck_at:
             written = int(holes[0])
@@ -180,7 +182,9 @@ class Spans:
             names = os.listdir(f"/proc/{pid}/fd")
         except PermissionError:
             if procfs.is_alive(pid):
-                self._sink.unobserved("spans", "a target's files are hidden; record as its user or root")
+                self._sink.unobserved(
+                    "spans", "a target's files are hidden; record as its user or root"
+                )
             return
         except OSError:
             return

@@ -29,7 +29,11 @@ class Targets:
     def refresh(self) -> None:
         present = set(procfs.numbered_entries("/proc"))
         self._parents = {pid: self._parents[pid] for pid in present & self._parents.keys()}
-        new = {pid: stat.parent_pid for pid in present - self._parents.keys() if (stat := procfs.stat(pid))}
+        new = {
+            pid: stat.parent_pid
+            for pid in present - self._parents.keys()
+            if (stat := procfs.stat(pid))
+        }
         self._parents |= new
         for folder in self._folders:
             self.pids |= cgroups.members(folder)

@@ -56,7 +56,12 @@ class BpfError(Exception):
 
 
 class _UprobeOptions(c.Structure):
-    _fields_ = (("size", _SIZE), ("ref_ctr", _SIZE), ("cookie", c.c_uint64), ("is_return", c.c_bool))
+    _fields_ = (
+        ("size", _SIZE),
+        ("ref_ctr", _SIZE),
+        ("cookie", c.c_uint64),
+        ("is_return", c.c_bool),
+    )
 
 
 @c.CFUNCTYPE(_INT, _INT, _TEXT, _P)  # type: ignore[untyped-decorator]
@@ -129,7 +134,9 @@ class Program:
     def attach(self) -> Link:
         return Link(_check(_library().bpf_program__attach(self._pointer), f"attaching {self.name}"))
 
-    def attach_uprobe(self, pid: int, path: str, offset: int, cookie: int, *, is_return: bool) -> Link:
+    def attach_uprobe(
+        self, pid: int, path: str, offset: int, cookie: int, *, is_return: bool
+    ) -> Link:
         options = _UprobeOptions(c.sizeof(_UprobeOptions), 0, cookie, is_return)
         attach = _library().bpf_program__attach_uprobe_opts
         link = attach(self._pointer, pid, os.fsencode(path), offset, c.byref(options))
@@ -190,7 +197,13 @@ class Map:
         keys, values = self._buffers
         count, token = c.c_uint32(len(keys)), c.c_uint64()
         result = _library().bpf_map_lookup_batch(
-            self.fd, None, c.byref(token), keys.ctypes.data, values.ctypes.data, c.byref(count), None
+            self.fd,
+            None,
+            c.byref(token),
+            keys.ctypes.data,
+            values.ctypes.data,
+            c.byref(count),
+            None,
         )
         if result != -errno.ENOENT:  # which means that the whole map was read
             _check(result, "reading a map")
@@ -217,7 +230,9 @@ class RingBuffer:
     def drain(self) -> Table:
         position = self._consumer[0]
         count = (self._producer[0] - position) // self._record.itemsize
-        records = np.frombuffer(self._data, self._record, count, mmap.PAGESIZE + position % self._size)
+        records = np.frombuffer(
+            self._data, self._record, count, mmap.PAGESIZE + position % self._size
+        )
         busy = np.flatnonzero(records["length"] & self._BUSY)
         values: Table = records["value"][: busy[0] if len(busy) else count].copy()
         self._consumer[0] = position + len(values) * self._record.itemsize
@@ -227,7 +242,9 @@ class RingBuffer:
 class Object:
     def __init__(self, path: Path) -> None:
         library = _library()
-        self._pointer = _check(library.bpf_object__open_file(bytes(path), None), f"opening {path.name}")
+        self._pointer = _check(
+            library.bpf_object__open_file(bytes(path), None), f"opening {path.name}"
+        )
         self.programs: dict[str, Program] = {}
         pointer = None
         while pointer := library.bpf_object__next_program(self._pointer, pointer):

@@ -41,7 +41,9 @@ GROUPS = {
     "buffered writers": ("on_dirty_folio", "on_dirty_page"),
     "network traffic": ("on_send", "on_transmit", "on_receive", "on_retransmit"),
     "network queues": ("on_enqueue",),
-    "memory reclaim": _pairs("mm_vmscan_direct_reclaim", "mm_vmscan_memcg_reclaim", "mm_compaction"),
+    "memory reclaim": _pairs(
+        "mm_vmscan_direct_reclaim", "mm_vmscan_memcg_reclaim", "mm_compaction"
+    ),
     GPU_CALLS: ("on_gpu_entry", "on_gpu_return"),
 }
 
@@ -64,7 +66,9 @@ def has_capability(bit: int) -> bool:
 
 
 def load() -> Loaded:
-    if not has_capability(_CAP_SYS_ADMIN) and not all(map(has_capability, (_CAP_BPF, _CAP_PERFMON))):
+    if not has_capability(_CAP_SYS_ADMIN) and not all(
+        map(has_capability, (_CAP_BPF, _CAP_PERFMON))
+    ):
         raise BpfError("CAP_BPF and CAP_PERFMON are needed; run as root or add them")
     if not _OBJECT.exists():
         raise BpfError("the probes were not compiled; reinstall tailcause with pip")

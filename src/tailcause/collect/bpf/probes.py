@@ -73,14 +73,15 @@ class Probes:
         for pid in self._targets.pids - self._watched_pids:
             self._watch(pid)
         self._watched_pids = set(self._targets.pids)
-        self._add("ledger", convert(self._ledger_ring.drain(), LEDGER))
+        self.add("ledger", convert(self._ledger_ring.drain(), LEDGER))
         last_bin = (now_ns - self.clock_offset_ns - MS) // BIN_NS - 1
         self._read_host(last_bin)
         self._read_usage(last_bin)
         self._read_losses(now_ns)
         self._polled_ns = now_ns
 
-    def _add(self, table_name: str, rows: Table) -> None:
+    def add(self, table_name: str, rows: Table) -> None:
+        """Stores rows whose times are the kernel's."""
         if self.clock_offset_ns:
             rows["start_ns"] += self.clock_offset_ns
             rows["end_ns"] += self.clock_offset_ns
@@ -115,7 +116,9 @@ class Probes:
         first_bin = max(self._next_bin, last_bin - layout.HOST_BINS + 2)
         if first_bin > self._next_bin:
             lost = first_bin - self._next_bin
-            self._sink.note(Loss(self._polled_ns, self._polled_ns + lost * BIN_NS, "host samples", lost))
+            self._sink.note(
+                Loss(self._polled_ns, self._polled_ns + lost * BIN_NS, "host samples", lost)
+            )
         numbers = np.arange(first_bin, last_bin + 1)
         self._next_bin = max(self._next_bin, last_bin + 1)
         bins = self._host["bins"][:, numbers % layout.HOST_BINS]
@@ -136,7 +139,7 @@ class Probes:
         start_ns = (last_bin - age.astype(np.int64)) * BIN_NS
         sums = {name: values[name] for name in ("amount", "count", "peak")}
         rows = convert(keys, USAGE, start_ns=start_ns, end_ns=start_ns + BIN_NS, **sums)
-        self._add("usage", rows[np.lexsort((start_ns, rows["pid"], rows["resource"], rows["kind"]))])
+        self.add("usage", rows[np.lexsort((start_ns, rows["pid"], rows["resource"], rows["kind"]))])
         self._names.label_disks(set(rows["resource"][rows["kind"] == Use.DISK_SUBMIT].tolist()))
 
     def _read_losses(self, now_ns: int) -> None:
@@ -150,7 +153,7 @@ class Probes:
         """Stores the time that threads have not sent yet, once for each change."""
         threads = self._threads.items(_TID, layout.THREAD)[1]
         # After the copy, so that no sent row is missing before it.
-        self._add("ledger", convert(self._ledger_ring.drain(), LEDGER))
+        self.add("ledger", convert(self._ledger_ring.drain(), LEDGER))
         keys = threads["since_ns"] + threads["tid"] + threads["state"]
         changed = threads[~np.isin(keys, self._snapshot_keys)]
         self._snapshot_keys = keys
@@ -165,7 +168,7 @@ class Probes:
         )
         # A row with no length is a state that goes on.
         current = convert(changed, LEDGER, start_ns=changed["since_ns"], end_ns=changed["since_ns"])
-        self._add("unfinished", np.concatenate([mixed, current]))
+        self.add("unfinished", np.concatenate([mixed, current]))
 
     def close(self) -> None:
         self.snapshot()

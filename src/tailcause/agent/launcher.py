@@ -1,0 +1,95 @@
+"""Runs a command and records it. Whatever happens to the recording, the command goes on."""
+
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from tailcause.agent.recorder import Recorder, Say, Sleep, handling
+from tailcause.collect.steplines import StepLines, checked_pattern
+from tailcause.collect.targets import Targets
+from tailcause.model.errors import InputError, TailcauseError
+
+_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_PASSED_ON = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def run(
+    path: Path, command: list[str], step_pattern: str | None, say: Say, *, use_ebpf: bool
+) -> int:
+    """Returns the command's exit status, as a shell would report it."""
+    if shutil.which(command[0]) is None:
+        raise InputError(f"Cannot run {command[0]}; check that it exists and is executable.")
+    pattern = None if step_pattern is None else checked_pattern(step_pattern)
+    recorder = Recorder(path, Targets(), say, use_ebpf=use_ebpf)
+    recorder.collector.poll()
+    job: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def pass_on(number: int) -> None:
+        # The terminal sends its signals to the job too, and a second Ctrl-C often means "abort".
+        if number == signal.SIGCHLD or (job and number in _FROM_KEYBOARD and _is_in_foreground()):
+            return
+        if job:
+            job.send_signal(number)
+        else:
+            early.append(number)
+
+    with handling((*_PASSED_ON, signal.SIGCHLD), pass_on) as sleep:
+        try:
+            job = _start(recorder, command, pattern)
+        except OSError as error:
+            recorder.finish()
+            raise InputError(
+                f"Cannot run {command[0]} ({error.strerror}); check the file."
+            ) from None
+        for number in early:
+            job.send_signal(number)
+        _record(recorder, job, sleep, say)
+        status = job.wait()
+    return status if status >= 0 else 128 - status
+
+
+def _start(recorder: Recorder, command: list[str], pattern: str | None) -> subprocess.Popen[bytes]:
+    environment = dict(os.environ)
+    with suppress(OSError):  # with no writable temporary folder, rings are found through /proc
+        environment |= recorder.collector.spans.open_mailbox()
+    if pattern is None:
+        return subprocess.Popen(command, env=environment, close_fds=False)
+    lines = StepLines(recorder.collector.sink, pattern)
+    recorder.collector.add(lines)
+    environment.setdefault("PYTHONUNBUFFERED", "1")  # a buffered line would come too late
+    try:
+        return subprocess.Popen(
+            command,
+            env=environment,
+            close_fds=False,
+            stdout=lines.stdout_fd,
+            stderr=lines.stderr_fd,
+        )
+    finally:
+        lines.handed_over()
+
+
+def _record(recorder: Recorder, job: subprocess.Popen[bytes], sleep: Sleep, say: Say) -> None:
+    try:
+        try:
+            recorder.collector.targets.add(job.pid)
+            recorder.collector.poll(everything=True)
+            recorder.run(lambda: job.poll() is not None, sleep)
+        finally:
+            say(recorder.finish())
+    except TailcauseError as error:
+        say(str(error))
+    except Exception as error:
+        say(f"Recording stopped on an internal error ({error!r}); the job goes on.")
+
+
+def _is_in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

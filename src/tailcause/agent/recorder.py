@@ -1,0 +1,107 @@
+"""Collects into a recording until told to stop."""
+
+import select
+import signal
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tailcause.collect.collector import Collector
+from tailcause.collect.targets import Targets
+from tailcause.model.errors import TailcauseError
+from tailcause.model.notes import Loss
+from tailcause.model.tables import SECOND
+from tailcause.model.telemetry import Telemetry
+from tailcause.model.units import counted, duration
+from tailcause.recording.writer import Writer
+
+Say = Callable[[str], None]
+Sleep = Callable[[float], None]
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator[Sleep]:
+    """Handles signals, and gives a sleep that any of them cuts short."""
+    alarm, bell = socket.socketpair()
+    for end in (alarm, bell):
+        end.setblocking(False)
+
+    def sleep(seconds: float) -> None:
+        if select.select([alarm], [], [], max(seconds, 0))[0]:
+            with suppress(BlockingIOError):
+                alarm.recv(4096)
+
+    # One that our parent ignores, as nohup does, stays ignored for us and for the job.
+    wanted = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN or n == signal.SIGCHLD]
+    before = {n: signal.signal(n, lambda number, _: handler(number)) for n in wanted}
+    fd_before = signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
+    with alarm, bell:
+        try:
+            yield sleep
+        finally:
+            signal.set_wakeup_fd(fd_before)
+            for number, action in before.items():
+                signal.signal(number, action)
+
+
+class Recorder:
+    def __init__(self, path: Path, targets: Targets, say: Say, *, use_ebpf: bool) -> None:
+        self.writer = Writer(path)
+        self.collector = Collector(targets, use_ebpf=use_ebpf)
+        self._started_ns = time.monotonic_ns()
+        self._counts: Counter[str] = Counter()
+        if use_ebpf and self.collector.probes is None:
+            say(f"No eBPF: {self.collector.sink.blind_spots['eBPF']}.")
+
+    def run(self, is_done: Callable[[], bool], sleep: Sleep, until_ns: int = 2**63) -> None:
+        next_chunk_ns = 0
+        while not is_done() and not self.writer.error and time.monotonic_ns() < until_ns:
+            due_ns = self.collector.poll()
+            if (now_ns := time.monotonic_ns()) >= next_chunk_ns:
+                next_chunk_ns = (now_ns // SECOND + 1) * SECOND
+                self._store(self.collector.take())
+            sleep((min(due_ns, until_ns) - time.monotonic_ns()) / SECOND)
+
+    def _store(self, chunk: Telemetry) -> None:
+        self._counts["spans"] += len(chunk["spans"])
+        self._counts["calls"] += len(chunk["gpu_calls"])
+        self._counts["lost"] += sum(loss.count for loss in chunk.all(Loss))
+        self.writer.append(chunk)
+
+    def finish(self) -> str:
+        """Closes the recording, and returns a line about it."""
+        length = duration(time.monotonic_ns() - self._started_ns)
+        try:
+            self._store(self.collector.close())
+        finally:
+            self.writer.close()
+        path, counts = self.writer.path, self._counts
+        if self.writer.error:
+            raise TailcauseError(
+                f"Writing {path} failed ({self.writer.error}), and what came before is kept; record to another disk."
+            )
+        calls = f"{counted(counts['calls'], 'GPU call')}, " if counts["calls"] else ""
+        lost = counted(counts["lost"] + self.writer.dropped_chunks, "event")
+        return f"Saved {path}: {length}, {counted(counts['spans'], 'span')}, {calls}{lost} lost."
+
+
+def record(
+    path: Path, targets: Targets, duration_s: float | None, say: Say, *, use_ebpf: bool
+) -> None:
+    received: list[int] = []
+    with handling((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), received.append) as sleep:
+        recorder = Recorder(path, targets, say, use_ebpf=use_ebpf)
+        try:
+            recorder.collector.poll()
+            say(f"Recording to {path}; Ctrl-C stops.")
+            until_ns = (
+                2**63 if duration_s is None else time.monotonic_ns() + int(duration_s * SECOND)
+            )
+            recorder.run(lambda: bool(received) or targets.are_gone, sleep, until_ns)
+            if targets.are_gone:
+                say("The target has exited.")
+        finally:
+            say(recorder.finish())

@@ -1,0 +1,162 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import sys
+import time
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tailcause.cli import lab
+from tailcause.cli.output import print_json, say
+from tailcause.model.errors import InputError, TailcauseError
+
+app = typer.Typer(
+    help="Says why a GPU job's slow steps or requests were slow, and who caused it.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(lab.app, name="lab")
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+NoEbpf = Annotated[bool, Option("--no-ebpf", help="Use only /proc and cgroup files.")]
+
+
+class Method(str, Enum):
+    auto = "auto"
+    correlation = "correlation"
+
+
+@app.command()
+def demo() -> None:
+    """Inject real faults beside a small workload, and show what is diagnosed."""
+    from tailcause.lab.demo import run_demo
+
+    run_demo(say, sys.stdout)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Load the probes, and give the fix for each signal that is missing."""
+    from dataclasses import asdict
+
+    from tailcause.agent.doctor import examine
+    from tailcause.report.terminal import Page
+
+    checks = examine()
+    if as_json:
+        print_json({"schema": 1, "checks": [asdict(check) for check in checks]})
+        return
+    page = Page(sys.stdout)
+    for check in checks:
+        page.line(
+            ("ok      ", "green") if check.ok else ("missing ", "red"),
+            f"{check.name}: {check.detail}",
+        )
+        if check.fix:
+            page.line(f"fix: {check.fix}", indent=8)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...")],
+    output: Annotated[
+        Path | None,
+        Option(
+            "-o", "--output", metavar="REC", help="Where to record. Default: a new folder here."
+        ),
+    ] = None,
+    step_pattern: Annotated[
+        str | None, Option(metavar="REGEX", help="An output line that ends a step, or `megatron`.")
+    ] = None,
+    no_ebpf: NoEbpf = False,
+) -> None:
+    """Run a command, record it, and print the findings on standard error."""
+    from tailcause._api import diagnose
+    from tailcause.agent import launcher
+    from tailcause.report.terminal import show
+
+    path = output or Path(f"tailcause-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.rec")
+    status = launcher.run(path, command, step_pattern, say, use_ebpf=not no_ebpf)
+    try:
+        show(diagnose(path), sys.stderr)
+    except TailcauseError as error:
+        say(str(error))
+    except Exception as error:  # the job's status matters more than our findings
+        say(f"The diagnosis failed ({error!r}); `tailcause diagnose {path}` shows more.")
+    raise typer.Exit(status)
+
+
+@app.command()
+def record(
+    output: Annotated[Path, Option("-o", "--output", metavar="REC", help="A new folder.")],
+    pid: Annotated[list[int] | None, Option(help="A process, with its descendants.")] = None,
+    cgroup: Annotated[
+        list[str] | None, Option(metavar="PATH", help="A cgroup, with those below it.")
+    ] = None,
+    duration: Annotated[
+        float | None, Option(metavar="SECONDS", help="Default: until Ctrl-C or the target exits.")
+    ] = None,
+    no_ebpf: NoEbpf = False,
+) -> None:
+    """Record processes that are already running."""
+    from tailcause.agent import recorder
+    from tailcause.collect.targets import Targets
+
+    if not pid and not cgroup:
+        raise InputError("There is nothing to record; give --pid or --cgroup.")
+    if duration is not None and not 0 < duration < 1e9:
+        raise InputError(f"--duration is {duration:g}; give a positive number of seconds.")
+    recorder.record(output, Targets(pid or (), cgroup or ()), duration, say, use_ebpf=not no_ebpf)
+
+
+@app.command()
+def diagnose(
+    recordings: Annotated[list[Path] | None, Argument(metavar="[REC]...")] = None,
+    latency: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A log with one row for each span.")
+    ] = None,
+    method: Annotated[
+        Method, Option(help="`auto` uses the ledger where there is one.")
+    ] = Method.auto,
+    as_json: AsJson = False,
+    column: Annotated[
+        list[str] | None,
+        Option(metavar="ROLE=NAME", help="Name a log's column, as in duration=took_ms."),
+    ] = None,
+    unit: Annotated[
+        str | None, Option(metavar="s|ms|us|ns", help="The unit of a log's durations.")
+    ] = None,
+    timezone: Annotated[
+        str | None, Option(metavar="ZONE", help="For dates with no zone. Default: this host's.")
+    ] = None,
+) -> None:
+    """Find the slow spans, and say why they were slow."""
+    from tailcause import _api
+    from tailcause.report.terminal import show
+
+    findings = _api.diagnose(
+        *recordings or (),
+        latency=latency or (),
+        method=method.value,
+        columns=dict(text.partition("=")[::2] for text in column or ()),
+        unit=unit,
+        timezone=timezone,
+    )
+    if as_json:
+        print_json(findings.to_dict())
+    else:
+        show(findings, sys.stdout)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tailcause")
+    except TailcauseError as error:
+        say(str(error))
+        sys.exit(error.exit_status)

@@ -1,0 +1,197 @@
+"""One incident beside comparable normal spans: what each cause gets to look at."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tailcause.diagnosis import ledger
+from tailcause.diagnosis.detect import Detection
+from tailcause.diagnosis.scene import Scene
+from tailcause.diagnosis.window import Window
+from tailcause.model.findings import Culprit
+from tailcause.model.notes import Task
+from tailcause.model.signals import Signal
+from tailcause.model.tables import HIDDEN_ID, Floats, Ints, State, Table, Use, groups
+
+_MAX_SLOW_SPANS, _MAX_NORMAL_SPANS = 4000, 600
+_MAX_HELPERS = 8
+_MIN_CULPRIT_SHARE = 0.4
+# In another thread, these are that thread's own doing and not something that befell it.
+OWN_DOING = (State.RUNNING, State.TIMER)
+
+
+@dataclass(frozen=True)
+class Suspect:
+    task: Task
+    amount: float
+    processes: int
+
+    @property
+    def culprit(self) -> Culprit:
+        task = self.task
+        pid = task.pid if task.pid < HIDDEN_ID else None
+        return Culprit(pid=pid, comm=task.process_comm, cgroup=task.cgroup, owner=task.owner)
+
+    def __str__(self) -> str:
+        task = self.task
+        details = [f"pid {task.pid}" if task.pid < HIDDEN_ID else "outside this PID namespace"]
+        details += ["part of the job"] if task.is_target else [task.owner] if task.owner else []
+        others = f" and {self.processes - 1} more of that name" if self.processes > 1 else ""
+        return f"{task.process_comm} ({', '.join(details)}){others}"
+
+
+class Case:
+    """`slow_pieces` less `normal_pieces` is the latency lost; the normal ones are weighted so."""
+
+    def __init__(
+        self, scene: Scene, spans: Table, tids: Ints, detection: Detection, rows: Ints
+    ) -> None:
+        self.scene, self.telemetry = scene, scene.telemetry
+        normal_rows, weights = _comparable(detection, rows, spans)
+        stride = len(rows) // _MAX_SLOW_SPANS + 1
+        dur_ns = spans["end_ns"][rows] - spans["start_ns"][rows]
+        scale = np.full(len(rows[::stride]), dur_ns.sum() / max(dur_ns[::stride].sum(), 1))
+        self._slow_spans = spans[rows[::stride]], tids[rows[::stride]], scale
+        self._normal_spans = spans[normal_rows], tids[normal_rows], weights
+        self.slow = Window(spans["start_ns"][rows], spans["end_ns"][rows])
+        self.normal = Window(spans["start_ns"][normal_rows], spans["end_ns"][normal_rows])
+        self.span_count = len(rows)
+        self.slow_ns = float(dur_ns.sum())
+        self.total_ns = self.slow_ns - float(detection.expected_ns[rows].sum())
+        # Work done in the normal window, times this, is what the slow spans should have done.
+        self.work_scale = float(weights.mean())
+
+    @cached_property
+    def slow_pieces(self) -> Table:
+        return ledger.pieces(self.scene.timelines, *self._slow_spans)
+
+    @cached_property
+    def normal_pieces(self) -> Table:
+        return ledger.pieces(self.scene.timelines, *self._normal_spans)
+
+    @cached_property
+    def _excess(self) -> tuple[Floats, float]:
+        def growth(is_followed: bool) -> Floats:
+            slow, normal = (
+                found[(found["hops"] > 0) == is_followed]
+                for found in (self.slow_pieces, self.normal_pieces)
+            )
+            return ledger.by_state(slow) - ledger.by_state(normal)
+
+        followed = np.minimum(growth(True), self._helpers_growth())
+        helpers_ns = max(float(followed[list(OWN_DOING)].sum()), 0)
+        followed[list(OWN_DOING)] = 0
+        # What shrank offsets what grew, so that the parts add up to the latency lost.
+        grown = np.maximum(growth(False) + followed, 0)
+        scale = self.total_ns / max(float(grown.sum()) + helpers_ns, 1)
+        return grown * scale, helpers_ns * scale
+
+    def _helpers_growth(self) -> Floats:
+        """A prefetch queue hides a helper's usual work until it falls behind. That work is not
+        to blame: only what grew in the helper's own ledger is."""
+        followed = self.slow_pieces[self.slow_pieces["hops"] > 0]
+        helpers = sums(followed["tid"], followed["dur_ns"])
+        grown = np.zeros(len(State))
+        for tid in sorted(helpers, key=helpers.__getitem__)[-_MAX_HELPERS:]:
+            slow, normal = (
+                ledger.by_state(
+                    ledger.pieces(
+                        self.scene.timelines, spans, np.full(len(spans), tid), weights, follow=False
+                    )
+                )
+                for spans, _, weights in (self._slow_spans, self._normal_spans)
+            )
+            grown += np.maximum(slow - normal, 0)
+        return grown
+
+    def excess_ns(self, *states: State) -> float:
+        return float(self._excess[0][list(states)].sum())
+
+    @property
+    def helpers_excess_ns(self) -> float:
+        """Time lost waiting for other threads that were running, or sleeping by choice."""
+        return self._excess[1]
+
+    def pieces(self, *states: State) -> tuple[Table, Table]:
+        slow, normal = self.slow_pieces, self.normal_pieces
+        return slow[np.isin(slow["state"], states)], normal[np.isin(normal["state"], states)]
+
+    def excess_by(self, column: str, *states: State) -> dict[int, float]:
+        """The states' excess, split by `who`, `what` or `tid`."""
+        grown = growth_by(column, *self.pieces(*states))
+        scale = self.excess_ns(*states) / max(sum(grown.values()), 1)
+        return {key: amount * scale for key, amount in grown.items()}
+
+    def task(self, tid: int) -> Task | None:
+        return self.telemetry.task(tid, self.slow.end_ns) if tid else None
+
+    def pids(self, *states: State) -> list[int]:
+        """The processes whose time was spent in these states."""
+        tids = np.unique(np.concatenate(self.pieces(*states))["tid"]).tolist()
+        return sorted({task.pid for tid in tids if (task := self.task(tid))})
+
+    def suspect(self, amounts: dict[int, float]) -> Suspect | None:
+        """Who accounts for most of `amounts`, given by thread or process. Workers of one name
+        count together. None if no one stands out."""
+        kin: dict[tuple[str, str | None], dict[Task, float]] = defaultdict(dict)
+        for tid, amount in amounts.items():
+            if task := self.task(tid):
+                kin[task.process_comm, task.cgroup][task] = amount
+        best = max(kin.values(), key=lambda shares: sum(shares.values()), default={})
+        total = sum(best.values())
+        if not best or total < _MIN_CULPRIT_SHARE * sum(amounts.values()):
+            return None
+        by_pid = sums(np.array([task.pid for task in best]), np.array(list(best.values())))
+        task = max(best, key=lambda task: (by_pid[task.pid], best[task]))
+        return Suspect(
+            task, total, sum(amount > by_pid[task.pid] / 10 for amount in by_pid.values())
+        )
+
+    def usage(self, kind: Use) -> Table:
+        margin_ns = 2 * 10**9
+        start_ns = min(self.slow.start_ns, self.normal.start_ns) - margin_ns
+        return self.scene.usage(
+            kind, start_ns, max(self.slow.end_ns, self.normal.end_ns) + margin_ns
+        )
+
+    def rise_by_pid(
+        self, rows: Table, amounts: Table, slow: Window | None = None
+    ) -> dict[int, float]:
+        """How much more each process used per second than in normal spans."""
+        slow = slow or self.slow
+        change = slow.shares(rows) / slow.length_s - self.normal.shares(rows) / self.normal.length_s
+        return {pid: rise for pid, rise in sums(rows["pid"], change * amounts).items() if rise > 0}
+
+    def rise(self, signal: Signal, slow: Window | None = None) -> dict[str, float]:
+        """How far each resource's signal stood above normal, where it was measured."""
+        rises = {}
+        for resource, samples in self.telemetry.series(signal).items():
+            if (during := (slow or self.slow).mean(samples)) is not None:
+                rises[resource] = during - (self.normal.mean(samples) or 0)
+        return rises
+
+
+def sums(keys: Table, amounts: Table) -> dict[int, float]:
+    values, positions = np.unique(keys, return_inverse=True)
+    return dict(zip(values.tolist(), np.bincount(positions, amounts).tolist(), strict=True))
+
+
+def growth_by(column: str, slow: Table, normal: Table) -> dict[int, float]:
+    keys, amounts = np.r_[slow[column], normal[column]], np.r_[slow["dur_ns"], -normal["dur_ns"]]
+    return {key: amount for key, amount in sums(keys, amounts).items() if amount > 0}
+
+
+def _comparable(detection: Detection, rows: Ints, spans: Table) -> tuple[Ints, Floats]:
+    """The nearest normal spans, weighted to match the slow ones' sizes and expected time."""
+    normal = np.flatnonzero(detection.is_normal)
+    first = np.searchsorted(normal, rows[0]) - _MAX_NORMAL_SPANS * 2 // 3
+    first = np.clip(first, 0, max(len(normal) - _MAX_NORMAL_SPANS, 0))
+    normal = normal[first : first + _MAX_NORMAL_SPANS]
+    wanted = np.bincount(detection.size_class[rows], minlength=detection.size_class.max() + 1)
+    weights = np.zeros(len(normal))
+    for number, members in groups(detection.size_class[normal]).items():
+        weights[members] = (wanted[number] + 1e-6) / len(members)
+    dur_ns = spans["end_ns"][normal] - spans["start_ns"][normal]
+    return normal, weights * detection.expected_ns[rows].sum() / max(weights @ dur_ns, 1e-9)

@@ -1,0 +1,38 @@
+"""The job's own code ran or slept for longer."""
+
+from tailcause.diagnosis.case import Case
+from tailcause.diagnosis.causes import gpu, steal
+from tailcause.diagnosis.causes.share import LIKELY, MEASURED, PLAUSIBLE, Share, unknown
+from tailcause.model.tables import State
+from tailcause.model.units import duration
+
+# A busy sibling hyperthread or a lower clock can stretch the same code about this much.
+_HARDWARE_STRETCH = 1.7
+
+
+def explain(case: Case) -> list[Share]:
+    return [*_running(case), _sleeping(case)]
+
+
+def _running(case: Case) -> list[Share]:
+    excess_ns = case.excess_ns(State.RUNNING)
+    evidence = f"{duration(excess_ns)} more on the CPU"
+    if case.scene.gpus and not len(case.pieces(State.GPU)[1]) and excess_ns > case.total_ns / 4:
+        # A job that polls its GPU, or whose waits we cannot probe, only seems to be computing.
+        evidence += ", perhaps spinning in a GPU wait that was not observed"
+        return gpu.outside_causes(case, excess_ns, evidence) or [unknown(excess_ns, evidence)]
+    slow, normal = (
+        found["dur_ns"][found["hops"] == 0].sum() for found in case.pieces(State.RUNNING)
+    )
+    if slow > _HARDWARE_STRETCH * normal:
+        return [Share("application", excess_ns, MEASURED, [f"{evidence}, in the job's own code"])]
+    caveat = "more work, or the same work slowed by a neighbour's use of caches or the core"
+    return [Share("application", excess_ns, PLAUSIBLE, [f"{evidence}: {caveat}"])]
+
+
+def _sleeping(case: Case) -> Share:
+    excess_ns = case.excess_ns(State.TIMER)
+    evidence = [f"{duration(excess_ns)} more in the job's own sleeps and timeouts"]
+    return steal.behind(case, excess_ns, "oversleeping") or Share(
+        "application", excess_ns, LIKELY, evidence
+    )

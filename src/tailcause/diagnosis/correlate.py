@@ -1,0 +1,149 @@
+"""The published method: rank metrics by their spike and their lagged correlation with latency."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tailcause.diagnosis.advice import ADVICE
+from tailcause.diagnosis.detect import Detection
+from tailcause.diagnosis.scene import Scene
+from tailcause.diagnosis.window import Window
+from tailcause.model.findings import Cause, CauseName
+from tailcause.model.signals import Signal
+from tailcause.model.tables import BIN_NS, MS, SECOND, Floats, Ints, Mask, Table, Use
+
+_WINDOW_NS, _BASELINE_NS, _MAX_LAG_NS = 5 * SECOND, 30 * SECOND, 200 * MS
+_SIGMAS, _MIN_CORRELATION = 3, 0.3
+_SMOOTHING_NS = 100 * MS
+_MAX_POINTS = 20_000
+_MAX_SAMPLE_AGE_NS = 30 * SECOND
+
+
+@dataclass(frozen=True)
+class _Metric:
+    """`noise` is the least spread to assume: a flat baseline would make any blip a spike."""
+
+    cause: CauseName
+    text: str
+    noise: float
+    falls: bool = False
+
+
+_SIGNALS = {
+    Signal.SWITCHES: _Metric("cpu_contention", "context switches", 200),
+    Signal.RUNQ_DELAY: _Metric("cpu_contention", "run-queue delay", 0.02),
+    Signal.CPU_PRESSURE: _Metric("cpu_contention", "CPU pressure", 0.02),
+    Signal.THROTTLED: _Metric("cpu_throttling", "throttled time", 0.005),
+    Signal.STEAL: _Metric("cpu_steal", "steal", 0.03),
+    Signal.NET_RX_RATE: _Metric("network_contention", "NET_RX softirqs", 100),
+    Signal.NET_RX_SHARE: _Metric("network_contention", "NET_RX time", 0.005),
+    Signal.DISK_BYTES: _Metric("io_pressure", "disk throughput", 2e6),
+    Signal.IO_PRESSURE: _Metric("io_pressure", "I/O pressure", 0.02),
+    Signal.MEMORY_PRESSURE: _Metric("memory_pressure", "memory pressure", 0.005),
+    Signal.GPU_SM_CLOCK: _Metric("gpu_throttling", "the SM clock", 15, falls=True),
+    Signal.GPU_TEMPERATURE: _Metric("gpu_throttling", "GPU temperature", 2),
+    Signal.GPU_MEMORY_USED: _Metric("gpu_contention", "GPU memory in use", 5e7),
+    Signal.GPU_UTIL: _Metric("gpu_contention", "GPU utilisation", 5),
+    Signal.PCIE_TX: _Metric("pcie_pressure", "PCIe traffic from the GPU", 2e8),
+    Signal.PCIE_RX: _Metric("pcie_pressure", "PCIe traffic to the GPU", 2e8),
+}
+_USAGE = [
+    (Use.LINK_QUEUE, "peak", _Metric("network_contention", "NIC queue length", 50)),
+    (Use.DISK_SUBMIT, "amount", _Metric("io_pressure", "block I/O", 2e6)),
+    (Use.DISK_DONE, "amount", _Metric("io_pressure", "the disk queue", 0.05 * SECOND)),
+]
+
+
+def correlate(scene: Scene, spans: Table, detection: Detection, rows: Ints) -> list[Cause]:
+    slow = Window(spans["start_ns"][rows], spans["end_ns"][rows])
+    first_ns = max(slow.start_ns - _BASELINE_NS, int(spans["start_ns"].min()))
+    last_ns = min(slow.end_ns + _BASELINE_NS // 3, int(spans["end_ns"].max()))
+    step_ns = max(BIN_NS, (last_ns - first_ns) // _MAX_POINTS)
+    edges_ns = np.arange(first_ns, last_ns + step_ns, step_ns)
+    t_ns = edges_ns[1:] - step_ns // 2
+    # Each instant belongs to the next span to end.
+    span = np.searchsorted(spans["end_ns"], t_ns).clip(0, len(spans) - 1)
+    dur_ns = spans["end_ns"][span] - spans["start_ns"][span]
+    latency = np.log(np.maximum(dur_ns / detection.expected_ns[span], 1))
+    width = max(_SMOOTHING_NS // step_ns, 1)
+    latency = _smooth(latency, width)
+    is_slow = slow.overlap_ns(edges_ns[:-1], edges_ns[1:]) > 0
+    in_window = (t_ns > slow.start_ns - _WINDOW_NS // 2) & (t_ns < slow.end_ns + _WINDOW_NS // 2)
+
+    best: dict[CauseName, Cause] = {}
+    for metric, resource, raw in _metrics(scene, edges_ns):
+        values = _smooth(-raw if metric.falls else raw, width)
+        sigmas = _spike(values, is_slow, detection.is_normal[span], metric.noise)
+        if sigmas < _SIGMAS:
+            continue
+        correlation, lag = _lagged(latency[in_window], values[in_window], _MAX_LAG_NS // step_ns)
+        confidence = round((sigmas / (sigmas + _SIGMAS) + correlation) / 2, 2)
+        if correlation >= _MIN_CORRELATION and (
+            metric.cause not in best or confidence > best[metric.cause].confidence
+        ):
+            evidence = (
+                f"{metric.text} {'fell' if metric.falls else 'rose'} by {sigmas:.0f} sigma, and "
+                f"correlates {correlation:.2f} with latency at a lag of {lag * step_ns // MS} ms"
+            )
+            best[metric.cause] = Cause(
+                cause=metric.cause,
+                excess_ms=None,
+                confidence=confidence,
+                evidence=(evidence,),
+                advice=ADVICE[metric.cause],
+                gpu_uuid=resource if metric.cause.startswith(("gpu", "pcie")) else None,
+            )
+    nothing = ("no recorded metric rose with the latency",)
+    return sorted(best.values(), key=lambda cause: -cause.confidence) or [
+        Cause(
+            cause="unknown",
+            excess_ms=None,
+            confidence=0,
+            evidence=nothing,
+            advice=ADVICE["unknown"],
+        )
+    ]
+
+
+def _metrics(scene: Scene, edges_ns: Ints) -> Iterator[tuple[_Metric, str, Floats]]:
+    """Each metric on the grid, with NaN where it was not measured."""
+    telemetry = scene.telemetry
+    t_ns = (edges_ns[1:] + edges_ns[:-1]) // 2
+    idle_gpus = {
+        label.text
+        for label in telemetry.labels.values()
+        if label.kind == "gpu" and telemetry.target_pids and label.id not in scene.gpus
+    }
+    for signal, metric in _SIGNALS.items():
+        for resource, samples in telemetry.series(signal).items():
+            if resource not in idle_gpus:
+                at = np.searchsorted(samples["t_ns"], t_ns).clip(0, len(samples) - 1)
+                is_near = np.abs(samples["t_ns"][at] - t_ns) < _MAX_SAMPLE_AGE_NS
+                yield metric, resource, np.where(is_near, samples["value"][at], np.nan)
+    for kind, column, metric in _USAGE if scene.has_probes else ():
+        rows = scene.usage(kind, int(edges_ns[0]), int(edges_ns[-1]))
+        totals = np.histogram(rows["start_ns"], edges_ns, weights=rows[column].astype(float))[0]
+        yield metric, "", totals / (np.diff(edges_ns) / SECOND)
+
+
+def _smooth(values: Floats, width: int) -> Floats:
+    padded = np.pad(values, (width // 2, (width - 1) // 2), "edge")
+    return np.asarray(np.convolve(padded, np.full(width, 1 / width), "valid"), float)
+
+
+def _spike(values: Floats, is_slow: Mask, is_normal: Mask, noise: float) -> float:
+    during, baseline = (values[mask & np.isfinite(values)] for mask in (is_slow, is_normal))
+    if not len(during) or len(baseline) < 3:
+        return 0
+    return float((np.quantile(during, 0.8) - baseline.mean()) / max(baseline.std(), noise))
+
+
+def _lagged(latency: Floats, values: Floats, max_lag: int) -> tuple[float, int]:
+    """The highest correlation, and by how many points the metric leads there."""
+    latency, values = latency - latency.mean(), np.nan_to_num(values - np.nanmean(values))
+    norm = float(np.sqrt((latency @ latency) * (values @ values)))
+    if not norm:
+        return 0, 0
+    by_lag = np.correlate(np.pad(latency, max_lag), values, "valid") / norm
+    return float(by_lag.max()), int(by_lag.argmax()) - max_lag

@@ -1,0 +1,160 @@
+"""Finds the slow stretches among spans of one name.
+
+The baseline comes from the calmest blocks of spans, so an incident can fill most of a recording
+without raising it. One cumulative sum then catches both a single stall and a sustained slowdown.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tailcause.model.tables import MS, SECOND, Floats, Ints, Mask, Table, groups
+
+MIN_SPANS = 8
+MIN_EXCESS_NS = 40 * MS  # less than this is the ordinary jitter of a shared host
+
+_MAX_BLOCK = 32
+_CALM_QUANTILE = 0.25
+_MAX_CLASSES, _MIN_CLASS = 32, 12
+_MERGE_GAP_NS = SECOND
+_MIN_DENSITY = 0.05  # of lost time across a gap, for small blips to add up to an incident
+_GUARD_NS = 1200 * MS  # slow sensors still show an incident this long after it
+
+
+@dataclass(frozen=True)
+class Detection:
+    """Arrays have one entry for each span, and `incidents` hold span numbers."""
+
+    expected_ns: Floats
+    size_class: Ints
+    is_normal: Mask
+    is_slow: Mask
+    incidents: list[Ints]
+
+
+def detect(spans: Table) -> Detection:
+    """Takes at least MIN_SPANS spans, in the order in which they ended."""
+    dur_ns = np.maximum(spans["end_ns"] - spans["start_ns"], 1).astype(float)
+    size_class = _size_classes(spans["size"])
+    everything = np.ones(len(spans), bool)
+    is_calm = _calm(dur_ns / _expected(spans["size"], dur_ns, size_class, everything, rough=True))
+    expected_ns = _expected(spans["size"], dur_ns, size_class, is_calm, rough=False)
+    excess_ns = dur_ns - expected_ns
+    # A tiny message may take ten times as long without anyone noticing.
+    slowdown = excess_ns / np.maximum(expected_ns, np.median(expected_ns))
+    tolerance, alarm = _thresholds(slowdown[is_calm], float(np.median(expected_ns)))
+    stretches = _stretches(np.minimum(slowdown - tolerance, 1.2 * alarm), alarm)
+    incidents = _group(stretches, spans, excess_ns)
+
+    is_normal = is_calm.copy()
+    for stretch in stretches:
+        is_normal[stretch] = False
+    is_clear = is_normal.copy()
+    for incident in incidents:
+        edges_ns = spans["start_ns"][incident].min(), spans["end_ns"][incident[-1]]
+        first, last = np.searchsorted(
+            spans["end_ns"], np.add(edges_ns, (-_GUARD_NS // 2, _GUARD_NS))
+        )
+        is_clear[first:last] = False
+    if is_clear.sum() >= min(100, max(is_normal.sum() / 3, 1)):
+        is_normal = is_clear
+    return Detection(expected_ns, size_class, is_normal, slowdown > tolerance, incidents)
+
+
+def _size_classes(size: Floats) -> Ints:
+    """Class 0 has the spans with no size."""
+    classes = np.zeros(len(size), np.int64)
+    known = np.isfinite(size)
+    edges = np.unique(size[known])
+    count = min(_MAX_CLASSES, max(int(known.sum()) // _MIN_CLASS, 1))
+    if len(edges) > max(count, min(_MAX_CLASSES, int(known.sum()) // 3)):
+        edges = np.unique(np.quantile(size[known], np.arange(count) / count))
+    classes[known] = np.searchsorted(edges, size[known], "right")
+    return classes
+
+
+def _expected(size: Floats, dur_ns: Floats, classes: Ints, use: Mask, *, rough: bool) -> Floats:
+    """The usual duration for each span's size: a line through its class and the next."""
+    expected_ns = np.empty(len(size))
+    sizes, typical_ns = [], []
+    for number, rows in groups(classes).items():
+        usable = rows[use[rows]]
+        if rough or len(usable) < 3:
+            typical = float(np.quantile(dur_ns[rows], 0.35))
+        else:
+            typical = float(np.minimum(dur_ns[usable], np.quantile(dur_ns[usable], 0.98)).mean())
+        expected_ns[rows] = typical
+        if number:
+            sizes.append(float(size[usable if len(usable) else rows].mean()))
+            typical_ns.append(typical)
+    known = classes > 0
+    if len(sizes) > 1:
+        slope = max((typical_ns[-1] - typical_ns[0]) / (sizes[-1] - sizes[0]), 0)
+        beyond = np.maximum(size[known] - sizes[-1], 0)
+        expected_ns[known] = np.interp(size[known], sizes, typical_ns) + slope * beyond
+    return expected_ns
+
+
+def _calm(ratio: Floats) -> Mask:
+    width = int(np.clip(len(ratio) // 12, 1, _MAX_BLOCK))
+    block = np.minimum(np.arange(len(ratio)) // width, len(ratio) // width - 1)
+    counts = np.bincount(block)
+    means = np.bincount(block, ratio) / counts
+    spreads = np.sqrt(np.bincount(block, (ratio - means[block]) ** 2) / counts)
+    level = np.quantile(means, _CALM_QUANTILE)
+    # A block of one or two spans shows no spread of its own, but its neighbours do.
+    noise = max(
+        float(np.median(spreads[means <= level])) / np.sqrt(width),
+        float(np.quantile(np.abs(np.diff(means)), 0.3)) * (1.5 if width < 4 else 0),
+    )
+    return np.asarray((means <= level * 1.12 + 3.5 * noise)[block])
+
+
+def _thresholds(calm_slowdown: Floats, typical_ns: float) -> tuple[float, float]:
+    """The slowdown that is put up with for ever, and the sum beyond it that raises an alarm."""
+    tail = float(np.quantile(calm_slowdown, 0.98))
+    sigma = float(np.minimum(calm_slowdown, tail).std())
+    # Short spans feel every cache miss and clock change; over seconds those average out.
+    floor = float(np.interp(np.log10(typical_ns / MS), [1.5, 4], [0.25, 0.05]))
+    tolerance = max(floor, 0.75 * sigma)
+    return tolerance, max(7 * sigma, 2 * tail, 2 * floor)
+
+
+def _stretches(score: Floats, alarm: float) -> list[Ints]:
+    """Each run of the cumulative sum that reaches the alarm, up to its peak."""
+    found = []
+    total = peak = 0.0
+    first = last = 0
+    for index, value in enumerate([*score.tolist(), -np.inf]):
+        if total <= 0:
+            if value <= 0:
+                continue
+            first, total, peak = index, 0.0, 0.0
+        total += value
+        if total > peak:
+            peak, last = total, index
+        elif total <= max(peak - 1.2 * alarm, 0):
+            if peak >= alarm:
+                found.append(np.arange(first, last + 1))
+            total = 0.0
+    return found
+
+
+def _group(stretches: list[Ints], spans: Table, excess_ns: Floats) -> list[Ints]:
+    def merge(parts: list[Ints], density: float) -> list[Ints]:
+        merged: list[list[Ints]] = []
+        lost_ns = 0.0
+        for part in parts:
+            part_ns = float(excess_ns[part].sum())
+            gap_ns = np.inf
+            if merged:
+                gap_ns = spans["start_ns"][part[0]] - spans["end_ns"][merged[-1][-1][-1]]
+            if gap_ns > _MERGE_GAP_NS or min(lost_ns, part_ns) < density * gap_ns:
+                merged.append([])
+                lost_ns = 0.0
+            merged[-1].append(part)
+            lost_ns += part_ns
+        return [np.concatenate(group) for group in merged]
+
+    dense = merge(stretches, _MIN_DENSITY)
+    return merge([rows for rows in dense if excess_ns[rows].sum() >= MIN_EXCESS_NS], 0)

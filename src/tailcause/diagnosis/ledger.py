@@ -1,0 +1,67 @@
+"""Where spans' time went. A wait for another thread goes on in that thread's time."""
+
+import numpy as np
+
+from tailcause.diagnosis.timeline import Timelines, cut
+from tailcause.model.tables import Floats, Ints, State, Table, convert, groups
+
+_MAX_HOPS = 4
+
+# `first_call` is the Call in which the span's own thread waited, where `hops` is not 0.
+PIECES = np.dtype(
+    [
+        ("start_ns", "i8"),
+        ("end_ns", "i8"),
+        ("dur_ns", "f8"),
+        ("tid", "u4"),
+        ("who", "u4"),
+        ("what", "u4"),
+        ("state", "u1"),
+        ("hops", "u1"),
+        ("first_call", "u1"),
+    ]
+)
+
+
+def pieces(
+    timelines: Timelines, spans: Table, tids: Ints, weights: Floats, *, follow: bool = True
+) -> Table:
+    """Splits the spans' weighted time into pieces that add up to it."""
+    dur_ns = (spans["end_ns"] - spans["start_ns"]) * weights
+    waits = convert(spans, PIECES, dur_ns=dur_ns, tid=tids, who=tids, state=State.UNSEEN)
+    done = [np.zeros(0, PIECES)]
+    for hops in range(_MAX_HOPS + 1):
+        split = [
+            _split(waits[rows], timelines[tid], hops) for tid, rows in groups(waits["who"]).items()
+        ]
+        found = np.concatenate([done[0], *(parts for parts, _ in split)])
+        done += [rest for _, rest in split]
+        goes_on = (found["state"] == State.THREAD) & (follow and hops < _MAX_HOPS)
+        done.append(found[~goes_on])
+        waits = found[goes_on]
+    return np.concatenate(done)
+
+
+def _split(waits: Table, rows: Table, hops: int) -> tuple[Table, Table]:
+    """The awaited thread's time during the waits, and what is left of them where it is unseen."""
+    wait, parts = cut(rows, waits["start_ns"], waits["end_ns"])
+    length_ns = np.maximum(waits["end_ns"] - waits["start_ns"], 1)
+    seen_ns = np.bincount(wait, parts["dur_ns"], len(waits))
+    # Where short waits are mixed, part of the other thread's time is spent waiting for this one.
+    is_circular = (
+        (parts["state"] == State.THREAD) & (parts["who"] == waits["tid"][wait]) & (hops > 0)
+    )
+    wait, parts = wait[~is_circular], parts[~is_circular]
+    kept_ns = np.bincount(wait, parts["dur_ns"], len(waits))
+    explained = np.minimum(seen_ns / length_ns, 1) * (kept_ns > 0)
+    scale = waits["dur_ns"] * explained / np.maximum(kept_ns, 1)
+    first_call = (waits["what"] if hops == 1 else waits["first_call"])[wait]
+    found = convert(
+        parts, PIECES, dur_ns=parts["dur_ns"] * scale[wait], hops=hops, first_call=first_call
+    )
+    rest = convert(waits, PIECES, dur_ns=waits["dur_ns"] * (1 - explained))
+    return found, rest[explained < 0.9999]
+
+
+def by_state(found: Table) -> Floats:
+    return np.bincount(found["state"], found["dur_ns"], len(State)).astype(float)
