@@ -1,5 +1,6 @@
-"""Compiles the probes at install time, with the compiler in the `ziglang` wheel."""
+"""Compiles the probes and the lab's stand-ins at install time, with the compiler in the `ziglang` wheel."""
 
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -17,12 +18,18 @@ def compile_all(root: Path) -> None:
     bpf = root / "src/tailcause/collect/bpf"
     flags = ["-target", "bpfel-freestanding", "-mcpu=v3", "-g", "-c"]
     compile_c(bpf / "c/probes.bpf.c", bpf / "probes.bpf.o", *flags)
+    simulator = root / "src/tailcause/lab/simgpu"
+    flags = ["-target", f"{platform.machine()}-linux-gnu.2.17", "-shared", "-fPIC", "-s"]
+    for source in simulator.glob("*.c"):
+        compile_c(source, source.with_suffix(".so"), *flags, "-fno-omit-frame-pointer")
 
 
 class CompileHook(BuildHookInterface):  # type: ignore[misc]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if self.target_name == "wheel":
             compile_all(Path(self.root))
+            build_data["pure_python"] = False
+            build_data["tag"] = f"py3-none-linux_{platform.machine()}"
 
 
 if __name__ == "__main__":

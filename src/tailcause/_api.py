@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tailcause.diagnosis import pipeline
+from tailcause.diagnosis.series import Method
 from tailcause.importers import latency as latency_files
 from tailcause.importers.latency import LatencyLog
 from tailcause.importers.values import Hints
@@ -26,7 +27,7 @@ PathLike = str | os.PathLike[str]
 def diagnose(
     *recordings: PathLike,
     latency: PathLike | Iterable[PathLike] = (),
-    method: pipeline.Method = "auto",
+    method: Method = "auto",
     columns: Mapping[str, str] | None = None,
     unit: str | None = None,
     timezone: str | None = None,

@@ -24,13 +24,15 @@ HEADER_BYTES = 4096
 NAMES, NAME_BYTES = 1024, 128
 OVERFLOW_NAME = "(other names)"
 SLOTS = 1 << 17
-# Sequence number, start, end, size, thread, name, sequence number again to expose a torn copy.
-SLOT = struct.Struct("<qqqdIIq")
+# Sequence number, start, end, size, thread, name, pace, and the number again to expose a torn copy.
+SLOT = struct.Struct("<qqqdIHHq")
 SLOTS_AT = HEADER_BYTES + NAMES * NAME_BYTES
 RING_BYTES = SLOTS_AT + SLOTS * SLOT.size
 
 # A new ring is written for long enough that a running recorder finds it with nothing missed.
 FIRST_LEASE_NS = 5 * 10**9
+
+_FIXED_WORK, _PACE_PERIOD_NS = range(100), 3 * 10**6
 
 
 class Ring:
@@ -45,6 +47,7 @@ class Ring:
             raise
         self.header = memoryview(self.memory)[:HEADER_BYTES].cast("q")
         self.sequence = count(1)
+        self.pace_ns = self.pace_due_ns = 0
         self.name_ids: dict[str, int] = {}
         self._name_numbers = count()
         self.add_name(OVERFLOW_NAME)
@@ -62,6 +65,14 @@ class Ring:
         self.memory[at : at + len(text)] = text
         self.name_ids[name] = number
         return number
+
+    def measure_pace(self, now_ns: int) -> None:
+        """Times a fixed piece of work, which tells a slower core from slower code."""
+        self.pace_due_ns = now_ns + _PACE_PERIOD_NS
+        sum(_FIXED_WORK)  # into the caches
+        start_ns = monotonic_ns()
+        sum(_FIXED_WORK)
+        self.pace_ns = min(monotonic_ns() - start_ns, 0xFFFF)
 
     def _hand_to(self, path: str) -> None:
         """Passes the ring to `tailcause run`, so that it outlives a short process."""

@@ -51,10 +51,13 @@ class span:
             if name_id is None:
                 name_id = ring.add_name(self._name)
             size = _NO_SIZE if self.size is None else float(self.size)
+            if end_ns > ring.pace_due_ns:
+                ring.measure_pace(end_ns)
             tid = get_native_id()
             number = next(ring.sequence)
             at = SLOTS_AT + number % SLOTS * _SLOT_BYTES
-            _pack(ring.memory, at, number, self._start_ns, end_ns, size, tid, name_id, number)
+            start_ns, pace_ns = self._start_ns, ring.pace_ns
+            _pack(ring.memory, at, number, start_ns, end_ns, size, tid, name_id, pace_ns, number)
             ring.header[HEAD] = number
         except Exception:
             pass

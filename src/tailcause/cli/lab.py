@@ -1,8 +1,114 @@
-import typer
+"""`tailcause lab`."""
 
-app = typer.Typer()
+import json
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tailcause.cli.output import print_json, say
+from tailcause.model.errors import InputError
+
+app = typer.Typer(
+    help="Measure the diagnosis against faults that we inject.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Output = Annotated[
+    Path | None, Option("-o", "--output", metavar="DIR", help="Default: a new folder here.")
+]
+
+
+def _new_folder(output: Path | None) -> Path:
+    folder = output or Path(f"lab-{time.strftime('%Y%m%d-%H%M%S')}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not any(folder.iterdir()):
+            return folder
+    except OSError as error:
+        raise InputError(
+            f"Cannot create {folder} ({error.strerror}); choose another path."
+        ) from None
+    raise InputError(f"{folder} is not empty; choose another path or remove it.")
 
 
 @app.command()
-def x() -> None:
-    pass
+def run(
+    output: Output = None,
+    seed: Annotated[int, Option(help="Draws each fault's onset, length and strength.")] = 1,
+    trials: Annotated[int, Option(min=0, help="For each cause.")] = 22,
+    pairs: Annotated[int, Option(min=0, help="Trials with two faults at once.")] = 17,
+    control_minutes: Annotated[
+        float, Option(min=0, max=600, help="With no fault: half quiet, half with bystanders.")
+    ] = 20,
+    workload: Annotated[list[str] | None, Option(help="Only these workloads.")] = None,
+    cause: Annotated[list[str] | None, Option(help="Only these causes.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Inject faults, save the recordings, and score them. Needs root for most faults."""
+    from tailcause.lab import plan, runner
+    from tailcause.lab.faults import FAULTS
+
+    causes = {str(fault.cause) for fault in FAULTS.values() if fault.cause}
+    for given, known in ((workload, set(plan.WORKLOADS)), (cause, causes)):
+        if unknown := set(given or ()) - known:
+            raise InputError(
+                f"The lab has no {min(unknown)!r}; choose from {', '.join(sorted(known))}."
+            )
+    sessions = plan.draw(
+        seed, trials, pairs, control_minutes * 60, workload or list(plan.WORKLOADS), cause or []
+    )
+    if not sessions:
+        raise InputError(
+            "These options leave nothing to run; allow more workloads, causes or trials."
+        )
+    folder = _new_folder(output)
+    runner.run_all(sessions, folder, say)
+    score([folder], as_json)
+
+
+@app.command()
+def score(
+    folders: Annotated[list[Path], Argument(metavar="DIR...")], as_json: AsJson = False
+) -> None:
+    """Score saved recordings again. Writes results.json and accuracy.png into the first DIR."""
+    from tailcause.lab import score, summary, tables
+
+    figures = summary.summarise(score.score(folders))
+    if as_json:
+        print_json(figures)
+    else:
+        print(tables.markdown(figures))
+    try:
+        (folders[0] / "results.json").write_text(json.dumps(figures))
+        if figures["real"]["harmless"] or figures["simulated"]["harmless"]:
+            tables.plot(figures, folders[0] / "accuracy.png")
+    except ImportError:
+        say("There is no plot, as matplotlib is missing; install the `lab` extra.")
+    except OSError as error:
+        say(f"The results were not saved in {folders[0]} ({error.strerror}).")
+
+
+@app.command()
+def gpu(
+    output: Output = None,
+    simulated: Annotated[
+        bool, Option("--simulated", help="Rehearse on the simulated GPU.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check every GPU probe and field on a real GPU, in under 8 minutes. Changes no setting."""
+    from tailcause.lab import gpu_check
+
+    gpu_check.require_gpu(simulated)
+    folder = _new_folder(output)
+    result = gpu_check.run(folder, simulated, say)
+    (folder / "results.json").write_text(json.dumps(result))
+    if as_json:
+        print_json(result)
+    else:
+        print(gpu_check.text(result))

@@ -28,7 +28,8 @@ _SLOT = np.dtype(
         ("end_ns", "<i8"),
         ("size", "<f8"),
         ("tid", "<u4"),
-        ("name", "<u4"),
+        ("name", "<u2"),
+        ("pace_ns", "<u2"),
         ("number_again", "<i8"),
     ]
 )

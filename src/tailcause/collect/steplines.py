@@ -84,7 +84,7 @@ class StepLines:
             if 0 <= step_ms * steps < _MAX_STEP_MS
             else previous[0]
         )
-        self._sink.add_row("spans", start_ns, end_ns, self._sink.span_name("step"), 0, 0, steps)
+        self._sink.add_row("spans", start_ns, end_ns, self._sink.span_name("step"), 0, 0, steps, 0)
 
     def close(self) -> None:
         for process in self._relays:

@@ -49,7 +49,7 @@ class Case:
         self, scene: Scene, spans: Table, tids: Ints, detection: Detection, rows: Ints
     ) -> None:
         self.scene, self.telemetry = scene, scene.telemetry
-        normal_rows, weights = _comparable(detection, rows, spans)
+        normal_rows, weights = _comparable(detection, rows)
         stride = len(rows) // _MAX_SLOW_SPANS + 1
         dur_ns = spans["end_ns"][rows] - spans["start_ns"][rows]
         scale = np.full(len(rows[::stride]), dur_ns.sum() / max(dur_ns[::stride].sum(), 1))
@@ -59,7 +59,10 @@ class Case:
         self.normal = Window(spans["start_ns"][normal_rows], spans["end_ns"][normal_rows])
         self.span_count = len(rows)
         self.slow_ns = float(dur_ns.sum())
-        self.total_ns = self.slow_ns - float(detection.expected_ns[rows].sum())
+        self.total_ns = float((detection.dur_ns - detection.expected_ns)[rows].sum())
+        slowed_ns = spans["end_ns"] - spans["start_ns"] - detection.dur_ns
+        self.knows_pace = detection.knows_pace
+        self._slowed_ns = float(slowed_ns[rows].sum() - slowed_ns[normal_rows] @ weights)
         # Work done in the normal window, times this, is what the slow spans should have done.
         self.work_scale = float(weights.mean())
 
@@ -84,7 +87,9 @@ class Case:
         helpers_ns = max(float(followed[list(OWN_DOING)].sum()), 0)
         followed[list(OWN_DOING)] = 0
         # What shrank offsets what grew, so that the parts add up to the latency lost.
-        grown = np.maximum(growth(False) + followed, 0)
+        grown = growth(False) + followed
+        grown[State.RUNNING] -= self._slowed_ns
+        grown = np.maximum(grown, 0)
         scale = self.total_ns / max(float(grown.sum()) + helpers_ns, 1)
         return grown * scale, helpers_ns * scale
 
@@ -183,7 +188,7 @@ def growth_by(column: str, slow: Table, normal: Table) -> dict[int, float]:
     return {key: amount for key, amount in sums(keys, amounts).items() if amount > 0}
 
 
-def _comparable(detection: Detection, rows: Ints, spans: Table) -> tuple[Ints, Floats]:
+def _comparable(detection: Detection, rows: Ints) -> tuple[Ints, Floats]:
     """The nearest normal spans, weighted to match the slow ones' sizes and expected time."""
     normal = np.flatnonzero(detection.is_normal)
     first = np.searchsorted(normal, rows[0]) - _MAX_NORMAL_SPANS * 2 // 3
@@ -193,5 +198,6 @@ def _comparable(detection: Detection, rows: Ints, spans: Table) -> tuple[Ints, F
     weights = np.zeros(len(normal))
     for number, members in groups(detection.size_class[normal]).items():
         weights[members] = (wanted[number] + 1e-6) / len(members)
-    dur_ns = spans["end_ns"][normal] - spans["start_ns"][normal]
-    return normal, weights * detection.expected_ns[rows].sum() / max(weights @ dur_ns, 1e-9)
+    return normal, weights * detection.expected_ns[rows].sum() / max(
+        weights @ detection.dur_ns[normal], 1e-9
+    )

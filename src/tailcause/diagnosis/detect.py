@@ -25,20 +25,22 @@ _GUARD_NS = 1200 * MS  # slow sensors still show an incident this long after it
 class Detection:
     """Arrays have one entry for each span, and `incidents` hold span numbers."""
 
+    dur_ns: Floats  # less what a slower core added
     expected_ns: Floats
     size_class: Ints
     is_normal: Mask
     is_slow: Mask
     incidents: list[Ints]
+    knows_pace: bool
 
 
-def detect(spans: Table) -> Detection:
+def detect(spans: Table, slowed_ns: Floats | None = None) -> Detection:
     """Takes at least MIN_SPANS spans, in the order in which they ended."""
-    dur_ns = np.maximum(spans["end_ns"] - spans["start_ns"], 1).astype(float)
+    dur_ns = (spans["end_ns"] - spans["start_ns"]).astype(float)
+    dur_ns = np.maximum(dur_ns if slowed_ns is None else dur_ns - slowed_ns, 1)
     size_class = _size_classes(spans["size"])
-    everything = np.ones(len(spans), bool)
-    is_calm = _calm(dur_ns / _expected(spans["size"], dur_ns, size_class, everything, rough=True))
-    expected_ns = _expected(spans["size"], dur_ns, size_class, is_calm, rough=False)
+    is_calm = _calm(rough_ratio(spans["size"], dur_ns))
+    expected_ns = _expected(spans["size"], dur_ns, size_class, is_calm)
     excess_ns = dur_ns - expected_ns
     # A tiny message may take ten times as long without anyone noticing.
     slowdown = excess_ns / np.maximum(expected_ns, np.median(expected_ns))
@@ -58,7 +60,20 @@ def detect(spans: Table) -> Detection:
         is_clear[first:last] = False
     if is_clear.sum() >= min(100, max(is_normal.sum() / 3, 1)):
         is_normal = is_clear
-    return Detection(expected_ns, size_class, is_normal, slowdown > tolerance, incidents)
+    return Detection(
+        dur_ns,
+        expected_ns,
+        size_class,
+        is_normal,
+        slowdown > tolerance,
+        incidents,
+        slowed_ns is not None,
+    )
+
+
+def rough_ratio(size: Floats, dur_ns: Floats) -> Floats:
+    """Each duration over the usual one for its size, before it is known which spans are calm."""
+    return dur_ns / _expected(size, dur_ns, _size_classes(size), np.zeros(len(size), bool))
 
 
 def _size_classes(size: Floats) -> Ints:
@@ -73,13 +88,13 @@ def _size_classes(size: Floats) -> Ints:
     return classes
 
 
-def _expected(size: Floats, dur_ns: Floats, classes: Ints, use: Mask, *, rough: bool) -> Floats:
+def _expected(size: Floats, dur_ns: Floats, classes: Ints, use: Mask) -> Floats:
     """The usual duration for each span's size: a line through its class and the next."""
     expected_ns = np.empty(len(size))
     sizes, typical_ns = [], []
     for number, rows in groups(classes).items():
         usable = rows[use[rows]]
-        if rough or len(usable) < 3:
+        if len(usable) < 3:
             typical = float(np.quantile(dur_ns[rows], 0.35))
         else:
             typical = float(np.minimum(dur_ns[usable], np.quantile(dur_ns[usable], 0.98)).mean())

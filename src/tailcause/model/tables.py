@@ -24,7 +24,7 @@ HIDDEN_ID = 0x40000000
 class State(IntEnum):
     """Where a thread's wall time goes. The comments say what `who` and `what` hold."""
 
-    RUNNING = 0  # what: the CPU, here and down to THROTTLED
+    RUNNING = 0  # who: nanoseconds for a fixed piece of work; what: the CPU, down to THROTTLED
     SOFTIRQ_NET = 1
     SOFTIRQ_OTHER = 2
     STOLEN = 3
@@ -93,7 +93,10 @@ FIRST_COLLECTIVE = GpuFunction.ALL_REDUCE
 _INTERVAL = [("start_ns", "i8"), ("end_ns", "i8")]
 
 # `tid` is the thread's id in its own PID namespace; `pid` and `tid` are 0 when not known.
-SPANS = np.dtype([*_INTERVAL, ("name", "u4"), ("pid", "u4"), ("tid", "u4"), ("size", "f8")])
+# `pace_ns` is how long a fixed piece of work took as the span ended, or 0.
+SPANS = np.dtype(
+    [*_INTERVAL, ("name", "u4"), ("pid", "u4"), ("tid", "u4"), ("size", "f8"), ("pace_ns", "u2")]
+)
 
 # A thread's rows with the same interval form a slice, and their `dur_ns` add up to its length.
 LEDGER = np.dtype(

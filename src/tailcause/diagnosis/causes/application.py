@@ -6,8 +6,9 @@ from tailcause.diagnosis.causes.share import LIKELY, MEASURED, PLAUSIBLE, Share,
 from tailcause.model.tables import State
 from tailcause.model.units import duration
 
-# A busy sibling hyperthread or a lower clock can stretch the same code about this much.
-_HARDWARE_STRETCH = 1.7
+# Neighbours can stretch the same code by this much through the caches, and by more through the
+# core itself where its speed was not measured.
+_CACHE_STRETCH, _CORE_STRETCH = 0.5, 1.0
 
 
 def explain(case: Case) -> list[Share]:
@@ -21,12 +22,12 @@ def _running(case: Case) -> list[Share]:
         # A job that polls its GPU, or whose waits we cannot probe, only seems to be computing.
         evidence += ", perhaps spinning in a GPU wait that was not observed"
         return gpu.outside_causes(case, excess_ns, evidence) or [unknown(excess_ns, evidence)]
-    slow, normal = (
-        found["dur_ns"][found["hops"] == 0].sum() for found in case.pieces(State.RUNNING)
-    )
-    if slow > _HARDWARE_STRETCH * normal:
-        return [Share("application", excess_ns, MEASURED, [f"{evidence}, in the job's own code"])]
-    caveat = "more work, or the same work slowed by a neighbour's use of caches or the core"
+    normal = case.pieces(State.RUNNING)[1]
+    usual_ns = normal["dur_ns"][normal["hops"] == 0].sum()
+    if excess_ns > usual_ns * (_CACHE_STRETCH if case.knows_pace else _CORE_STRETCH):
+        strength = MEASURED if excess_ns > usual_ns else LIKELY
+        return [Share("application", excess_ns, strength, [f"{evidence}, in the job's own code"])]
+    caveat = "a little more work, or the same work slowed by a neighbour's use of the hardware"
     return [Share("application", excess_ns, PLAUSIBLE, [f"{evidence}: {caveat}"])]
 
 

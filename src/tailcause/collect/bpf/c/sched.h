@@ -2,6 +2,7 @@
 // Moves watched threads between states, and keeps the host's scheduler signals.
 #pragma once
 #include "ledger.h"
+#include "pace.h"
 
 enum { S_IFMT = 0170000, S_IFSOCK = 0140000, S_IFREG = 0100000 };
 enum { S_IFBLK = 0060000, S_IFDIR = 0040000 };
@@ -22,7 +23,7 @@ NOINLINE void book_on_cpu(struct thread *thread, struct cpu *cpu, u64 now_ns, u6
     book_part(thread, now_ns, cpu->net_ns, SOFTIRQ_NET, 0, id);
     book_part(thread, now_ns, cpu->other_ns, SOFTIRQ_OTHER, 0, id);
     book_part(thread, now_ns, reclaim_ns, MEMORY, 0, 0);
-    book_rest(thread, now_ns, RUNNING, 0, id);
+    book_rest(thread, now_ns, RUNNING, current_pace_ns(cpu, now_ns), id);
 }
 
 // The thread that held `cpu` for most of the interval, by a vote among processes.

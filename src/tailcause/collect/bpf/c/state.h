@@ -63,9 +63,10 @@ struct cpu {
     u32 softirq;          // vector plus one
     u32 in_timer, in_irq;
     u32 packet_sender;
-    u32 head, unused;
+    u32 head, pace_ns;
+    u64 pace_at_ns;
     struct holder holders[HOLDERS];
-    u64 padding[4];
+    u64 padding[3];
 };
 
 struct host_bin {

@@ -1,0 +1,242 @@
+"""The faults that the lab can inject. Each is set up in advance, then switched on and off.
+
+`strength` runs from 0, which may do no harm, to 1.
+"""
+
+import shutil
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from tailcause.collect import procfs
+from tailcause.collect.cgroups import Cgroup
+from tailcause.lab import network, simgpu
+from tailcause.lab.programs.common import Knob
+from tailcause.lab.programs.work import DATASET_BYTES
+from tailcause.lab.rig import Process, Unavailable
+from tailcause.lab.stage import Stage
+from tailcause.model.findings import CauseName
+
+_QUOTA_PERIOD_US = 100_000
+_IPERF_PORT = "7005"
+
+
+@dataclass
+class Armed:
+    """`culprit` is the process that a diagnosis should name, if there is one."""
+
+    switch: Callable[[bool], None]
+    culprit: int | None = None
+    processes: list[Process] = field(default_factory=list)
+
+    def end(self) -> None:
+        self.switch(False)
+        for process in self.processes:
+            process.end()
+
+
+Arm = Callable[[Stage, float, str], Armed]  # the last argument names the culprit's process
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: CauseName | None  # None for a bystander
+    arm: Arm
+
+
+def _between(low: float, high: float, strength: float) -> float:
+    return float(low * (high / low) ** strength)
+
+
+def _pausable(process: Process, *others: Process) -> Armed:
+    def switch(is_on: bool) -> None:
+        process.signal(signal.SIGCONT if is_on else signal.SIGSTOP)
+
+    return Armed(switch, process.pid, [process, *others])
+
+
+def _load(stage: Stage, name: str, function: str, arguments: dict[str, Any], **where: Any) -> Armed:
+    return _pausable(stage.rig.program(function, arguments, name=name, **where).await_pause())
+
+
+def _tool(stage: Stage, command: str, *others: Process, **where: Any) -> Armed:
+    """Someone else's generator, so that the diagnosis is not fitted to ours."""
+    words = command.split()
+    if shutil.which(words[0]) is None:
+        raise Unavailable(f"{words[0]} is not installed")
+    gate = ["sh", "-c", 'echo; kill -STOP $$; exec "$@" >/dev/null', "sh"]
+    return _pausable(stage.rig.start([*gate, *words], **where).await_pause(), *others)
+
+
+def _cpu_hog(stage: Stage, strength: float, name: str) -> Armed:
+    return _load(
+        stage, name, "loads.cpu", {"threads": 1 + int(strength * 3.99)}, cpus=[stage.rig.job_cpu]
+    )
+
+
+def _stress_ng(stage: Stage, strength: float, name: str) -> Armed:
+    load = f"--cpu {1 + int(strength * 2.99)} --cpu-load {_between(60, 100, strength):.0f}"
+    return _tool(
+        stage,
+        f"stress-ng {load} --timeout 30 --temp-path {stage.rig.folder}",
+        cpus=[stage.rig.job_cpu],
+    )
+
+
+def _quota(stage: Stage, strength: float, name: str) -> Armed:
+    group = stage.cgroup("cpu")
+    usual_share = {"server": 0.2, "all_reduce": 0.2}.get(stage.workload, 0.8)
+    quota_us = max(int(_QUOTA_PERIOD_US * usual_share * _between(0.75, 0.2, strength)), 1000)
+
+    def switch(is_on: bool) -> None:
+        if group.is_v2:
+            (group.folder / "cpu.max").write_text(
+                f"{quota_us if is_on else 'max'} {_QUOTA_PERIOD_US}"
+            )
+        else:
+            (group.folder / "cpu.cfs_quota_us").write_text(str(quota_us if is_on else -1))
+
+    return Armed(switch)
+
+
+def _flood(
+    source: str, address: str, stage: Stage, strength: float, name: str, udp: bool = False
+) -> Armed:
+    arguments = {"address": address, "streams": 1 + int(strength * 3.99), "udp": udp}
+    return _load(stage, name, "loads.network", arguments, network=getattr(stage.hosts, source))
+
+
+def _iperf3(stage: Stage, strength: float, name: str) -> Armed:
+    hosts = stage.hosts
+    if shutil.which("iperf3") is None:
+        raise Unavailable("iperf3 is not installed")
+    server = stage.rig.start(
+        ["iperf3", "-s", "-i0", "--forceflush", "-p", _IPERF_PORT], network=hosts.peer
+    ).await_ready()
+    command = f"iperf3 -c {network.PEER} -p {_IPERF_PORT} -t 30 -P {1 + int(strength * 3.99)}"
+    return _tool(stage, command, server, network=hosts.other)
+
+
+def _disk_flood(writes: bool, stage: Stage, strength: float, name: str) -> Armed:
+    load = {"threads": round(_between(2, 12, strength)), "block_mb": 4, "writes": writes}
+    return _load(stage, name, "loads.disk", {"folder": stage.rig.folder, **load})
+
+
+def _buffered_writer(stage: Stage, strength: float, name: str) -> Armed:
+    arguments = {"folder": stage.rig.folder, "megabytes": round(_between(64, 256, strength))}
+    return _load(stage, name, "loads.buffered_disk", arguments)
+
+
+def _fio(stage: Stage, strength: float, name: str) -> Armed:
+    load = f"--rw=randread --bs=1m --direct=1 --ioengine=libaio --iodepth={_between(8, 64, strength):.0f}"
+    bounds = f"--filename={stage.rig.folder}/uncached --time_based --runtime=30"
+    return _tool(stage, f"fio --name=load --thread {load} {bounds}")
+
+
+def _set_memory_limit(group: Cgroup, limit_bytes: int | None) -> None:
+    name, no_limit = ("memory.max", "max") if group.is_v2 else ("memory.limit_in_bytes", "-1")
+    with suppress(
+        OSError
+    ):  # v1 refuses a limit below what it can free; the trial then does no harm
+        (group.folder / name).write_text(no_limit if limit_bytes is None else str(limit_bytes))
+
+
+def _memory_hog(stage: Stage, strength: float, name: str) -> Armed:
+    """A neighbour under the same limit pushes the job's dataset out of the page cache."""
+    group, room_mb = stage.cgroup("memory"), 16
+    megabytes = room_mb + int(_between(0.4, 0.85, strength) * (DATASET_BYTES >> 20))
+    hog = _load(stage, name, "loads.memory", {"megabytes": megabytes}, groups=[group.folder])
+    used_file = "memory.current" if group.is_v2 else "memory.usage_in_bytes"
+    limit_bytes = int(procfs.read(f"{group.folder}/{used_file}")) + (room_mb << 20)
+
+    def switch(is_on: bool) -> None:
+        _set_memory_limit(group, limit_bytes if is_on else None)
+        hog.switch(is_on)
+
+    return Armed(switch, hog.culprit, hog.processes)
+
+
+def _knob(knob: Knob, low: float, high: float, culprit: str | None = None) -> Arm:
+    def arm(stage: Stage, strength: float, name: str) -> Armed:
+        def switch(is_on: bool) -> None:
+            stage.knobs[knob] = _between(low, high, strength) * is_on
+
+        return Armed(switch, stage.process(culprit).pid if culprit else None)
+
+    return arm
+
+
+def _gpu_controls(stage: Stage, **values: float) -> Armed:
+    controls = stage.gpus.controls
+    before = {name: int(controls[name][0]) for name in values}
+
+    def switch(is_on: bool) -> None:
+        for name, value in values.items():
+            controls[name][0] = value if is_on else before[name]
+
+    return Armed(switch)
+
+
+def _gpu_clock(reason: int, stage: Stage, strength: float, name: str) -> Armed:
+    reasons = int(stage.gpus.controls["reasons"][0]) | reason
+    return _gpu_controls(stage, clock_drop_mhz=_between(600, 1400, strength), reasons=reasons)
+
+
+def _narrow_link(stage: Stage, strength: float, name: str) -> Armed:
+    return _gpu_controls(
+        stage, lost_lanes=(8, 12, 14)[int(strength * 2.99)], replays_per_s=200 * strength
+    )
+
+
+def _tenant(gpu: int, argument: str, low: float, high: float) -> Arm:
+    def arm(stage: Stage, strength: float, name: str) -> Armed:
+        stage.gpus  # noqa: B018 - raises if there is none
+        return _load(
+            stage,
+            name,
+            "sim_jobs.tenant",
+            {"gpu": gpu, argument: round(_between(low, high, strength))},
+        )
+
+    return arm
+
+
+def _other_core_hog(stage: Stage, strength: float, name: str) -> Armed:
+    """At the lowest priority, as it shares that core with the job's peer and the recorder."""
+    if stage.rig.job_cpu == stage.rig.other_cpu:
+        raise Unavailable("there is only one CPU")
+    return _load(stage, name, "loads.cpu", {"threads": 3, "is_polite": True})
+
+
+FAULTS: dict[str, Fault] = {
+    "cpu_hog": Fault("cpu_contention", _cpu_hog),
+    "stress_ng": Fault("cpu_contention", _stress_ng),
+    "quota": Fault("cpu_throttling", _quota),
+    "flood": Fault("network_contention", partial(_flood, "job", network.PEER)),
+    "udp_flood": Fault("network_contention", partial(_flood, "job", network.PEER, udp=True)),
+    "bridged_flood": Fault("network_contention", partial(_flood, "other", network.PEER)),
+    "incoming_flood": Fault("network_contention", partial(_flood, "peer", network.JOB)),
+    "iperf3": Fault("network_contention", _iperf3),
+    "disk_reader": Fault("io_pressure", partial(_disk_flood, False)),
+    "disk_writer": Fault("io_pressure", partial(_disk_flood, True)),
+    "buffered_writer": Fault("io_pressure", _buffered_writer),
+    "fio": Fault("io_pressure", _fio),
+    "slow_mount": Fault("io_pressure", _knob(Knob.MOUNT_DELAY_MS, 3, 40, "mount")),
+    "memory_hog": Fault("memory_pressure", _memory_hog),
+    "slow_peer": Fault("peer", _knob(Knob.PEER_DELAY_MS, 4, 80, "peer")),
+    "more_work": Fault("application", _knob(Knob.EXTRA_WORK_MS, 3, 40)),
+    "more_sleep": Fault("application", _knob(Knob.EXTRA_SLEEP_MS, 3, 40)),
+    "checkpoint": Fault("application", _knob(Knob.CHECKPOINT_MB, 64, 256)),
+    "gpu_heat": Fault("gpu_throttling", partial(_gpu_clock, simgpu.THERMAL)),
+    "gpu_power": Fault("gpu_throttling", partial(_gpu_clock, simgpu.POWER_CAP)),
+    "gpu_tenant": Fault("gpu_contention", _tenant(0, "kernel_ms", 8, 40)),
+    "pcie_hog": Fault("pcie_pressure", _tenant(0, "copy_mb", 100, 600)),
+    "pcie_narrow": Fault("pcie_pressure", _narrow_link),
+    "longer_kernel": Fault("application", _knob(Knob.EXTRA_KERNEL_MS, 5, 40)),
+    "other_core_hog": Fault(None, _other_core_hog),
+    "other_link_flood": Fault(None, partial(_flood, "other", network.PEER_BY_SIDE_LINK)),
+    "other_gpu_tenant": Fault(None, _tenant(1, "kernel_ms", 8, 40)),
+}

@@ -1,0 +1,1 @@
+"""Workloads and fault generators. Each runs as a process of its own, with JSON arguments."""

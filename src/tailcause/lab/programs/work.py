@@ -1,0 +1,103 @@
+"""The kinds of work that the workloads are made of."""
+
+import mmap
+import os
+import random
+import socket
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import tailcause
+from tailcause.lab.programs.common import PEER_PORT, Knob, open_knobs
+
+DATASET_BYTES = 64 << 20
+BLOCK_BYTES = 64 << 10
+REQUEST = struct.Struct("!II")  # the bytes that follow, and the bytes wanted back
+_LOOPS_PER_MS = 70_000
+
+
+def compute(ms: float) -> None:
+    """A fixed amount of work, not of time, so that the machine's own noise shows."""
+    for _ in range(int(ms * 10)):
+        sum(range(_LOOPS_PER_MS // 10))
+
+
+def receive(link: socket.socket, count: int) -> bytes:
+    data = link.recv(count, socket.MSG_WAITALL) if count else b""
+    if len(data) < count:
+        raise ConnectionError
+    return data
+
+
+def connect(address: str, port: int) -> socket.socket:
+    link = socket.create_connection((address, port))
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return link
+
+
+def open_uncached(path: str, flags: int) -> int:
+    try:
+        return os.open(path, flags | os.O_DIRECT, 0o600)
+    except OSError:  # not every file system has it
+        return os.open(path, flags, 0o600)
+
+
+class Work:
+    """One thread's files and connection. `folder` is on disk, and `scratch` in memory."""
+
+    def __init__(self, folder: str, scratch: str, peer: str | None = None) -> None:
+        self.knobs = open_knobs(scratch)
+        self._folder = folder
+        self._uncached = open_uncached(f"{folder}/uncached", os.O_RDONLY)
+        self._cached = os.open(f"{folder}/cached", os.O_RDONLY)
+        os.posix_fadvise(self._cached, 0, 0, os.POSIX_FADV_RANDOM)
+        self._buffer = mmap.mmap(-1, BLOCK_BYTES)
+        self._link = connect(peer, PEER_PORT) if peer else None
+        self._random = random.Random(threading.get_native_id())
+
+    def warm_cache(self) -> None:
+        """Reads the dataset anew, so that its pages are charged to this cgroup."""
+        os.posix_fadvise(self._cached, 0, 0, os.POSIX_FADV_DONTNEED)
+        for offset in range(0, DATASET_BYTES, 1 << 20):
+            os.pread(self._cached, 1 << 20, offset)
+
+    def read(self, uncached_blocks: int, cached_blocks: int) -> None:
+        for fd in [self._uncached] * uncached_blocks + [self._cached] * cached_blocks:
+            block = self._random.randrange(DATASET_BYTES // BLOCK_BYTES)
+            os.preadv(fd, [self._buffer], block * BLOCK_BYTES)
+
+    def exchange(self, send_bytes: int, reply_bytes: int) -> None:
+        if self._link:
+            self._link.sendall(REQUEST.pack(send_bytes, reply_bytes) + bytes(send_bytes))
+            receive(self._link, reply_bytes)
+
+    def obey_knobs(self) -> None:
+        compute(self.knobs[Knob.EXTRA_WORK_MS])
+        if delay_ms := self.knobs[Knob.EXTRA_SLEEP_MS]:
+            time.sleep(delay_ms / 1000)
+        if megabytes := self.knobs[Knob.CHECKPOINT_MB]:
+            self.knobs[Knob.CHECKPOINT_MB] = 0
+            with open(f"{self._folder}/checkpoint", "wb") as file:
+                for _ in range(int(megabytes)):
+                    file.write(bytes(1 << 20))
+                    file.flush()
+                    os.fdatasync(file.fileno())
+
+
+class Log:
+    """The latencies as the workload saw them, in a file in memory. It names no thread."""
+
+    def __init__(self, scratch: str, *, with_spans: bool = True) -> None:
+        self._fd = os.open(f"{scratch}/latency.csv", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._with_spans = with_spans
+        os.write(self._fd, b"start,end,name,size\n")
+
+    @contextmanager
+    def timed(self, name: str, size: float | None = None) -> Iterator[None]:
+        start = time.time()
+        with tailcause.span(name, size=size) if self._with_spans else nullcontext():
+            yield
+        os.write(self._fd, f"{start:.6f},{time.time():.6f},{name},{size or ''}\n".encode())

@@ -1,0 +1,77 @@
+"""Runs sessions. Each leaves a folder with its recordings, its latency log and its labels."""
+
+import json
+import os
+import platform
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from tailcause.collect import procfs
+from tailcause.lab.plan import Session
+from tailcause.lab.rig import Unavailable, open_rig
+from tailcause.lab.stage import Stage, stop_recorder
+from tailcause.lab.trials import Trial, inject
+
+WITH_EBPF, WITHOUT_EBPF, LOG, LABELS = "ebpf.rec", "procfs.rec", "latency.csv", "labels.json"
+SKIPPED = "skipped.txt"
+_SETTLE_S = 1.5
+
+
+def hardware() -> str:
+    model = (procfs.field(procfs.read("/proc/cpuinfo"), "model name") or platform.machine()).lstrip(
+        ": "
+    )
+    return f"{os.cpu_count()} CPUs ({model}), Linux {platform.release().partition('-')[0]}"
+
+
+def length_s(session: Session) -> float:
+    return sum(trial.quiet_s + trial.length_s + 1 for trial in session.trials) + 8
+
+
+def run_session(session: Session, folder: Path, say: Callable[[str], None]) -> None:
+    done: list[Trial] = []
+    skipped: list[str] = []
+    with open_rig(2 * length_s(session) + 240) as rig:
+        options = {"with_mount": True} if session.workload == "loop" else {}
+        stage = Stage(rig, session.workload, **options)
+        time.sleep(0.5)
+        # In memory, so that disk faults and recordings leave each other alone.
+        recorders = [
+            stage.record(rig.scratch / WITHOUT_EBPF, "--no-ebpf"),
+            stage.record(rig.scratch / WITH_EBPF),
+        ]
+        for trial in session.trials:
+            try:
+                inject(stage, trial)
+                done.append(trial)
+            except Unavailable as error:
+                skipped.append(f"{' and '.join(trial.faults + trial.bystanders)}: {error}")
+                say(f"Skipped {skipped[-1]}.")
+            if stage.job.popen.poll() is not None:
+                raise Unavailable(f"the workload died: {stage.job.last_error()}")
+        time.sleep(_SETTLE_S)
+        for recorder in recorders:
+            stop_recorder(recorder)
+        stage.job.end()
+        folder.mkdir(parents=True)
+        for name in (WITH_EBPF, WITHOUT_EBPF, LOG):
+            shutil.move(rig.scratch / name, folder / name)
+    labels = {"workload": session.workload, "hardware": hardware(), "skipped": skipped}
+    (folder / LABELS).write_text(json.dumps(labels | {"trials": [asdict(trial) for trial in done]}))
+
+
+def run_all(sessions: list[Session], folder: Path, say: Callable[[str], None]) -> None:
+    """A session that cannot run is reported in the results, and the others go on."""
+    for number, session in enumerate(sessions):
+        left = f"about {sum(map(length_s, sessions[number:])) / 60:.0f} min left"
+        what = "a control" if session.is_control else f"{len(session.trials)} trials"
+        say(f"[{number + 1}/{len(sessions)}] {session.workload}: {what}; {left}.")
+        try:
+            run_session(session, folder / f"{number + 1:02d}-{session.workload}", say)
+        except Unavailable as error:
+            say(f"Skipped {session.workload}: {error}.")
+            with open(folder / SKIPPED, "a") as skipped:
+                print(f"{session.workload}, {what}: {error}", file=skipped)

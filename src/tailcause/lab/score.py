@@ -1,0 +1,160 @@
+"""Diagnoses saved sessions blind, and only then compares the findings with the labels."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tailcause.diagnosis import pipeline
+from tailcause.diagnosis.series import Method
+from tailcause.lab import harm, runner
+from tailcause.lab.blind import blind
+from tailcause.lab.faults import FAULTS
+from tailcause.lab.plan import SIMULATED
+from tailcause.lab.trials import Trial
+from tailcause.model.clock import Clock
+from tailcause.model.errors import InputError
+from tailcause.model.findings import Findings, Incident
+from tailcause.model.notes import Series, Task
+from tailcause.model.tables import SECOND, Table, Use
+from tailcause.model.telemetry import Telemetry
+from tailcause.recording import reader
+
+METHODS = ("default", "paper", "gpu_only", "no_ebpf")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`culprit_is_right` also holds when there is none and none is named."""
+
+    causes: list[str]
+    confidence: float
+    culprit_is_right: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    session: str
+    workload: str
+    trial: Trial
+    truth: list[str]
+    lost_ms: float
+    hurt: bool
+    verdicts: dict[str, Verdict | None]  # None: no incident was found
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.workload == SIMULATED
+
+
+@dataclass
+class Results:
+    outcomes: list[Outcome] = field(default_factory=list)
+    control_s: float = 0
+    # For each method, the top cause of every incident in the controls, and whom they accused.
+    control_causes: dict[str, list[str]] = field(default_factory=lambda: {m: [] for m in METHODS})
+    accusations: dict[str, list[str]] = field(default_factory=lambda: {m: [] for m in METHODS})
+    skipped: list[str] = field(default_factory=list)
+    hardware: set[str] = field(default_factory=set)
+
+
+def incident_during(findings: Findings, trial: Trial) -> Incident | None:
+    """The costliest one, which is what a user would read first."""
+    overlapping = (i for i in findings.incidents if i.start <= trial.end and i.end >= trial.start)
+    return max(overlapping, key=lambda incident: incident.excess_ms, default=None)
+
+
+def score(folders: list[Path], say: Callable[[str], None] = lambda _: None) -> Results:
+    sessions = sorted(path.parent for folder in folders for path in folder.rglob(runner.LABELS))
+    if not sessions:
+        raise InputError(
+            "There are no lab sessions there; give a folder that `tailcause lab run` wrote."
+        )
+    results = Results()
+    for path in (path for folder in folders for path in folder.rglob(runner.SKIPPED)):
+        results.skipped += path.read_text().splitlines()
+    for number, folder in enumerate(sessions, 1):
+        say(f"[{number}/{len(sessions)}] Scoring {folder.name}.")
+        _score_session(folder, results)
+    return results
+
+
+def diagnose_blind(folder: Path, log: Table) -> tuple[dict[str, Findings], Telemetry]:
+    probed = blind(reader.read(folder / runner.WITH_EBPF))
+    inputs: dict[str, tuple[Telemetry, Method]] = {
+        "default": (probed, "auto"),
+        "paper": (probed, "correlation"),
+        "gpu_only": (_gpu_metrics_only(probed), "correlation"),
+    }
+    if (folder / runner.WITHOUT_EBPF).exists():
+        inputs["no_ebpf"] = (
+            _with_spans(blind(reader.read(folder / runner.WITHOUT_EBPF)), log),
+            "auto",
+        )
+    return {name: pipeline.diagnose(*arguments) for name, arguments in inputs.items()}, probed
+
+
+def _gpu_metrics_only(telemetry: Telemetry) -> Telemetry:
+    notes = [
+        n
+        for n in telemetry.notes
+        if not isinstance(n, Series) or n.signal.startswith(("gpu", "pcie"))
+    ]
+    usage = telemetry["usage"]
+    return Telemetry(telemetry.tables | {"usage": usage[usage["kind"] >= Use.GPU_MEMORY]}, notes)
+
+
+def _with_spans(telemetry: Telemetry, log: Table) -> Telemetry:
+    """Without eBPF, a job that marks no spans is diagnosed from its log."""
+    if len(telemetry["spans"]):
+        return telemetry
+    spans, clock, t_ns = log.copy(), Clock(telemetry["clock"]), telemetry["clock"]["t_ns"]
+    for edge in ("start_ns", "end_ns"):
+        spans[edge] = clock.monotonic_ns(spans[edge])
+    spans = spans[(spans["start_ns"] >= t_ns[0]) & (spans["end_ns"] <= t_ns[-1])]
+    return Telemetry(telemetry.tables | {"spans": spans}, telemetry.notes)
+
+
+def _score_session(folder: Path, results: Results) -> None:
+    log = harm.read_log(next(folder.glob(f"{runner.LOG}*")))
+    found, telemetry = diagnose_blind(folder, log)
+
+    labels = json.loads((folder / runner.LABELS).read_text())
+    trials = [Trial(**fields) for fields in labels["trials"]]
+    results.skipped += labels["skipped"]
+    results.hardware.add(labels["hardware"])
+    parents = {task.pid: task.parent_pid for task in telemetry.all(Task)}
+    for trial in (trial for trial in trials if trial.faults):
+        truth = [str(FAULTS[fault].cause) for fault in trial.faults]
+        verdicts = {
+            name: _verdict(incident_during(f, trial), trial, parents) for name, f in found.items()
+        }
+        lost_ms, hurt = harm.lost_ms(log, trial, trials)
+        results.outcomes.append(
+            Outcome(folder.name, labels["workload"], trial, truth, round(lost_ms), hurt, verdicts)
+        )
+    if any(trial.faults for trial in trials):
+        return
+    results.control_s += float(np.ptp(telemetry["clock"]["t_ns"])) / SECOND
+    for name, findings in found.items():
+        for incident in findings.incidents:
+            results.control_causes[name].append(incident.causes[0].cause)
+            results.accusations[name] += [
+                f"{folder.name}: {cause.cause}, pid {cause.culprit.pid}"
+                for cause in incident.causes
+                if cause.culprit and cause.culprit.pid not in telemetry.target_pids
+            ]
+
+
+def _verdict(incident: Incident | None, trial: Trial, parents: dict[int, int]) -> Verdict | None:
+    if incident is None:
+        return None
+    top = incident.causes[0]
+    named = top.culprit.pid if top.culprit else None
+    # stress-ng does its work in children.
+    is_right = named == trial.culprits[0] or (
+        named is not None and parents.get(named, 0) == trial.culprits[0]
+    )
+    return Verdict([cause.cause for cause in incident.causes], top.confidence, is_right)

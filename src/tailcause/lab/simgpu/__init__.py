@@ -1,0 +1,40 @@
+"""A simulated GPU, reached through stand-in CUDA, NCCL and NVML libraries."""
+
+from pathlib import Path
+
+import numpy as np
+
+_LIBRARIES = {
+    "cuda.so": "libcudart.so.12",
+    "nccl.so": "libnccl.so.2",
+    "nvml.so": "libnvidia-ml.so.1",
+}
+_CONTROLS = [
+    "clock_drop_mhz",
+    "reasons",
+    "lost_lanes",
+    "replays_per_s",
+    "late_rank_ns",
+    "xid",
+    "is_lost",
+    "slow_calls_hang",
+    "is_mig",
+    "is_old_driver",
+]
+_GPU = np.dtype({"names": _CONTROLS, "formats": ["i8"] * len(_CONTROLS), "itemsize": 8192})
+POWER_CAP, THERMAL, POWER_BRAKE = 0x4, 0x20, 0x80
+
+
+class SimulatedGpus:
+    """Two GPUs. Processes with `environment` see them, and `controls[name][gpu]` changes them."""
+
+    def __init__(self, folder: Path, scratch: Path) -> None:
+        self.controls = np.memmap(scratch / "gpus", _GPU, "w+", shape=2)
+        libraries = folder / "lib"
+        libraries.mkdir()
+        for built, name in _LIBRARIES.items():
+            (libraries / name).write_bytes(Path(__file__).with_name(built).read_bytes())
+        self.environment = {
+            "LD_LIBRARY_PATH": str(libraries),
+            "TAILCAUSE_SIMULATED_GPU": str(scratch / "gpus"),
+        }

@@ -1,0 +1,13 @@
+// A stand-in NCCL. A collective only enqueues, and overlaps with kernels on other streams.
+#include "device.h"
+
+#define BYTES_PER_NS 10
+
+API int ncclAllReduce(const void *send, void *receive, size_t count, int type, int operation,
+                      void *communicator, uintptr_t stream) {
+    struct gpu *gpu;
+    int64_t *done_ns = &context(&gpu)->stream_done_ns[stream % STREAMS];
+    int64_t length_ns = at_current_clock(gpu, 20000 + count * sizeof(float) / BYTES_PER_NS);
+    *done_ns = reserve(&gpu->fabric_free_ns, *done_ns, length_ns + gpu->controls.late_rank_ns);
+    return 0;
+}

@@ -1,0 +1,176 @@
+"""A running workload, with everything that faults need to reach it."""
+
+import ctypes
+import importlib.util
+import os
+import random
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tailcause.collect.cgroups import Cgroup
+from tailcause.lab import network
+from tailcause.lab.programs.common import open_knobs
+from tailcause.lab.programs.work import DATASET_BYTES
+from tailcause.lab.rig import Process, Rig, Unavailable
+from tailcause.lab.simgpu import SimulatedGpus
+
+_T = TypeVar("_T")
+_MNT_DETACH = 2
+
+
+class Stage:
+    """What cannot be set up is remembered, and only the faults that need it are unavailable."""
+
+    def __init__(self, rig: Rig, workload: str, name: str = "", **options: Any) -> None:
+        self.rig, self.workload = rig, workload
+        self.knobs = open_knobs(str(rig.scratch))
+        self.log = rig.scratch / "latency.csv"
+        self._parts: dict[str, Any] = {}
+        self._problems: dict[str, str] = {}
+        self._name = name
+        for controller in ("cpu", "memory"):
+            self._try(controller, rig.cgroup, controller)
+        self.groups = list(
+            {self._parts[key].folder for key in ("cpu", "memory") if key in self._parts}
+        )
+        starters: dict[str, Callable[..., Process]] = {
+            "loop": self._loop,
+            "server": self._server,
+            "training": self._training,
+            "all_reduce": self._all_reduce,
+            "simulated_gpu": self._simulated_gpu,
+        }
+        self.job = starters[workload](**options)
+
+    def _try(self, part: str, make: Callable[..., _T], *arguments: object) -> _T | None:
+        try:
+            self._parts[part] = made = make(*arguments)
+        except Unavailable as error:
+            self._problems[part] = str(error)
+            return None
+        return made
+
+    def _need(self, part: str) -> Any:
+        if part not in self._parts:
+            raise Unavailable(self._problems.get(part, f"this workload has no {part}"))
+        return self._parts[part]
+
+    def cgroup(self, controller: str) -> Cgroup:
+        group: Cgroup = self._need(controller)
+        return group
+
+    def process(self, part: str) -> Process:
+        process: Process = self._need(part)
+        return process
+
+    @property
+    def hosts(self) -> network.Hosts:
+        hosts: network.Hosts = self._need("network")
+        return hosts
+
+    @property
+    def gpus(self) -> SimulatedGpus:
+        gpus: SimulatedGpus = self._need("GPU")
+        return gpus
+
+    def _start_job(self, function: str, **arguments: Any) -> Process:
+        hosts = self._parts.get("network")
+        where = {"cpus": [self.rig.job_cpu], "groups": self.groups, "network": hosts and hosts.job}
+        arguments["scratch"] = self.rig.scratch
+        return self.rig.program(function, arguments, name=self._name, **where).await_ready()
+
+    def _prepare(self) -> dict[str, Any]:
+        """Makes the files and the network, and returns the arguments that lead to them."""
+        block = random.randbytes(1 << 20)
+        for name in ("cached", "uncached"):
+            with open(self.rig.folder / name, "wb") as file:
+                for _ in range(DATASET_BYTES >> 20):
+                    file.write(block)
+                file.flush()
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if hosts := self._try("network", network.build, self.rig):
+            for host in (hosts.peer, hosts.job):
+                self.rig.program("loads.sink", {}, network=host).await_ready()
+            arguments = {"scratch": self.rig.scratch}
+            self._parts["peer"] = self.rig.program(
+                "services.peer", arguments, network=hosts.peer
+            ).await_ready()
+        else:
+            self._problems["peer"] = self._problems["network"]
+        return {"folder": self.rig.folder, "peer": network.PEER if hosts else None}
+
+    def _mount(self) -> Process:
+        _require("mfusepy")
+        point = self.rig.scratch / "mount"
+        point.mkdir()
+        self.rig.cleanup.callback(ctypes.CDLL(None).umount2, bytes(point), _MNT_DETACH)
+        if os.geteuid():
+            raise Unavailable("mounting needs root")
+        return self.rig.program(
+            "services.mount", {"scratch": self.rig.scratch, "point": point}
+        ).await_ready()
+
+    def _loop(self, with_mount: bool = False, in_crowd: bool = False) -> Process:
+        arguments = self._prepare()
+        if with_mount and self._try("mount", self._mount):
+            arguments["mounted_file"] = self.rig.scratch / "mount/data"
+        return self._start_job(
+            "jobs.loop", **arguments, crowd_cpu=self.rig.other_cpu if in_crowd else None
+        )
+
+    def _server(self) -> Process:
+        job = self._start_job("jobs.server", **self._prepare())
+        load = {"address": network.JOB, "per_s": 50, "seed": 1}
+        self.rig.program("services.client", load, network=self.hosts.other).await_ready()
+        return job
+
+    def _training(self) -> Process:
+        _require("torch")
+        return self._start_job("torch_jobs.training", **self._prepare())
+
+    def _all_reduce(self) -> Process:
+        _require("torch")
+        arguments = self._prepare()
+        other_rank = arguments | {"scratch": self.rig.scratch, "rank": 1}
+        self._parts["peer"] = self.rig.program(
+            "torch_jobs.all_reduce", other_rank, network=self.hosts.peer
+        )
+        return self._start_job("torch_jobs.all_reduce", **arguments, rank=0)
+
+    def _simulated_gpu(self, controls: dict[str, int] | None = None, **arguments: Any) -> Process:
+        self._parts["GPU"] = gpus = SimulatedGpus(self.rig.folder, self.rig.scratch)
+        for name, value in (controls or {}).items():
+            gpus.controls[name] = value
+        self.rig.environment |= gpus.environment
+        return self._start_job("sim_jobs.job", **arguments)
+
+    def record(self, path: Path, *options: str) -> Process:
+        return start_recorder(self.rig, self.job.pid, path, *options)
+
+
+def _require(module: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise Unavailable(f"{module} is not installed; install the `lab` extra")
+
+
+def start_recorder(rig: Rig, pid: int, path: Path, *options: str) -> Process:
+    """Runs `tailcause record`, as a user would."""
+    command = [sys.executable, "-m", "tailcause", "record", "--pid", str(pid), "-o", str(path)]
+    recorder = rig.start([*command, *options], name="the recorder")
+    deadline = time.monotonic() + 60
+    while not any(path.glob("*.clock.*")):
+        if recorder.popen.poll() is not None or time.monotonic() > deadline:
+            raise Unavailable(f"the recorder did not start: {recorder.last_error()}")
+        time.sleep(0.05)
+    return recorder
+
+
+def stop_recorder(recorder: Process) -> None:
+    recorder.signal(signal.SIGTERM)
+    if recorder.popen.wait(60):
+        raise Unavailable(f"the recorder failed: {recorder.last_error()}")

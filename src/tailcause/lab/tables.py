@@ -1,0 +1,135 @@
+"""The lab's figures as Markdown tables, which read well in a terminal too, and as a plot."""
+
+from pathlib import Path
+from typing import Any
+
+_TITLES = {
+    "default": "Default",
+    "paper": "Paper's method",
+    "gpu_only": "GPU metrics alone",
+    "no_ebpf": "Default, no eBPF",
+}
+_SECTIONS = {"real": "Real faults", "simulated": "Faults on the simulated GPU"}
+_ROWS = {
+    "top_1": "**Top-1, all**",
+    "detected": "Detected",
+    "alone": "Top-1, no bystander",
+    "with_bystander": "Top-1, beside a bystander",
+    "culprit": "Cause and culprit right",
+    "confident": "Confidence 0.9 or more",
+}
+
+
+def _cell(figure: dict[str, Any]) -> str:
+    if not figure["of"]:
+        return "-"
+    interval = f"{abs(figure['low']) * 100:.0f}-{figure['high'] * 100:.0f}"
+    return f"{figure['share']:.0%} ({figure['right']}/{figure['of']}; {interval})"
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def markdown(summary: dict[str, Any]) -> str:
+    methods = summary["methods"]
+    titles = [_TITLES[method] for method in methods]
+    parts = [
+        f"Hardware: {'; '.join(summary['hardware'])}. Cells are share (right/trials; 95% interval)."
+    ]
+    for section, title in _SECTIONS.items():
+        harmless = summary[section]["harmless"]
+        if not harmless:
+            continue
+        figures = [summary[section]["by_method"][method] for method in methods]
+        rows = [["", "Harmless", *titles]]
+        rows += [
+            [cause, str(count), *(_cell(f["by_cause"][cause]) for f in figures)]
+            for cause, count in harmless.items()
+        ]
+        rows += [[text, "", *(_cell(f[key]) for f in figures)] for key, text in _ROWS.items()]
+        for key, text in (
+            ("calibration", "Right at confidence {}"),
+            ("by_workload", "Top-1 on {}"),
+        ):
+            rows += [
+                [text.format(name), "", *(_cell(f[key][name]) for f in figures)]
+                for name in figures[0][key]
+            ]
+        confusion = [
+            [
+                cause,
+                *(
+                    ", ".join(
+                        f"{name} {n}" for name, n in f["confusion"][cause].items() if name != cause
+                    )
+                    or "-"
+                    for f in figures
+                ),
+            ]
+            for cause in harmless
+        ]
+        parts += [
+            f"### {title}",
+            _table(rows),
+            "Confusion: what was said instead.",
+            _table([["Injected", *titles], *confusion]),
+        ]
+    pairs, controls = summary["two_faults"], summary["controls"]
+    rates = controls["accusations_per_hour"]
+    rows = [
+        ["", *titles],
+        [
+            f"Two faults, both lead ({pairs['harmless']} harmless)",
+            *(_cell(pairs["both_lead"][m]) for m in methods),
+        ],
+        [
+            f"False accusations in {controls['minutes']:.1f} min",
+            *(str(len(controls["accusations"][m])) for m in methods),
+        ],
+        [
+            "False accusations an hour",
+            *("-" if rates[m] is None else f"{rates[m]:.1f}" for m in methods),
+        ],
+        [
+            "Incidents in those minutes",
+            *(
+                ", ".join(f"{c} {n}" for c, n in sorted(controls["incidents"][m].items())) or "-"
+                for m in methods
+            ),
+        ],
+    ]
+    parts += ["### Two faults, and controls with none", _table(rows)]
+    parts += [f"Skipped: {text}" for text in sorted(set(summary["skipped"]))]
+    return "\n\n".join(parts)
+
+
+def plot(summary: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    sections = [section for section in _SECTIONS if summary[section]["harmless"]]
+    counts = [len(summary[section]["harmless"]) for section in sections]
+    figure = Figure(figsize=(9, 1.5 + 0.62 * sum(counts)), layout="constrained")
+    panels = figure.subplots(len(sections), squeeze=False, height_ratios=counts)[:, 0]
+    for axes, section in zip(panels, sections, strict=True):
+        causes = list(summary[section]["harmless"])
+        for number, method in enumerate(summary["methods"]):
+            by_cause = summary[section]["by_method"][method]["by_cause"].values()
+            share, low, high = (
+                [100 * (f[key] or 0) for f in by_cause] for key in ("share", "low", "high")
+            )
+            errors = [
+                [abs(s - edge) for s, edge in zip(share, edges, strict=True)]
+                for edges in (low, high)
+            ]
+            places = [row + (number - 1.5) * 0.2 for row in range(len(causes))]
+            axes.barh(places, share, 0.2, xerr=errors, label=_TITLES[method], error_kw={"lw": 0.7})
+        axes.set_yticks(range(len(causes)), causes)
+        axes.invert_yaxis()
+        axes.set(
+            title=_SECTIONS[section], xlim=(0, 101), xlabel="Top-1 accuracy (%), with 95% intervals"
+        )
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.savefig(path, dpi=90)
