@@ -10,17 +10,20 @@ from tailcause._span import span
 TYPE_CHECKING = False  # `typing` is slow to import, and jobs import this module
 if TYPE_CHECKING:
     from tailcause._api import diagnose
+    from tailcause._embedded import ExplainMiddleware, explain
     from tailcause.model.errors import InputError
     from tailcause.model.findings import Cause, Culprit, Findings, Incident, Straggler
 
 __all__ = [
     "Cause",
     "Culprit",
+    "ExplainMiddleware",
     "Findings",
     "Incident",
     "InputError",
     "Straggler",
     "diagnose",
+    "explain",
     "span",
 ]
 
@@ -30,5 +33,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'tailcause' has no attribute {name!r}")
     from importlib import import_module
 
-    home = {"diagnose": "_api", "InputError": "model.errors"}.get(name, "model.findings")
+    homes = {"diagnose": "_api", "InputError": "model.errors"}
+    homes |= dict.fromkeys(("explain", "ExplainMiddleware"), "_embedded")
+    home = homes.get(name, "model.findings")
     return getattr(import_module(f"tailcause.{home}"), name)

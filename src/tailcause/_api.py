@@ -63,7 +63,7 @@ def _covered(log: LatencyLog, host: Telemetry) -> Table:
     spans, t_ns = log.on(Clock(host["clock"])), host["clock"]["t_ns"]
     if not len(t_ns):
         return spans
-    return spans[(spans["start_ns"] >= t_ns[0]) & (spans["end_ns"] <= t_ns[-1])]
+    return np.asarray(spans[(spans["start_ns"] >= t_ns[0]) & (spans["end_ns"] <= t_ns[-1])])
 
 
 def _check_overlap(log: LatencyLog, hosts: list[Telemetry]) -> None:

@@ -6,11 +6,12 @@ and from any container. The recorder's only write is the lease, which turns writ
 
 from __future__ import annotations
 
+import _socket
 import fcntl
 import mmap
 import os
 import struct
-from _thread import allocate_lock
+from _thread import allocate_lock, get_native_id
 from itertools import count
 from time import monotonic_ns
 
@@ -18,15 +19,20 @@ MEMFD_NAME = "tailcause-spans-v1"
 SOCKET_VARIABLE = "TAILCAUSE_SOCKET"
 SEALS = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 
-# The header is 64-bit words: the owner's pid, when the lease ends, the last sequence number.
+# The header is 64-bit words: the owner's pid, when the lease ends, and the last sequence number.
 OWNER, LEASE, HEAD = range(3)
 HEADER_BYTES = 4096
 NAMES, NAME_BYTES = 1024, 128
 OVERFLOW_NAME = "(other names)"
 SLOTS = 1 << 17
-# Sequence number, start, end, size, thread, name, pace, and the number again to expose a torn copy.
-SLOT = struct.Struct("<qqqdIHHq")
-SLOTS_AT = HEADER_BYTES + NAMES * NAME_BYTES
+STACKS, STACK_BYTES = 4096, 256
+# Sequence number, start, end, size, seconds queued, thread, name, pace, and the number again,
+# which exposes a torn copy.
+SLOT = struct.Struct("<qqqffIHHq")
+FIRST = 0x8000  # set in the name of a process's first span of that name
+EVENT = 0x4000  # plus a kind from `_hooks`, in place of a name; `size` holds the event's value
+STACKS_AT = HEADER_BYTES + NAMES * NAME_BYTES
+SLOTS_AT = STACKS_AT + STACKS * STACK_BYTES
 RING_BYTES = SLOTS_AT + SLOTS * SLOT.size
 
 # A new ring is written for long enough that a running recorder finds it with nothing missed.
@@ -49,22 +55,44 @@ class Ring:
         self.sequence = count(1)
         self.pace_ns = self.pace_due_ns = 0
         self.name_ids: dict[str, int] = {}
-        self._name_numbers = count()
+        self.open_spans: dict[object, tuple[int, int]] = {}  # with their threads' two ids
+        self.has_sampler = False
+        self.is_young = True  # no span has gone unwritten yet
+        self._name_numbers, self._stack_numbers = count(), count(1)
         self.add_name(OVERFLOW_NAME)
-        self.header[LEASE] = monotonic_ns() + FIRST_LEASE_NS
+        self.header[LEASE] = self._first_lease_ns = monotonic_ns() + FIRST_LEASE_NS
         self.header[OWNER] = os.getpid()
         if path := os.environ.get(SOCKET_VARIABLE):
             self._hand_to(path)
+
+    def is_recorded(self, now_ns: int) -> bool:
+        return now_ns < self.header[LEASE] != self._first_lease_ns
 
     def add_name(self, name: str) -> int:
         number = next(self._name_numbers)
         if number >= NAMES:
             return 0
-        text = str(name).encode(errors="replace")[: NAME_BYTES - 1]
-        at = HEADER_BYTES + number * NAME_BYTES
-        self.memory[at : at + len(text)] = text
+        self._put(HEADER_BYTES + number * NAME_BYTES, NAME_BYTES, str(name))
         self.name_ids[name] = number
         return number
+
+    def add_stack(self, text: str) -> int:
+        number = next(self._stack_numbers)
+        if number >= STACKS:
+            return 0
+        self._put(STACKS_AT + number * STACK_BYTES, STACK_BYTES, text)
+        return number
+
+    def _put(self, at: int, room_bytes: int, text: str) -> None:
+        data = text.encode(errors="replace")[: room_bytes - 1]
+        self.memory[at : at + len(data)] = data
+
+    def write_event(self, kind: int, start_ns: int, end_ns: int, value: float, tid: int) -> None:
+        if end_ns < self.header[LEASE]:
+            n = next(self.sequence)
+            at = SLOTS_AT + n % SLOTS * SLOT.size
+            SLOT.pack_into(self.memory, at, n, start_ns, end_ns, value, 0, tid, EVENT + kind, 0, n)
+            self.header[HEAD] = n
 
     def measure_pace(self, now_ns: int) -> None:
         """Times a fixed piece of work, which tells a slower core from slower code."""
@@ -76,13 +104,12 @@ class Ring:
 
     def _hand_to(self, path: str) -> None:
         """Passes the ring to `tailcause run`, so that it outlives a short process."""
-        import _socket
-
         link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
         rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", self.fd))
         try:
             link.connect(path)
             link.sendmsg([b"r"], [rights], _socket.MSG_NOSIGNAL)
+            self._first_lease_ns = 0  # so someone records
         except OSError:
             pass  # the recorder can still find the ring through /proc
         finally:
@@ -102,6 +129,10 @@ class Holder:
         if self._first_use.acquire(blocking=False):
             self.ring = Ring()
         return self.ring
+
+    def report(self, kind: int, start_ns: int, end_ns: int, value: float) -> None:
+        if ring := self.ring or self.create():
+            ring.write_event(kind, start_ns, end_ns, value, get_native_id())
 
     def _forget(self) -> None:
         ring, self.ring = self.ring, None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from _thread import get_native_id
+from _thread import _local, get_ident, get_native_id
+from os import register_at_fork
 from time import monotonic_ns
 
-from tailcause._ring import HEAD, LEASE, SLOT, SLOTS, SLOTS_AT, holder
+from tailcause import _hooks
+from tailcause._ring import FIRST, HEAD, LEASE, SLOT, SLOTS, SLOTS_AT, Ring, holder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,66 +18,119 @@ if TYPE_CHECKING:
 
 _pack = SLOT.pack_into
 _SLOT_BYTES = SLOT.size
-_NO_SIZE = float("nan")
+_NOT_GIVEN = float("nan")
+_MAX_OPEN_SPANS = 65_536
+
+
+class _Thread(_local):
+    def __init__(self) -> None:
+        self.ids = (get_ident(), get_native_id())
+
+
+_thread = _Thread()
+register_at_fork(after_in_child=_thread.__init__)  # type: ignore[misc]
+
+
+def _first_use() -> Ring | None:
+    try:
+        _hooks.install(holder.report)
+        return holder.create()
+    except Exception:
+        return None
+
+
+def _tend(ring: Ring, now_ns: int) -> None:
+    """The chores that need not be done for every span."""
+    ring.measure_pace(now_ns)
+    if len(ring.open_spans) > _MAX_OPEN_SPANS:  # entered and never left
+        ring.open_spans.clear()
+    if not ring.has_sampler and ring.is_recorded(now_ns):
+        ring.has_sampler = True
+        _hooks.start_sampler(ring)
 
 
 class span:
     """Marks one step or request, as a context manager or a decorator.
 
-    `size` is the amount of work, such as tokens or bytes. Spans are compared with others of the
-    same name and a similar size. It can also be set on the span before it ends.
+    `size` is the amount of work, such as tokens or bytes: spans are compared with others of the
+    same name and a similar size. `queued_s` is how long the request had already waited in a
+    queue. Both can also be set on the span before it ends.
     """
 
-    __slots__ = ("_name", "_start_ns", "size")
+    __slots__ = ("_name", "_start_ns", "queued_s", "size")
 
-    def __init__(self, name: str, *, size: float | None = None) -> None:
+    def __init__(
+        self, name: str, *, size: float | None = None, queued_s: float | None = None
+    ) -> None:
         self._name = name
         self.size = size
+        self.queued_s = queued_s
 
     def __enter__(self) -> span:
-        if holder.ring is None:
-            try:  # noqa: SIM105 - contextlib is one more import for the job
-                holder.create()
-            except Exception:
-                pass
-        self._start_ns = monotonic_ns()
+        ring = holder.ring or _first_use()
+        self._start_ns = now_ns = monotonic_ns()
+        if ring and now_ns < ring.header[LEASE]:
+            ring.open_spans[self] = _thread.ids
+            if now_ns > ring.pace_due_ns:
+                try:  # noqa: SIM105 - contextlib is one more import for the job
+                    _tend(ring, now_ns)
+                except Exception:
+                    pass
         return self
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         end_ns = monotonic_ns()
         ring = holder.ring
-        if ring is None or end_ns > ring.header[LEASE]:
+        if ring is None:
+            return
+        ids = ring.open_spans.pop(self, None)
+        if end_ns > ring.header[LEASE]:
+            ring.is_young = False
             return
         try:
             name_id = ring.name_ids.get(self._name)
             if name_id is None:
                 name_id = ring.add_name(self._name)
-            size = _NO_SIZE if self.size is None else float(self.size)
-            if end_ns > ring.pace_due_ns:
-                ring.measure_pace(end_ns)
-            tid = get_native_id()
-            number = next(ring.sequence)
-            at = SLOTS_AT + number % SLOTS * _SLOT_BYTES
-            start_ns, pace_ns = self._start_ns, ring.pace_ns
-            _pack(ring.memory, at, number, start_ns, end_ns, size, tid, name_id, pace_ns, number)
-            ring.header[HEAD] = number
+                name_id |= FIRST if name_id and ring.is_young else 0
+            size = _NOT_GIVEN if self.size is None else float(self.size)
+            queued_s = _NOT_GIVEN if self.queued_s is None else float(self.queued_s)
+            tid = (ids or _thread.ids)[1]
+            n = next(ring.sequence)
+            at = SLOTS_AT + n % SLOTS * _SLOT_BYTES
+            _pack(
+                ring.memory,
+                at,
+                n,
+                self._start_ns,
+                end_ns,
+                size,
+                queued_s,
+                tid,
+                name_id,
+                ring.pace_ns,
+                n,
+            )
+            ring.header[HEAD] = n
         except Exception:
             pass
 
     def __call__(self, function: Function) -> Function:
-        from functools import wraps
-        from inspect import iscoroutinefunction
+        return wrap(function, lambda: span(self._name, size=self.size))
 
-        name, size = self._name, self.size
 
-        @wraps(function)
-        async def timed_coroutine(*args: object, **kwargs: object) -> object:
-            with span(name, size=size):
-                return await function(*args, **kwargs)
+def wrap(function: Function, context: Callable[[], Any]) -> Function:
+    """Runs each call of a function, plain or async, inside a new context."""
+    from functools import wraps
+    from inspect import iscoroutinefunction
 
-        @wraps(function)
-        def timed(*args: object, **kwargs: object) -> object:
-            with span(name, size=size):
-                return function(*args, **kwargs)
+    @wraps(function)
+    async def timed_coroutine(*args: object, **kwargs: object) -> object:
+        with context():
+            return await function(*args, **kwargs)
 
-        return timed_coroutine if iscoroutinefunction(function) else timed  # type: ignore[return-value]
+    @wraps(function)
+    def timed(*args: object, **kwargs: object) -> object:
+        with context():
+            return function(*args, **kwargs)
+
+    return timed_coroutine if iscoroutinefunction(function) else timed  # type: ignore[return-value]

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tailcause.agent.recorder import Recorder, Say, Sleep, handling
+from tailcause.collect.options import Options
 from tailcause.collect.steplines import StepLines, checked_pattern
 from tailcause.collect.targets import Targets
 from tailcause.model.errors import InputError, TailcauseError
@@ -17,13 +18,13 @@ _PASSED_ON = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, si
 
 
 def run(
-    path: Path, command: list[str], step_pattern: str | None, say: Say, *, use_ebpf: bool
+    path: Path, command: list[str], step_pattern: str | None, say: Say, options: Options
 ) -> int:
     """Returns the command's exit status, as a shell would report it."""
     if shutil.which(command[0]) is None:
         raise InputError(f"Cannot run {command[0]}; check that it exists and is executable.")
     pattern = None if step_pattern is None else checked_pattern(step_pattern)
-    recorder = Recorder(path, Targets(), say, use_ebpf=use_ebpf)
+    recorder = Recorder(path, Targets(), say, options)
     recorder.collector.poll()
     job: subprocess.Popen[bytes] | None = None
     early: list[int] = []

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tailcause.collect.collector import Collector
+from tailcause.collect.options import Options
 from tailcause.collect.targets import Targets
 from tailcause.model.errors import TailcauseError
 from tailcause.model.notes import Loss
@@ -48,12 +49,12 @@ def handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator
 
 
 class Recorder:
-    def __init__(self, path: Path, targets: Targets, say: Say, *, use_ebpf: bool) -> None:
+    def __init__(self, path: Path, targets: Targets, say: Say, options: Options) -> None:
+        self.collector = Collector(targets, options)
         self.writer = Writer(path)
-        self.collector = Collector(targets, use_ebpf=use_ebpf)
         self._started_ns = time.monotonic_ns()
         self._counts: Counter[str] = Counter()
-        if use_ebpf and self.collector.probes is None:
+        if options.use_ebpf and self.collector.probes is None:
             say(f"No eBPF: {self.collector.sink.blind_spots['eBPF']}.")
 
     def run(self, is_done: Callable[[], bool], sleep: Sleep, until_ns: int = 2**63) -> None:
@@ -89,11 +90,11 @@ class Recorder:
 
 
 def record(
-    path: Path, targets: Targets, duration_s: float | None, say: Say, *, use_ebpf: bool
+    path: Path, targets: Targets, duration_s: float | None, say: Say, options: Options
 ) -> None:
     received: list[int] = []
     with handling((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), received.append) as sleep:
-        recorder = Recorder(path, targets, say, use_ebpf=use_ebpf)
+        recorder = Recorder(path, targets, say, options)
         try:
             recorder.collector.poll()
             say(f"Recording to {path}; Ctrl-C stops.")

@@ -40,7 +40,7 @@ def _new_folder(output: Path | None) -> Path:
 def run(
     output: Output = None,
     seed: Annotated[int, Option(help="Draws each fault's onset, length and strength.")] = 1,
-    trials: Annotated[int, Option(min=0, help="For each cause.")] = 22,
+    trials: Annotated[int, Option(min=0, help="Harmful ones, for each cause.")] = 17,
     pairs: Annotated[int, Option(min=0, help="Trials with two faults at once.")] = 17,
     control_minutes: Annotated[
         float, Option(min=0, max=600, help="With no fault: half quiet, half with bystanders.")
@@ -50,7 +50,8 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Inject faults, save the recordings, and score them. Needs root for most faults."""
-    from tailcause.lab import plan, runner
+    from tailcause.lab import plan
+    from tailcause.lab.campaign import Campaign
     from tailcause.lab.faults import FAULTS
 
     causes = {str(fault.cause) for fault in FAULTS.values() if fault.cause}
@@ -59,15 +60,10 @@ def run(
             raise InputError(
                 f"The lab has no {min(unknown)!r}; choose from {', '.join(sorted(known))}."
             )
-    sessions = plan.draw(
-        seed, trials, pairs, control_minutes * 60, workload or list(plan.WORKLOADS), cause or []
-    )
-    if not sessions:
-        raise InputError(
-            "These options leave nothing to run; allow more workloads, causes or trials."
-        )
     folder = _new_folder(output)
-    runner.run_all(sessions, folder, say)
+    Campaign(folder, seed, say).run(
+        workload or list(plan.WORKLOADS), cause or [], trials, pairs, control_minutes * 60
+    )
     score([folder], as_json)
 
 

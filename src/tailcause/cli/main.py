@@ -27,6 +27,18 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 NoEbpf = Annotated[bool, Option("--no-ebpf", help="Use only /proc and cgroup files.")]
 
 
+OtlpHttp = Annotated[
+    str | None, Option(metavar="[HOST:]PORT", help="Receive OTLP traces over HTTP.")
+]
+OtlpGrpc = Annotated[
+    str | None, Option(metavar="[HOST:]PORT", help="Receive OTLP traces over gRPC.")
+]
+Scrape = Annotated[str | None, Option(metavar="URL", help="A server's Prometheus metrics.")]
+ScrapeMetric = Annotated[
+    str | None, Option(metavar="NAME", help="Its latency histogram, if not vLLM, SGLang or Triton.")
+]
+
+
 class Method(str, Enum):
     auto = "auto"
     correlation = "correlation"
@@ -75,14 +87,20 @@ def run(
         str | None, Option(metavar="REGEX", help="An output line that ends a step, or `megatron`.")
     ] = None,
     no_ebpf: NoEbpf = False,
+    otlp_http: OtlpHttp = None,
+    otlp_grpc: OtlpGrpc = None,
+    scrape: Scrape = None,
+    scrape_metric: ScrapeMetric = None,
 ) -> None:
     """Run a command, record it, and print the findings on standard error."""
     from tailcause._api import diagnose
     from tailcause.agent import launcher
+    from tailcause.collect.options import Options
     from tailcause.report.terminal import show
 
     path = output or Path(f"tailcause-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.rec")
-    status = launcher.run(path, command, step_pattern, say, use_ebpf=not no_ebpf)
+    options = Options(not no_ebpf, otlp_http, otlp_grpc, scrape, scrape_metric)
+    status = launcher.run(path, command, step_pattern, say, options)
     try:
         show(diagnose(path), sys.stderr)
     except TailcauseError as error:
@@ -103,16 +121,22 @@ def record(
         float | None, Option(metavar="SECONDS", help="Default: until Ctrl-C or the target exits.")
     ] = None,
     no_ebpf: NoEbpf = False,
+    otlp_http: OtlpHttp = None,
+    otlp_grpc: OtlpGrpc = None,
+    scrape: Scrape = None,
+    scrape_metric: ScrapeMetric = None,
 ) -> None:
     """Record processes that are already running."""
     from tailcause.agent import recorder
+    from tailcause.collect.options import Options
     from tailcause.collect.targets import Targets
 
     if not pid and not cgroup:
         raise InputError("There is nothing to record; give --pid or --cgroup.")
     if duration is not None and not 0 < duration < 1e9:
         raise InputError(f"--duration is {duration:g}; give a positive number of seconds.")
-    recorder.record(output, Targets(pid or (), cgroup or ()), duration, say, use_ebpf=not no_ebpf)
+    options = Options(not no_ebpf, otlp_http, otlp_grpc, scrape, scrape_metric)
+    recorder.record(output, Targets(pid or (), cgroup or ()), duration, say, options)
 
 
 @app.command()

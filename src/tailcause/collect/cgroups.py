@@ -45,6 +45,11 @@ class Cgroup:
         total = procfs.number(self._read("cpu.stat"), key)
         return None if total is None else total / per_second
 
+    def is_frozen(self) -> bool:
+        if self.is_v2:
+            return "frozen 1" in self._read("cgroup.events")
+        return self._read("freezer.state").startswith("FR")
+
     def memory_limit_hits(self) -> int | None:
         if not self.is_v2:
             return procfs.number(self._read("memory.failcnt"), "")

@@ -10,6 +10,7 @@ from tailcause.collect.bpf.probes import Probes
 from tailcause.collect.bpf.uprobes import Uprobes
 from tailcause.collect.counters import Counters
 from tailcause.collect.nvml import Nvml
+from tailcause.collect.options import Options
 from tailcause.collect.sampler import Sampler
 from tailcause.collect.sink import Sink, Source
 from tailcause.collect.spans import Spans
@@ -19,6 +20,7 @@ from tailcause.model.tables import MS
 from tailcause.model.telemetry import Telemetry
 
 _TICK_NS = 250 * MS
+_DEFAULTS = Options()
 _WITHOUT_PROBES = (
     "Without it, waits are sampled from /proc, and wakers, network queues, CUDA waits and "
     "other users' disk traffic are not seen"
@@ -26,10 +28,11 @@ _WITHOUT_PROBES = (
 
 
 class Collector:
-    def __init__(self, targets: Targets, *, use_ebpf: bool = True) -> None:
+    def __init__(self, targets: Targets, options: Options = _DEFAULTS) -> None:
         self.targets = targets
         self.sink = sink = Sink()
-        self.probes = self._load_probes(use_ebpf)
+        from_servers = options.server_sources(sink)
+        self.probes = self._load_probes(options.use_ebpf)
         has_probes = self.probes is not None
         sink.note(
             Origin(socket.gethostname(), "ebpf" if has_probes else "procfs", os.cpu_count() or 1)
@@ -41,6 +44,7 @@ class Collector:
             self.spans,
             Counters(sink, targets, _TICK_NS if has_probes else 100 * MS, has_probes=has_probes),
             self.nvml,
+            *from_servers,
         ]
         self.uprobes = None
         if self.probes and loader.GPU_CALLS not in self.probes.loaded.failures:

@@ -4,7 +4,7 @@ from tailcause.collect import cgroups, procfs
 from tailcause.collect.sink import Sink
 from tailcause.collect.targets import Targets
 from tailcause.model.signals import Signal
-from tailcause.model.tables import SECOND
+from tailcause.model.tables import SECOND, Activity
 
 _PRESSURE = {"cpu": Signal.CPU_PRESSURE, "io": Signal.IO_PRESSURE, "memory": Signal.MEMORY_PRESSURE}
 _NET_RX_COLUMN = 4
@@ -18,6 +18,7 @@ class Counters:
         self._hierarchy = cgroups.Hierarchy()
         self._cpu_groups: set[cgroups.Cgroup] = set()
         self._memory_groups: set[cgroups.Cgroup] = set()
+        self._freezers: set[cgroups.Cgroup] = set()
         self._mapped_pids: set[int] = set()
         self._next_survey_ns = 0
         if not procfs.read("/proc/pressure/cpu"):
@@ -29,6 +30,8 @@ class Counters:
         if now_ns >= self._next_survey_ns or self._targets.pids - self._mapped_pids:
             self._survey(now_ns)
         self._poll_host(now_ns)
+        if any(group.is_frozen() for group in self._freezers):
+            self._sink.add_row("activities", now_ns - 1, now_ns, Activity.FROZEN, 0, 0, 0)
         for group in self._cpu_groups:
             if (total_s := group.throttled_s()) is not None:
                 self._sink.counter(Signal.THROTTLED, now_ns, total_s, group.path)
@@ -56,11 +59,12 @@ class Counters:
     def _survey(self, now_ns: int) -> None:
         """Processes move between cgroups, and limits change."""
         self._next_survey_ns = now_ns + SECOND
-        self._cpu_groups, self._memory_groups = set(), set()
+        self._cpu_groups, self._memory_groups, self._freezers = set(), set(), set()
         for text in {procfs.read(f"/proc/{pid}/cgroup") for pid in self._targets.pids}:
             paths = cgroups.parse_memberships(text)
             self._cpu_groups.update(self._hierarchy.lineage(paths, "cpu"))
             self._memory_groups.update(self._hierarchy.lineage(paths, "memory"))
+            self._freezers.update(self._hierarchy.lineage(paths, "freezer")[:-1][:1])
         for group in self._cpu_groups:
             if (cores := group.quota_cores()) is not None:
                 self._sink.gauge(Signal.CPU_QUOTA, now_ns, cores, group.path)

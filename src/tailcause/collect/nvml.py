@@ -57,12 +57,12 @@ _FAST: dict[Signal, list[Getter]] = {
     Signal.GPU_MEMORY_CLOCK: [_call("ClockInfo", nv.NVML_CLOCK_MEM)],
     Signal.GPU_POWER: [_call("PowerUsage", then=_watts)],
     Signal.GPU_TEMPERATURE: [_call("TemperatureV", 0), _call("Temperature", 0)],
+    Signal.PCIE_GENERATION: [_call("CurrPcieLinkGeneration")],
+    Signal.PCIE_WIDTH: [_call("CurrPcieLinkWidth")],
     Signal.GPU_REASONS: [_call("CurrentClocksEventReasons"), _call("CurrentClocksThrottleReasons")],
 }
 _SLOW: dict[Signal, list[Getter]] = {
     Signal.GPU_POWER_LIMIT: [_call("EnforcedPowerLimit", then=_watts)],
-    Signal.PCIE_GENERATION: [_call("CurrPcieLinkGeneration")],
-    Signal.PCIE_WIDTH: [_call("CurrPcieLinkWidth")],
     Signal.PCIE_REPLAYS: [_call("PcieReplayCounter")],
     Signal.GPU_POWER_VIOLATION: [_call("ViolationStatus", 0, then=_violation_s)],
     Signal.GPU_THERMAL_VIOLATION: [_call("ViolationStatus", 1, then=_violation_s)],

@@ -18,7 +18,8 @@ _COUNTER_LAG_NS = 5 * MS  # CPU time is added at each tick, and a queue wait whe
 _WAIT_CHANNELS = [
     (r"reclaim|shrink|compact|swap|mem_cgroup|too_many_isolated", State.MEMORY, Call.OTHER),
     (r"request_wait_answer|fuse|nfs|rpc_wait|ptlrpc", State.DISK, Call.OTHER),
-    (r"freez|refrigerator|signal_stop", State.STOPPED, Call.OTHER),
+    (r"freez|refrigerator", State.STOPPED, Call.FREEZER),
+    (r"^do_wait", State.ASLEEP, Call.CHILD),
     (r"sk_wait|sk_stream|wait_woken|inet_|skb_wait", State.NETWORK, Call.SOCKET),
     (r"nanosleep", State.TIMER, Call.SLEEP),
     (r"futex", State.ASLEEP, Call.FUTEX),

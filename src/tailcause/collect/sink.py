@@ -7,7 +7,7 @@ import numpy as np
 
 from tailcause.model.notes import Label, Note, Series, Unobserved
 from tailcause.model.signals import Signal
-from tailcause.model.tables import SECOND, SIGNALS, TABLES, Table, table
+from tailcause.model.tables import SECOND, SIGNALS, SPANS, TABLES, Table, table
 from tailcause.model.telemetry import Telemetry
 
 
@@ -30,7 +30,7 @@ class Sink:
         self._series: dict[tuple[Signal, str], int] = {}
         self._counters: dict[tuple[Signal, str], tuple[int, float]] = {}
         self._labels: dict[tuple[str, int], Label] = {}
-        self._span_names: dict[str, int] = {}
+        self._numbers: dict[str, dict[str, int]] = defaultdict(dict)
         self.blind_spots: dict[str, str] = {}
 
     def add(self, table_name: str, rows: Table) -> None:
@@ -49,10 +49,22 @@ class Sink:
             self._labels[kind, number] = label
             self.note(label)
 
-    def span_name(self, text: str) -> int:
-        number = self._span_names.setdefault(text, len(self._span_names))
-        self.label("span", number, text)
-        return number
+    def number(self, kind: str, text: str) -> int:
+        """The label for a span's name or a stack."""
+        numbers = self._numbers[kind]
+        self.label(kind, numbers.setdefault(text, len(numbers)), text)
+        return numbers[text]
+
+    def add_span(
+        self, name: str, start_ns: int, end_ns: int, size: float = np.nan, **columns: int
+    ) -> None:
+        given = {
+            "start_ns": start_ns,
+            "end_ns": end_ns,
+            "name": self.number("span", name),
+            "size": size,
+        } | columns
+        self.add_row("spans", *(given.get(column, 0) for column in SPANS.names or ()))
 
     def unobserved(self, topic: str, text: str) -> None:
         """Declares a blind spot, or withdraws it when `text` is empty."""

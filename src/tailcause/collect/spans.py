@@ -1,8 +1,4 @@
-"""Finds and reads the span rings of watched processes.
-
-A ring is untrusted: it is read with pread and never mapped, copied before it is checked, and
-its spans get their pid from the process that holds it.
-"""
+"""Finds the span rings of watched processes."""
 
 import fcntl
 import os
@@ -12,102 +8,15 @@ import struct
 import tempfile
 from contextlib import suppress
 
-import numpy as np
-
 from tailcause import _ring as ring
 from tailcause.collect import procfs
+from tailcause.collect.ring_reader import RingReader
 from tailcause.collect.sink import Sink
 from tailcause.collect.targets import Targets
-from tailcause.model.notes import Loss
-from tailcause.model.tables import MS, SECOND, SPANS, Table, convert
+from tailcause.model.tables import MS, SECOND
 
-_SLOT = np.dtype(
-    [
-        ("number", "<i8"),
-        ("start_ns", "<i8"),
-        ("end_ns", "<i8"),
-        ("size", "<f8"),
-        ("tid", "<u4"),
-        ("name", "<u2"),
-        ("pace_ns", "<u2"),
-        ("number_again", "<i8"),
-    ]
-)
-_LEASE_NS = 60 * SECOND
 _SEARCH_PERIOD_NS = 2 * SECOND  # well inside a new ring's first lease
 _EAGER_SEARCH_NS = 5 * SECOND
-_RACING_THREADS = 64  # a thread may publish an older head after another's newer one
-
-
-class RingReader:
-    def __init__(self, fd: int, pid: int, sink: Sink, since_ns: int) -> None:
-        self._fd, self.pid, self._sink, self._since_ns = fd, pid, sink, since_ns
-        self._offset_ns = procfs.monotonic_offset_ns(pid) - procfs.monotonic_offset_ns(os.getpid())
-        self._names: dict[int, int] = {}
-        self._next = 1
-        self._stuck_at = 0
-        self._polled_ns = 0
-
-    def word(self, index: int) -> int:
-        return int.from_bytes(os.pread(self._fd, 8, index * 8), "little", signed=True)
-
-    def poll(self, now_ns: int) -> None:
-        with suppress(OSError, struct.error):
-            lease = struct.pack("<q", now_ns + self._offset_ns + _LEASE_NS)
-            os.pwrite(self._fd, lease, ring.LEASE * 8)
-        slots = self._take(now_ns)
-        self._polled_ns = now_ns
-        if not len(slots):
-            return
-        start_ns, end_ns = slots["start_ns"] - self._offset_ns, slots["end_ns"] - self._offset_ns
-        is_sane = (start_ns > 0) & (start_ns <= end_ns) & (end_ns < now_ns + 60 * SECOND)
-        spans = convert(slots, SPANS, start_ns=start_ns, end_ns=end_ns, pid=self.pid)
-        spans = spans[is_sane & (start_ns >= self._since_ns) & (slots["name"] < ring.NAMES)]
-        numbers, positions = np.unique(spans["name"], return_inverse=True)
-        spans["name"] = np.array([self._name(number) for number in numbers.tolist()])[positions]
-        self._sink.add("spans", spans)
-
-    def _take(self, now_ns: int) -> Table:
-        head = self.word(ring.HEAD)
-        if not self._next - _RACING_THREADS <= head < 1 << 62:
-            return np.zeros(0, _SLOT)
-        first = max(self._next, head - ring.SLOTS + 1)
-        wanted = min(head + _RACING_THREADS - first + 1, ring.SLOTS)
-        slots = self._copy(first, wanted)
-        numbers = first + np.arange(wanted)
-        is_whole = (slots["number"] == numbers) & (slots["number_again"] == numbers)
-        written = int(np.flatnonzero(is_whole)[-1]) + 1 if is_whole.any() else 0
-        holes = np.flatnonzero(
-            ~is_whole[:written] & (slots["number"][:written] <= numbers[:written])
-        )
-        # A hole is a slot that is being written. It gets one more poll.
-        if len(holes) and first + int(holes[0]) != self._stuck_at:
-            written = int(holes[0])
-            self._stuck_at = first + written
-        lost = first - self._next + int((~is_whole[:written]).sum())
-        # On a first read, what was overwritten is lost only if the rest is from our time.
-        oldest_ns = int(slots["start_ns"][0]) - self._offset_ns
-        if lost and (self._polled_ns or oldest_ns >= self._since_ns):
-            self._sink.note(Loss(self._polled_ns or self._since_ns, now_ns, "spans", lost))
-        self._next = first + written
-        return slots[:written][is_whole[:written]]
-
-    def _copy(self, first: int, count: int) -> Table:
-        at = first % ring.SLOTS
-        to_end = min(count, ring.SLOTS - at)
-        data = os.pread(self._fd, to_end * _SLOT.itemsize, ring.SLOTS_AT + at * _SLOT.itemsize)
-        data += os.pread(self._fd, (count - to_end) * _SLOT.itemsize, ring.SLOTS_AT)
-        return np.frombuffer(data, _SLOT)
-
-    def _name(self, number: int) -> int:
-        if number not in self._names:
-            raw = os.pread(self._fd, ring.NAME_BYTES, ring.HEADER_BYTES + number * ring.NAME_BYTES)
-            text = raw.partition(b"\0")[0].decode(errors="replace")
-            self._names[number] = self._sink.span_name(text)
-        return self._names[number]
-
-    def close(self) -> None:
-        os.close(self._fd)
 
 
 def _is_ring(fd: int) -> bool:
@@ -152,9 +61,11 @@ class Spans:
         self._mailbox: Mailbox | None = None
 
     def open_mailbox(self) -> dict[str, str]:
-        """The environment that makes a child hand over its rings, however briefly it lives."""
+        """The environment that makes a child report on itself, however briefly it lives."""
         self._mailbox = Mailbox()
-        return {ring.SOCKET_VARIABLE: self._mailbox.path}
+        inject = os.path.join(os.path.dirname(__file__), "inject")
+        search_path = os.pathsep.join(filter(None, [inject, os.environ.get("PYTHONPATH")]))
+        return {ring.SOCKET_VARIABLE: self._mailbox.path, "PYTHONPATH": search_path}
 
     def poll(self, now_ns: int) -> None:
         self._polled_ns = now_ns
@@ -173,7 +84,8 @@ class Spans:
             self._next_search_ns = now_ns + _SEARCH_PERIOD_NS
         seen = self._first_seen_ns
         self._first_seen_ns = {pid: seen.get(pid, now_ns) for pid in self._targets.pids}
-        with_ring = {reader.pid for reader in self._readers.values()}
+        # Under `run`, a ring with only the interpreter's events may come before the job's own.
+        with_ring = {reader.pid for reader in self._readers.values() if reader.has_spans}
         for pid, seen_ns in self._first_seen_ns.items():
             if pid not in with_ring and (is_due or now_ns - seen_ns < _EAGER_SEARCH_NS):
                 self._search_process(pid)

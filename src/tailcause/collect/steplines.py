@@ -72,19 +72,20 @@ class StepLines:
     def _add(self, end_ns: int, step: int, step_ms: float) -> None:
         previous, self._previous = self._previous, (end_ns, step)
         self._sink.unobserved("steps", "")
-        if previous is None:
-            return
-        if step >= 0 and step == previous[1]:  # another rank's line, or a redrawn progress bar
+        if (
+            previous and step >= 0 and step == previous[1]
+        ):  # another rank's line, or a redrawn progress bar
             self._previous = previous
             return
         # A line may stand for several steps, and then gives their mean time.
-        steps = max(step - previous[1], 1)
-        start_ns = (
-            end_ns - int(step_ms * steps * MS)
-            if 0 <= step_ms * steps < _MAX_STEP_MS
-            else previous[0]
-        )
-        self._sink.add_row("spans", start_ns, end_ns, self._sink.span_name("step"), 0, 0, steps, 0)
+        steps = max(step - previous[1], 1) if previous else 1
+        if 0 <= step_ms * steps < _MAX_STEP_MS:
+            start_ns = end_ns - int(step_ms * steps * MS)
+        elif previous:
+            start_ns = previous[0]
+        else:
+            return
+        self._sink.add_span("step", start_ns, end_ns, size=steps)
 
     def close(self) -> None:
         for process in self._relays:

@@ -1,5 +1,6 @@
 """Writes down who a thread is."""
 
+import time
 from dataclasses import replace
 
 from tailcause.collect import cgroups, owners, procfs
@@ -25,5 +26,8 @@ def describe(pid: int, tid: int, now_ns: int, *, is_target: bool) -> Task | None
         parent_pid=process.parent_pid,
         is_kernel=process.is_kernel,
         is_target=is_target,
+        started_ns=process.since_boot_ns
+        + time.monotonic_ns()
+        - time.clock_gettime_ns(time.CLOCK_BOOTTIME),
     )
     return with_cgroup(task, list(cgroups.memberships(pid).values()))

@@ -2,27 +2,43 @@
 
 from collections import defaultdict
 
-from tailcause.diagnosis.advice import ADVICE
 from tailcause.diagnosis.case import Case
 from tailcause.diagnosis.causes import (
     application,
+    collector,
     cpu,
     disk,
+    first_use,
     gpu,
     helpers,
     memory,
     network,
+    queueing,
     quota,
     steal,
     unexplained,
 )
 from tailcause.diagnosis.causes.share import Share, unknown
+from tailcause.model.advice import ADVICE
 from tailcause.model.findings import Cause, CauseName
 from tailcause.model.signals import Signal
 from tailcause.model.tables import MS, State
 from tailcause.model.units import duration
 
-_RULES = (cpu, quota, steal, network, disk, memory, gpu, application, helpers, unexplained)
+_RULES = (
+    cpu,
+    quota,
+    steal,
+    network,
+    disk,
+    memory,
+    gpu,
+    collector,
+    first_use,
+    application,
+    helpers,
+    unexplained,
+)
 _MIN_SHARE = 0.05
 # Any process may hold a CPU for a moment. It is named only for a real part in the incident.
 _MIN_BLAME_NS, _MIN_BLAME_SHARE = 30 * MS, 0.15
@@ -45,9 +61,8 @@ _UNCLEAR = (State.UNSEEN, State.ASLEEP, State.THREAD)
 def attribute(case: Case) -> tuple[list[Cause], list[CauseName]]:
     """The causes, worst first, and what was ruled out."""
     by_cause: dict[CauseName, list[Share]] = defaultdict(list)
-    for rule in _RULES:
-        for share in rule.explain(case):
-            by_cause[share.cause].append(share)
+    for share in queueing.settle(case, [share for rule in _RULES for share in rule.explain(case)]):
+        by_cause[share.cause].append(share)
     for name in list(by_cause):
         if name != "unknown" and _total_ns(by_cause[name]) < _MIN_SHARE * case.total_ns:
             del by_cause[name]

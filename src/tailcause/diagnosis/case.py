@@ -13,7 +13,7 @@ from tailcause.diagnosis.window import Window
 from tailcause.model.findings import Culprit
 from tailcause.model.notes import Task
 from tailcause.model.signals import Signal
-from tailcause.model.tables import HIDDEN_ID, Floats, Ints, State, Table, Use, groups
+from tailcause.model.tables import HIDDEN_ID, MS, Activity, Floats, Ints, State, Table, Use, groups
 
 _MAX_SLOW_SPANS, _MAX_NORMAL_SPANS = 4000, 600
 _MAX_HELPERS = 8
@@ -58,7 +58,9 @@ class Case:
         self.slow = Window(spans["start_ns"][rows], spans["end_ns"][rows])
         self.normal = Window(spans["start_ns"][normal_rows], spans["end_ns"][normal_rows])
         self.span_count = len(rows)
+        self.all_spans, self.spans, self.normal_spans = spans, spans[rows], spans[normal_rows]
         self.slow_ns = float(dur_ns.sum())
+        self.spans_overlap = self.slow_ns > 1.1e9 * self.slow.length_s
         self.total_ns = float((detection.dur_ns - detection.expected_ns)[rows].sum())
         slowed_ns = spans["end_ns"] - spans["start_ns"] - detection.dur_ns
         self.knows_pace = detection.knows_pace
@@ -129,8 +131,37 @@ class Case:
         scale = self.excess_ns(*states) / max(sum(grown.values()), 1)
         return {key: amount * scale for key, amount in grown.items()}
 
+    def grown_stack(self, excess_ns: float) -> str | None:
+        """The Python stack that the spans' threads spent that much more time in, if one did."""
+        tasks = filter(None, map(self.task, self.span_tids))
+        samples = [self.scene.timelines.activities(task, Activity.STACK)[0] for task in tasks]
+        # The sampler gets the GIL only after 5 ms, so it misplaces anything shorter.
+        if not samples or excess_ns < 8 * MS * self.span_count:
+            return None
+        rows = np.concatenate(samples)
+        length_ns = rows["end_ns"] - rows["start_ns"]
+        slow_ns = self.slow.overlap_ns(rows["start_ns"], rows["end_ns"]) * (
+            self.slow.padded(0, MS).overlap_ns(rows["end_ns"] - 1, rows["end_ns"]) > 0
+        )
+        normal_ns = self.normal.shares(rows) * length_ns * self.work_scale
+        grown = {
+            stack: ns for stack, ns in sums(rows["value"], slow_ns - normal_ns).items() if ns > 0
+        }
+        best = max(grown, key=grown.__getitem__, default=None)
+        if best is None or grown[best] < 0.4 * sum(grown.values()):
+            return None
+        return self.telemetry.label("stack", best)
+
     def task(self, tid: int) -> Task | None:
         return self.telemetry.task(tid, self.slow.end_ns) if tid else None
+
+    @cached_property
+    def span_tids(self) -> set[int]:
+        return set(self._slow_spans[1].tolist()) - {0}
+
+    @cached_property
+    def span_pids(self) -> set[int]:
+        return {task.pid for tid in self.span_tids if (task := self.task(tid))}
 
     def pids(self, *states: State) -> list[int]:
         """The processes whose time was spent in these states."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tailcause.diagnosis.advice import ADVICE
 from tailcause.diagnosis.detect import Detection
 from tailcause.diagnosis.scene import Scene
 from tailcause.diagnosis.window import Window
+from tailcause.model.advice import ADVICE
 from tailcause.model.findings import Cause, CauseName
 from tailcause.model.signals import Signal
 from tailcause.model.tables import BIN_NS, MS, SECOND, Floats, Ints, Mask, Table, Use
@@ -41,6 +41,8 @@ _SIGNALS = {
     Signal.DISK_BYTES: _Metric("io_pressure", "disk throughput", 2e6),
     Signal.IO_PRESSURE: _Metric("io_pressure", "I/O pressure", 0.02),
     Signal.MEMORY_PRESSURE: _Metric("memory_pressure", "memory pressure", 0.005),
+    Signal.REQUESTS_WAITING: _Metric("queueing", "the number of waiting requests", 0.5),
+    Signal.PREEMPTIONS: _Metric("queueing", "preemptions", 0.1),
     Signal.GPU_SM_CLOCK: _Metric("gpu_throttling", "the SM clock", 15, falls=True),
     Signal.GPU_TEMPERATURE: _Metric("gpu_throttling", "GPU temperature", 2),
     Signal.GPU_MEMORY_USED: _Metric("gpu_contention", "GPU memory in use", 5e7),
@@ -56,7 +58,11 @@ _USAGE = [
 
 
 def correlate(scene: Scene, spans: Table, detection: Detection, rows: Ints) -> list[Cause]:
-    slow = Window(spans["start_ns"][rows], spans["end_ns"][rows])
+    # A mean of many requests stands for all the time since the one before.
+    since_ns = np.where(
+        spans["count"][rows] > 0, spans["end_ns"][np.maximum(rows - 1, 0)], spans["end_ns"][rows]
+    )
+    slow = Window(np.minimum(spans["start_ns"][rows], since_ns), spans["end_ns"][rows])
     first_ns = max(slow.start_ns - _BASELINE_NS, int(spans["start_ns"].min()))
     last_ns = min(slow.end_ns + _BASELINE_NS // 3, int(spans["end_ns"].max()))
     step_ns = max(BIN_NS, (last_ns - first_ns) // _MAX_POINTS)

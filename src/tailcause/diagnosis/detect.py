@@ -39,12 +39,14 @@ def detect(spans: Table, slowed_ns: Floats | None = None) -> Detection:
     dur_ns = (spans["end_ns"] - spans["start_ns"]).astype(float)
     dur_ns = np.maximum(dur_ns if slowed_ns is None else dur_ns - slowed_ns, 1)
     size_class = _size_classes(spans["size"])
-    is_calm = _calm(rough_ratio(spans["size"], dur_ns))
+    # Short spans feel every cache miss and clock change; over seconds those average out.
+    floor = float(np.interp(np.log10(np.median(dur_ns) / MS), [1.5, 4], [0.25, 0.05]))
+    is_calm = _calm(rough_ratio(spans["size"], dur_ns), floor / 2)
     expected_ns = _expected(spans["size"], dur_ns, size_class, is_calm)
     excess_ns = dur_ns - expected_ns
     # A tiny message may take ten times as long without anyone noticing.
     slowdown = excess_ns / np.maximum(expected_ns, np.median(expected_ns))
-    tolerance, alarm = _thresholds(slowdown[is_calm], float(np.median(expected_ns)))
+    tolerance, alarm = _thresholds(slowdown[is_calm], floor)
     stretches = _stretches(np.minimum(slowdown - tolerance, 1.2 * alarm), alarm)
     incidents = _group(stretches, spans, excess_ns)
 
@@ -110,7 +112,7 @@ def _expected(size: Floats, dur_ns: Floats, classes: Ints, use: Mask) -> Floats:
     return expected_ns
 
 
-def _calm(ratio: Floats) -> Mask:
+def _calm(ratio: Floats, margin: float) -> Mask:
     width = int(np.clip(len(ratio) // 12, 1, _MAX_BLOCK))
     block = np.minimum(np.arange(len(ratio)) // width, len(ratio) // width - 1)
     counts = np.bincount(block)
@@ -122,15 +124,13 @@ def _calm(ratio: Floats) -> Mask:
         float(np.median(spreads[means <= level])) / np.sqrt(width),
         float(np.quantile(np.abs(np.diff(means)), 0.3)) * (1.5 if width < 4 else 0),
     )
-    return np.asarray((means <= level * 1.12 + 3.5 * noise)[block])
+    return np.asarray((means <= level * (1 + margin) + 3.5 * noise)[block])
 
 
-def _thresholds(calm_slowdown: Floats, typical_ns: float) -> tuple[float, float]:
+def _thresholds(calm_slowdown: Floats, floor: float) -> tuple[float, float]:
     """The slowdown that is put up with for ever, and the sum beyond it that raises an alarm."""
     tail = float(np.quantile(calm_slowdown, 0.98))
     sigma = float(np.minimum(calm_slowdown, tail).std())
-    # Short spans feel every cache miss and clock change; over seconds those average out.
-    floor = float(np.interp(np.log10(typical_ns / MS), [1.5, 4], [0.25, 0.05]))
     tolerance = max(floor, 0.75 * sigma)
     return tolerance, max(7 * sigma, 2 * tail, 2 * floor)
 

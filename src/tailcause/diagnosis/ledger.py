@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tailcause.diagnosis.timeline import Timelines, cut
+from tailcause.diagnosis.overlay import cut
+from tailcause.diagnosis.timeline import Timelines
 from tailcause.model.tables import Floats, Ints, State, Table, convert, groups
 
 _MAX_HOPS = 4
@@ -27,9 +28,20 @@ def pieces(
     timelines: Timelines, spans: Table, tids: Ints, weights: Floats, *, follow: bool = True
 ) -> Table:
     """Splits the spans' weighted time into pieces that add up to it."""
-    dur_ns = (spans["end_ns"] - spans["start_ns"]) * weights
-    waits = convert(spans, PIECES, dur_ns=dur_ns, tid=tids, who=tids, state=State.UNSEEN)
-    done = [np.zeros(0, PIECES)]
+    taken_ns = spans["start_ns"] + spans["queue_ns"]
+    dur_ns = (spans["end_ns"] - taken_ns) * weights
+    waits = convert(
+        spans, PIECES, start_ns=taken_ns, dur_ns=dur_ns, tid=tids, who=tids, state=State.UNSEEN
+    )
+    queued = convert(
+        spans,
+        PIECES,
+        end_ns=taken_ns,
+        dur_ns=spans["queue_ns"] * weights,
+        tid=tids,
+        state=State.QUEUED,
+    )
+    done = [np.zeros(0, PIECES), queued[spans["queue_ns"] > 0]]
     for hops in range(_MAX_HOPS + 1):
         split = [
             _split(waits[rows], timelines[tid], hops) for tid, rows in groups(waits["who"]).items()

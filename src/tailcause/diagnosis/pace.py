@@ -8,7 +8,7 @@ import numpy as np
 
 from tailcause.diagnosis.detect import rough_ratio
 from tailcause.diagnosis.timeline import Timelines
-from tailcause.model.tables import Floats, Ints, State, Table, groups
+from tailcause.model.tables import Floats, Ints, State, Table, convert, groups
 
 _LEVELS = np.array([1.1, 1.2, 1.3, 1.45, 1.6, 1.8, 2.1])  # of the yardstick over its fast value
 _MIN_SAMPLES = 5
@@ -17,6 +17,7 @@ _MAX_STRETCH, _MAX_SENSITIVITY = 2.3, 2.5
 
 def slowed_ns(spans: Table, tids: Ints, timelines: Timelines) -> Floats | None:
     """None where the core's speed was not measured."""
+    spans = convert(spans, spans.dtype, start_ns=spans["start_ns"] + spans["queue_ns"])
     run_ns, queued_ns, pace = (np.zeros(len(spans)) for _ in range(3))
     for tid, members in groups(tids).items():
         rows = timelines[tid]

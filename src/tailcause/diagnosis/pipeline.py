@@ -5,15 +5,15 @@ from collections import Counter
 import numpy as np
 
 from tailcause.diagnosis import steps
-from tailcause.diagnosis.advice import ADVICE
 from tailcause.diagnosis.causes.gpu import fault_share
 from tailcause.diagnosis.detect import MIN_SPANS
 from tailcause.diagnosis.scene import Scene
 from tailcause.diagnosis.series import Method, Series, new_incident
+from tailcause.diagnosis.split import split
+from tailcause.model.advice import ADVICE
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Cause, Findings, Incident
 from tailcause.model.notes import GpuFault
-from tailcause.model.tables import groups
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.units import counted
 
@@ -23,11 +23,9 @@ def diagnose(telemetry: Telemetry, method: Method = "auto") -> Findings:
         telemetry = Telemetry.join([telemetry, steps.infer(telemetry)])
     scene = Scene(telemetry)
     spans = telemetry["spans"][np.argsort(telemetry["spans"]["end_ns"], kind="stable")]
-    series = {telemetry.label("span", name): rows for name, rows in groups(spans["name"]).items()}
+    series = split(spans, telemetry)
     sparse = [name for name, rows in series.items() if len(rows) < MIN_SPANS]
-    found = [
-        Series(scene, name, spans[rows]) for name, rows in series.items() if name not in sparse
-    ]
+    found = [Series(scene, name, rows) for name, rows in series.items() if name not in sparse]
     incidents = [incident for one in found for incident in one.incidents(method)]
     incidents += _gpu_faults(scene, incidents)
     if len(sparse) == len(series) and not incidents:
@@ -42,7 +40,7 @@ def diagnose(telemetry: Telemetry, method: Method = "auto") -> Findings:
         names = ", ".join(sparse[:5]) + (f" and {len(sparse) - 5} more" if sparse[5:] else "")
         unobserved.append(f"spans: fewer than {MIN_SPANS}, too few for a baseline, of {names}")
     return Findings(
-        spans=len(spans),
+        spans=int(np.maximum(spans["count"], 1).sum()),
         incidents=tuple(sorted(incidents, key=lambda incident: incident.start)),
         unobserved=tuple(unobserved),
         simulated=any(

@@ -7,15 +7,17 @@ from typing import Literal
 
 import numpy as np
 
-from tailcause.diagnosis import pace, threads
+from tailcause.diagnosis import cold, pace, threads
 from tailcause.diagnosis.attribute import attribute
 from tailcause.diagnosis.case import Case
+from tailcause.diagnosis.causes import queueing
 from tailcause.diagnosis.correlate import correlate
-from tailcause.diagnosis.detect import Detection, detect
+from tailcause.diagnosis.detect import MIN_SPANS, Detection, detect
 from tailcause.diagnosis.scene import Scene
+from tailcause.model.advice import ADVICE
 from tailcause.model.clock import Clock
 from tailcause.model.findings import Cause, Incident
-from tailcause.model.tables import MS, SECOND, Floats, Ints, Table
+from tailcause.model.tables import MS, SECOND, Floats, Ints, Mask, Table
 from tailcause.model.units import duration
 
 Method = Literal["auto", "correlation"]
@@ -41,9 +43,81 @@ class Series:
         if method == "correlation":
             detection = detect(self._spans)
             return [self._correlated(detection, rows) for rows in detection.incidents]
+        is_cold = self._spans["is_first"] > 0
+        if is_cold.any() and not is_cold.all() and (~is_cold).sum() >= MIN_SPANS:
+            warm = Series(self._scene, self._name, self._spans[~is_cold])
+            return self._cold_starts(is_cold) + warm.incidents(method)
         detection = detect(self._spans, self._slowed_ns)
         found = [self._attributed(detection, rows) for rows in detection.incidents]
-        return found + self._slow_core_spells(detection)
+        return self._with_overload(found) + self._slow_core_spells(detection)
+
+    def _cold_starts(self, is_cold: Mask) -> list[Incident]:
+        """Cold calls are reported against warm ones, and diagnosed against each other."""
+        expected_ns, found = detect(self._spans).expected_ns, []
+        for row in np.flatnonzero(is_cold):
+            span = self._spans[row : row + 1]
+            start = cold.explain(
+                self._scene,
+                span,
+                int(self._threads[0][row]),
+                expected_ns[row],
+                is_one_of_many=is_cold.sum() > 1,
+            )
+            if start:
+                start_ns, end_ns, cause = start.start_ns, int(span["end_ns"][0]), start.cause
+                incident = new_incident(self._scene, self._name, start_ns, end_ns, [cause])
+                times = {
+                    "normal_ms": round(expected_ns[row] / MS, 3),
+                    "worst_ms": round((end_ns - start_ns) / MS, 3),
+                }
+                found.append(
+                    replace(
+                        incident,
+                        slow_spans=1,
+                        excess_ms=cause.excess_ms or 0,
+                        method="ledger",
+                        normal_ms=times["normal_ms"],
+                        worst_ms=times["worst_ms"],
+                    )
+                )
+        if is_cold.sum() >= MIN_SPANS:
+            found += Series(self._scene, f"{self._name} (cold)", self._spans[is_cold]).incidents(
+                "auto"
+            )
+        return found
+
+    def _with_overload(self, found: list[Incident]) -> list[Incident]:
+        """An overloaded server may never have been healthy, so this needs no baseline."""
+        rows = queueing.overloaded(self._spans)
+        if rows is None:
+            return found
+        spans = self._spans[rows]
+        dur_ns = (spans["end_ns"] - spans["start_ns"]).astype(float)
+        cause = queueing.from_times(
+            self._scene, spans, float(spans["queue_ns"] @ np.maximum(spans["count"], 1))
+        )
+        incident = replace(
+            new_incident(
+                self._scene,
+                self._name,
+                int(spans["start_ns"].min()),
+                int(spans["end_ns"].max()),
+                [cause],
+            ),
+            slow_spans=int(np.maximum(spans["count"], 1).sum()),
+            excess_ms=cause.excess_ms or 0,
+            normal_ms=round(float((dur_ns - spans["queue_ns"]).mean()) / MS, 3),
+            worst_ms=round(float(dur_ns.max()) / MS, 3),
+            method="queue_times",
+        )
+        during = [other for other in found if other.end >= incident.start]
+        # The ledger may know why the server fell behind.
+        if (
+            sum(other.excess_ms for other in during if other.method == "ledger")
+            > incident.excess_ms / 2
+        ):
+            return found
+        return [other for other in found if other not in during] + [incident]
 
     def pace_remark(self) -> str:
         slowed_ns = 0 if self._slowed_ns is None else float(self._slowed_ns.sum())
@@ -56,10 +130,30 @@ class Series:
         causes = correlate(self._scene, self._spans, detection, rows)
         return self._incident(detection, rows, "correlation", causes)
 
+    def _from_queue_times(self, detection: Detection, rows: Ints) -> Incident | None:
+        queue_ns, counts = self._spans["queue_ns"], np.maximum(self._spans["count"][rows], 1)
+        usual_ns = queue_ns[detection.is_normal].mean()
+        total_ns = float((detection.dur_ns - detection.expected_ns)[rows] @ counts)
+        excess_ns = min(float((queue_ns[rows] - usual_ns) @ counts), total_ns)
+        if excess_ns < total_ns / 2:
+            return None
+        rest = Cause(
+            cause="unknown",
+            excess_ms=round((total_ns - excess_ns) / MS, 1),
+            confidence=0,
+            evidence=("the requests also took longer to serve",),
+            advice=ADVICE["unknown"],
+        )
+        causes = [
+            queueing.from_times(self._scene, self._spans[rows], excess_ns),
+            *([rest] if rest.excess_ms else []),
+        ]
+        return self._incident(detection, rows, "queue_times", causes)
+
     def _attributed(self, detection: Detection, rows: Ints) -> Incident:
         tids, remark = self._threads
-        if np.mean(tids[rows] > 0) < 0.5:
-            return self._correlated(detection, rows)
+        if np.mean(tids[rows] > 0) < 0.5 or self._spans["count"].any():
+            return self._from_queue_times(detection, rows) or self._correlated(detection, rows)
         causes, ruled_out = attribute(Case(self._scene, self._spans, tids, detection, rows))
         if remark:
             causes[0] = replace(causes[0], evidence=(*causes[0].evidence, remark))
@@ -97,10 +191,13 @@ class Series:
         self, detection: Detection, rows: Ints, method: str, causes: list[Cause]
     ) -> Incident:
         start_ns, end_ns = self._spans["start_ns"][rows], self._spans["end_ns"][rows]
+        counts = np.maximum(self._spans["count"][rows], 1)
         return replace(
             new_incident(self._scene, self._name, int(start_ns.min()), int(end_ns.max()), causes),
-            slow_spans=int(detection.is_slow[rows].sum()),
-            excess_ms=round(float((detection.dur_ns - detection.expected_ns)[rows].sum()) / MS, 1),
+            slow_spans=int(counts[detection.is_slow[rows]].sum()),
+            excess_ms=round(
+                float((detection.dur_ns - detection.expected_ns)[rows] @ counts) / MS, 1
+            ),
             normal_ms=round(float(detection.expected_ns[rows].mean()) / MS, 3),
             worst_ms=round(float((end_ns - start_ns).max()) / MS, 3),
             method=method,

@@ -25,6 +25,7 @@ _STEP = 1 << 20  # name numbers, clear of those in a recording
 def infer(telemetry: Telemetry) -> Telemetry:
     """One series for each process, from the thread that waits for the GPU most."""
     calls = telemetry["gpu_calls"][np.argsort(telemetry["gpu_calls"]["start_ns"], kind="stable")]
+    calls = calls[calls["function"] != GpuFunction.INIT]
     by_process: dict[int, list[Ints]] = {}
     for tid, rows in groups(calls["tid"]).items():
         if task := telemetry.task(tid, int(calls["start_ns"][rows[0]])):
@@ -108,19 +109,29 @@ def _distance(left: Floats, right: Floats) -> Floats:
 
 
 def _period(features: Floats) -> int | None:
-    """The shortest shift that lays the calls on themselves about as well as any."""
+    """The shortest shift that lays the calls on themselves nearly as well as any.
+
+    Long calls count for more. "Nearly" keeps a call on every 25th step from making 25 steps one.
+    """
+    weights = np.exp(features[:, 1:]).sum(axis=1)
+    weights = np.minimum(weights, np.quantile(weights, 0.998))
     shifts = range(1, min(_MAX_PERIOD, len(features) // 4) + 1)
-    misfit = np.array([_distance(features[shift:], features[:-shift]).mean() for shift in shifts])
+    misfit = np.array(
+        [
+            np.average(_distance(features[shift:], features[:-shift]), weights=weights[shift:])
+            for shift in shifts
+        ]
+    )
     if misfit.min() > 1.2:
         return None
-    return int(np.argmax(misfit <= 1.25 * misfit.min() + 0.04)) + 1
+    return int(np.argmax(misfit <= max(1.25 * misfit.min() + 0.1, np.median(misfit) / 3))) + 1
 
 
 def _template(features: Floats, period: int) -> Floats:
     """A typical step's calls, ending with its longest wait."""
     windows = features[: len(features) // period * period].reshape(-1, period, 3)[:200]
     misfit = np.median(_distance(windows[:, None], windows[None]).mean(axis=2), axis=1)
-    typical = windows[int(misfit.argmin())]
+    typical: Floats = windows[int(misfit.argmin())]
     return np.roll(typical, -1 - int(np.argmax(typical[:, 1] + 0.01 * typical[:, 2])), axis=0)
 
 

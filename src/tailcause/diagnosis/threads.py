@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from tailcause.diagnosis.timeline import ON_CPU, Timelines, cut
+from tailcause.diagnosis.overlay import cut
+from tailcause.diagnosis.timeline import ON_CPU, Timelines
+from tailcause.diagnosis.window import Window
 from tailcause.model.notes import Task
-from tailcause.model.tables import MS, Floats, Ints, Table, groups
+from tailcause.model.tables import MS, Floats, Ints, State, Table, groups
 from tailcause.model.telemetry import Telemetry
 
 _MAX_ENDS = 2000
@@ -29,10 +31,42 @@ def resolve(spans: Table, telemetry: Telemetry, timelines: Timelines) -> tuple[I
         named = [t for t in candidates if candidates[t].inner_tid == tid] or [tid]
         if tid and len(named) == 1 and named[0] in candidates:
             tids[rows] = named[0]
+        elif spans["tokens"][rows].any() and (best := _engine(spans[rows], tasks, timelines)):
+            tids[rows] = best.tid
+            remark = f"the engine's thread is taken to be {best.comm} (tid {best.tid}), the busiest"
         elif best := _best_fit(spans["end_ns"][rows], list(candidates.values()), timelines):
             tids[rows] = best.tid
             remark = f"the spans name no thread; {best.comm} (tid {best.tid}) fits their ends best"
+        elif (pool := _pool(spans[rows], list(candidates), timelines)).any():
+            tids[rows] = pool
+            remark = "the spans name no thread; each has the one that ran as it started and ended"
     return tids, remark
+
+
+def _engine(spans: Table, tasks: list[Task], timelines: Timelines) -> Task | None:
+    """One thread batches all requests, often in another process than the one that reports them."""
+    window = Window(spans["start_ns"], spans["end_ns"])
+
+    def busy_ns(task: Task) -> tuple[float, float]:
+        rows = timelines[task.tid]
+        on_gpu, on_cpu = (rows[rows["state"] == state] for state in (State.GPU, State.RUNNING))
+        return window.total(on_gpu, "dur_ns"), window.total(on_cpu, "dur_ns")
+
+    return max(set(tasks), key=busy_ns, default=None)
+
+
+def _pool(spans: Table, tids: list[int], timelines: Timelines) -> Ints:
+    """Each span's thread where several take turns, or zeros if that does not fit either."""
+    slack_ns = max(_SLACK_NS, _rounding_ns(spans["end_ns"]))
+    found, fits = np.zeros(len(spans), np.int64), np.zeros(len(spans), np.int64)
+    for tid in tids:
+        at_start, at_end = (
+            _on_cpu_share(timelines[tid], spans[edge], slack_ns) for edge in ("start_ns", "end_ns")
+        )
+        is_fit = np.minimum(at_start, at_end) > 0.3
+        found[is_fit] = tid
+        fits += is_fit
+    return np.where((fits == 1) & (np.mean(fits == 1) >= 0.7), found, 0)
 
 
 def _best_fit(end_ns: Ints, candidates: list[Task], timelines: Timelines) -> Task | None:

@@ -2,37 +2,21 @@
 
 import numpy as np
 
+from tailcause.diagnosis.overlay import in_order, relabel, with_gpu_waits
+from tailcause.model.notes import Task
 from tailcause.model.tables import (
-    FIRST_COLLECTIVE,
-    LEDGER,
     MS,
+    Activity,
     Call,
-    Ints,
     State,
     Table,
-    convert,
     groups,
 )
 from tailcause.model.telemetry import Telemetry
 
 ON_CPU = (State.RUNNING, State.SOFTIRQ_NET, State.SOFTIRQ_OTHER, State.STOLEN)
-_DELAYS = (State.RUNNABLE, State.THROTTLED, State.STOLEN, State.STOPPED)
-_RETURN_NS = MS // 4  # a wait that ends this soon after getting the CPU back was already over
 _GIL_INTERVAL_NS = 6 * MS
-
-
-def cut(rows: Table, start_ns: Ints, end_ns: Ints) -> tuple[Ints, Table]:
-    """The part of `rows` inside each interval, and the number of the interval it belongs to."""
-    first = np.searchsorted(rows["end_ns"], start_ns, "right")
-    counts = np.maximum(np.searchsorted(rows["start_ns"], end_ns, "left") - first, 0)
-    interval = np.repeat(np.arange(len(first)), counts)
-    parts = rows[np.arange(len(interval)) + (first - (np.cumsum(counts) - counts))[interval]]
-    whole_ns = parts["end_ns"] - parts["start_ns"]
-    parts["start_ns"] = np.maximum(parts["start_ns"], start_ns[interval])
-    parts["end_ns"] = np.minimum(parts["end_ns"], end_ns[interval])
-    inside = np.maximum(parts["end_ns"] - parts["start_ns"], 0) / whole_ns
-    parts["dur_ns"] = np.rint(parts["dur_ns"] * inside)
-    return interval, parts
+_RETRY_NS = 70_000  # a thread that runs for longer after a timeout did more than try again
 
 
 class Timelines:
@@ -43,6 +27,7 @@ class Timelines:
         self._rows = {
             name: groups(telemetry[name]["tid"]) for name in ("ledger", "unfinished", "gpu_calls")
         }
+        self._rows["activities"] = groups(telemetry["activities"]["pid"])
         self.tids = self._rows["ledger"].keys() | self._rows["unfinished"].keys()
         self._end_ns = int(telemetry["clock"]["t_ns"].max(initial=0))
         self._built: dict[int, Table] = {}
@@ -50,18 +35,39 @@ class Timelines:
     def __getitem__(self, tid: int) -> Table:
         if tid not in self._built:
             rows = self._of("ledger", tid)
-            rows = _in_order(_with_unfinished(rows, self._of("unfinished", tid), self._end_ns))
+            rows = in_order(_with_unfinished(rows, self._of("unfinished", tid), self._end_ns))
             _join_timed_waits(rows)
-            self._built[tid] = _with_gpu_waits(rows, self._of("gpu_calls", tid))
+            rows = with_gpu_waits(rows, self._of("gpu_calls", tid))
+            task = self._telemetry.task(tid, self._end_ns)
+            self._built[tid] = self._with_interpreter(rows, task) if task else rows
         return self._built[tid]
+
+    def activities(self, task: Task, kind: Activity) -> tuple[Table, Table]:
+        """The thread's own, and those of the other threads in its process."""
+        rows = self._of("activities", task.pid)
+        rows = rows[rows["kind"] == kind]
+        return rows[rows["tid"] == task.inner_tid], rows[rows["tid"] != task.inner_tid]
+
+    def _with_interpreter(self, rows: Table, task: Task) -> Table:
+        own_gc, siblings_gc = self.activities(task, Activity.GC)
+        rows = relabel(rows, own_gc, State.GC, lambda parts: parts["state"] == State.RUNNING)
+        # A collection holds the GIL, so it stops the other threads too.
+        rows = relabel(rows, siblings_gc, State.GC, _may_await_gil)
+        imports = self.activities(task, Activity.IMPORT)[0]
+        return relabel(
+            rows,
+            imports,
+            State.IMPORT,
+            lambda parts: np.isin(parts["state"], (State.RUNNING, State.DISK)),
+        )
 
     def _of(self, table_name: str, tid: int) -> Table:
         return self._telemetry[table_name][self._rows[table_name].get(tid, np.zeros(0, int))]
 
 
-def _in_order(rows: Table) -> Table:
-    rows = rows[(rows["end_ns"] > rows["start_ns"]) & (rows["state"] < State.UNSEEN)]
-    return rows[np.argsort(rows["start_ns"], kind="stable")]
+def _may_await_gil(parts: Table) -> Table:
+    is_asleep = np.isin(parts["state"], (State.ASLEEP, State.THREAD))
+    return np.asarray(is_asleep & np.isin(parts["what"], (Call.FUTEX, Call.GIL)))
 
 
 def _with_unfinished(rows: Table, snapshots: Table, end_ns: int) -> Table:
@@ -78,38 +84,19 @@ def _with_unfinished(rows: Table, snapshots: Table, end_ns: int) -> Table:
 
 
 def _join_timed_waits(rows: Table) -> None:
-    """A thread waits for the GIL in short timeouts. They are one wait, for whoever ends it."""
-    on_futex = rows["what"] == Call.FUTEX
-    handovers = np.flatnonzero(on_futex & (rows["state"] == State.THREAD))
-    is_timeout = on_futex & (rows["state"] == State.TIMER) & (rows["dur_ns"] < _GIL_INTERVAL_NS)
-    timeouts = np.flatnonzero(is_timeout[: handovers[-1] if len(handovers) else 0])
-    if not len(timeouts):
-        return
-    handover = handovers[np.searchsorted(handovers, timeouts)]
+    """The GIL and many poll loops wait in short timeouts. Those are one wait, for what ends it."""
     ran_ns = np.cumsum(rows["dur_ns"] * (rows["state"] == State.RUNNING))
-    slice_before = np.searchsorted(rows["start_ns"], rows["start_ns"][handover]) - 1
-    waited_ns = rows["start_ns"][handover] - rows["start_ns"][timeouts]
-    is_one_wait = ran_ns[slice_before] - ran_ns[timeouts] < 0.03 * waited_ns
-    rows["state"][timeouts[is_one_wait]] = State.THREAD
-    rows["who"][timeouts[is_one_wait]] = rows["who"][handover[is_one_wait]]
-
-
-def _with_gpu_waits(rows: Table, calls: Table) -> Table:
-    """Time in a CUDA wait is GPU wait, whether the thread spins, sleeps or loses its CPU."""
-    waits = calls[(calls["function"] < FIRST_COLLECTIVE) & (calls["end_ns"] > calls["start_ns"])]
-    if not len(waits) or not len(rows):
-        return rows
-    waits = waits[np.argsort(waits["start_ns"])]
-    # The exception is a delay right before the return: the GPU finished at some time during it.
-    is_long = rows["dur_ns"] == rows["end_ns"] - rows["start_ns"]
-    delays = rows[is_long & np.isin(rows["state"], _DELAYS)]
-    if len(delays):
-        is_first = np.r_[True, delays["start_ns"][1:] - delays["end_ns"][:-1] > _RETURN_NS // 2]
-        began_ns = np.maximum.accumulate(np.where(is_first, delays["start_ns"], 0))
-        last = np.searchsorted(delays["end_ns"], waits["end_ns"], "right") - 1
-        is_late = (last >= 0) & (waits["end_ns"] - delays["end_ns"][last] < _RETURN_NS)
-        waits["end_ns"][is_late] = np.maximum(began_ns[last], waits["start_ns"])[is_late]
-    gaps = np.r_[0, waits["end_ns"]], np.r_[waits["start_ns"], rows["end_ns"][-1]]
-    dur_ns = waits["end_ns"] - waits["start_ns"]
-    inside = convert(waits, LEDGER, dur_ns=dur_ns, state=State.GPU, what=waits["function"])
-    return _in_order(np.concatenate([cut(rows, *gaps)[1], inside]))
+    for call, longest_ns in ((Call.FUTEX, _GIL_INTERVAL_NS), (Call.POLL, np.inf)):
+        in_call = rows["what"] == call
+        events = np.flatnonzero(in_call & np.isin(rows["state"], (State.THREAD, State.NETWORK)))
+        is_timeout = in_call & (rows["state"] == State.TIMER) & (rows["dur_ns"] < longest_ns)
+        timeouts = np.flatnonzero(is_timeout[: events[-1] if len(events) else 0])
+        event = events[np.searchsorted(events, timeouts)]
+        slice_before = np.searchsorted(rows["start_ns"], rows["start_ns"][event]) - 1
+        retries = np.searchsorted(timeouts, event) - np.arange(len(timeouts))
+        is_one_wait = ran_ns[slice_before] - ran_ns[timeouts] < retries * _RETRY_NS
+        timeouts, event = timeouts[is_one_wait], event[is_one_wait]
+        for column in ("state", "who"):
+            rows[column][timeouts] = rows[column][event]
+        if call == Call.FUTEX:
+            rows["what"][np.r_[timeouts, event]] = Call.GIL

@@ -20,9 +20,18 @@ _HEADINGS = {
     "name": ("name",),
     "pid": ("pid",),
     "tid": ("tid",),
-    "size": ("size",),
+    "size": ("size", "input_toks", "input_tokens", "prompt_tokens"),
+    "tokens": ("tokens", "output_toks", "output_tokens", "completion_tokens"),
+    "queue": ("queue", "queued", "queue_time", "time_in_queue"),
+    "first_token": ("first_token", "ttft", "time_to_first_token"),
 }
 _TIMES = ("start", "end", "duration")
+# vLLM's request statistics are on a monotonic clock, so only their differences mean anything.
+_SINCE_QUEUED = {
+    "duration": "last_token_ts",
+    "queue_s": "scheduled_ts",
+    "first_token_s": "first_token_ts",
+}
 _UNIT_WORDS = {"sec": "s", "secs": "s", "seconds": "s", "msec": "ms", "millis": "ms"}
 _MAX_DURATION_NS = 366 * 86400 * SECOND
 
@@ -53,7 +62,10 @@ class LatencyLog:
 def read(path: Path, hints: Hints) -> LatencyLog:
     if unknown := set(hints.columns) - set(_HEADINGS):
         raise InputError(f"{min(unknown)!r} is no column role; use one of {', '.join(_HEADINGS)}.")
-    sheet = sheets.read(path, lambda names: _has_times(_roles(names, hints)))
+    sheet = sheets.read(
+        path, lambda names: "queued_ts" in names or _has_times(_roles(names, hints))
+    )
+    _derive_durations(sheet)
     roles = _roles(list(sheet.columns), hints)
     for role, name in hints.columns.items():
         if role not in roles:
@@ -72,6 +84,13 @@ def read(path: Path, hints: Hints) -> LatencyLog:
         return _log(sheet, roles, hints)
 
 
+def _derive_durations(sheet: Sheet) -> None:
+    for name, later in _SINCE_QUEUED.items():
+        if {"queued_ts", later} <= sheet.columns.keys():
+            seconds = numbers(sheet, later) - numbers(sheet, "queued_ts")
+            sheet.columns.setdefault(name, list(map(str, seconds.tolist())))
+
+
 def _split_unit(name: str) -> tuple[str, str | None]:
     stem, _, last = name.rpartition("_")
     unit = _UNIT_WORDS.get(last, last)
@@ -83,7 +102,10 @@ def _roles(names: list[str], hints: Hints) -> dict[str, str]:
     roles = {role: name for role, name in chosen.items() if name in names}
     for role in _HEADINGS.keys() - chosen.keys():
         free = [name for name in names if name not in chosen.values()]
-        stems = {_split_unit(name)[0] if role in _TIMES else name: name for name in reversed(free)}
+        stems = {
+            _split_unit(name)[0] if role in (*_TIMES, "queue", "first_token") else name: name
+            for name in reversed(free)
+        }
         if found := next((stems[stem] for stem in _HEADINGS[role] if stem in stems), None):
             roles[role] = found
     if all(role in roles for role in _TIMES):
@@ -98,7 +120,7 @@ def _has_times(roles: dict[str, str]) -> bool:
 
 
 def _duration_unit(name: str, hints: Hints) -> str | None:
-    return hints.unit or _split_unit(name)[1] or ("s" if name == "duration" else None)
+    return _split_unit(name)[1] or hints.unit or ("s" if name == "duration" else None)
 
 
 def _log(sheet: Sheet, roles: dict[str, str], hints: Hints) -> LatencyLog:
@@ -122,7 +144,9 @@ def _log(sheet: Sheet, roles: dict[str, str], hints: Hints) -> LatencyLog:
     edges = {role: unix_ns(sheet, roles[role], hints) for role in ("start", "end") if role in roles}
     given = tuple(edges)
     if "duration" in roles:
-        dur_ns = _durations_ns(sheet, roles["duration"], hints)
+        dur_ns = np.rint(np.nan_to_num(_durations_ns(sheet, roles["duration"], hints))).astype(
+            np.int64
+        )
         edges = (
             {"start": edges["start"], "end": edges["start"] + dur_ns}
             if "start" in edges
@@ -143,25 +167,33 @@ def _log(sheet: Sheet, roles: dict[str, str], hints: Hints) -> LatencyLog:
         end_ns=edges["end"],
         name=[names[label] for label in labels],
         size=numbers(sheet, roles["size"]) if "size" in roles else np.nan,
-        **{role: _ids(numbers(sheet, roles[role])) for role in ("pid", "tid") if role in roles},
+        **{
+            role: _ids(numbers(sheet, roles[role]))
+            for role in ("pid", "tid", "tokens")
+            if role in roles
+        },
     )
+    for role in ("queue", "first_token"):
+        if role in roles:
+            part_ns = np.nan_to_num(_durations_ns(sheet, roles[role], hints))
+            spans[f"{role}_ns"] = np.minimum(part_ns, spans["end_ns"] - spans["start_ns"])
     default_name = sheet.path.name.partition(".")[0] or "span"
     return LatencyLog(
         sheet.path, spans, [name or default_name for name in names], given, sheet.remarks
     )
 
 
-def _durations_ns(sheet: Sheet, column: str, hints: Hints) -> Ints:
+def _durations_ns(sheet: Sheet, column: str, hints: Hints) -> Floats:
     unit = _duration_unit(column, hints)
     if unit is None:
         raise InputError(f"{sheet.path}: the column {column} has no unit; give it with --unit.")
     dur_ns = numbers(sheet, column) * UNITS_NS[unit]
-    if len(wrong := np.flatnonzero(~((dur_ns >= 0) & (dur_ns < _MAX_DURATION_NS)))):
+    if len(wrong := np.flatnonzero((dur_ns < 0) | (dur_ns > _MAX_DURATION_NS))):
         value = sheet.columns[column][wrong[0]]
         raise sheet.error(
             int(wrong[0]), f"{column} is {value} {unit}; fix the row, or give --unit."
         )
-    return np.rint(dur_ns).astype(np.int64)
+    return dur_ns
 
 
 def _ids(values: Floats) -> Ints:

@@ -145,7 +145,7 @@ def _json(path: Path, text: str) -> Sheet:
     """Objects one after another, on any number of lines, bare or in an array."""
     decoder, between = json.JSONDecoder(), re.compile(r"[\s,\[\]]*")
     sheet = Sheet(path, {}, [])
-    records = []
+    records: list[dict[str, object]] = []
     at, line = 0, 1
     while (gap := between.match(text, at)) and gap.end() < len(text):
         line += gap[0].count("\n")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tailcause.diagnosis.causes.first_use import COMPILERS
 from tailcause.model.notes import Label, Note, Origin, Series, Task
 from tailcause.model.telemetry import Telemetry
 
@@ -17,7 +18,7 @@ def blind(telemetry: Telemetry) -> Telemetry:
 
     def comm(task: Task, text: str) -> str:
         known = (name for name in _KERNEL_THREADS if task.is_kernel and text.startswith(name))
-        return next(known, None) or alias("name", text)
+        return next(known, None) or (text if text in COMPILERS else alias("name", text))
 
     def blinded(note: Note) -> Note:
         if isinstance(note, Task):
@@ -34,6 +35,12 @@ def blind(telemetry: Telemetry) -> Telemetry:
             return replace(note, resource=alias("/cgroup", note.resource))
         if isinstance(note, Label) and note.kind in ("mount", "link"):
             return replace(note, text=alias(note.kind, note.text))
+        if (
+            isinstance(note, Label)
+            and note.kind == "stack"
+            and not note.text.startswith("wait (threading")
+        ):
+            return replace(note, text=alias("stack", note.text))
         return replace(note, host="host") if isinstance(note, Origin) else note
 
     return Telemetry(telemetry.tables, [blinded(note) for note in telemetry.notes])

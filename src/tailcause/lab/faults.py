@@ -147,7 +147,7 @@ def _set_memory_limit(group: Cgroup, limit_bytes: int | None) -> None:
 def _memory_hog(stage: Stage, strength: float, name: str) -> Armed:
     """A neighbour under the same limit pushes the job's dataset out of the page cache."""
     group, room_mb = stage.cgroup("memory"), 16
-    megabytes = room_mb + int(_between(0.4, 0.85, strength) * (DATASET_BYTES >> 20))
+    megabytes = room_mb + int(_between(0.6, 0.9, strength) * (DATASET_BYTES >> 20))
     hog = _load(stage, name, "loads.memory", {"megabytes": megabytes}, groups=[group.folder])
     used_file = "memory.current" if group.is_v2 else "memory.usage_in_bytes"
     limit_bytes = int(procfs.read(f"{group.folder}/{used_file}")) + (room_mb << 20)
@@ -167,6 +167,12 @@ def _knob(knob: Knob, low: float, high: float, culprit: str | None = None) -> Ar
         return Armed(switch, stage.process(culprit).pid if culprit else None)
 
     return arm
+
+
+def _compile(stage: Stage, strength: float, name: str) -> Armed:
+    if shutil.which("cc") is None:
+        raise Unavailable("there is no C compiler")
+    return _knob(Knob.COMPILE_FUNCTIONS, 200, 800)(stage, strength, name)
 
 
 def _gpu_controls(stage: Stage, **values: float) -> Armed:
@@ -204,6 +210,11 @@ def _tenant(gpu: int, argument: str, low: float, high: float) -> Arm:
     return arm
 
 
+def _real_neighbour(load: str, stage: Stage, strength: float, name: str) -> Armed:
+    spare_cpus = stage.rig.allowed_cpus[1:-1] or [stage.rig.other_cpu]
+    return _load(stage, name, "gpu_jobs.neighbour", {"load": load}, cpus=spare_cpus)
+
+
 def _other_core_hog(stage: Stage, strength: float, name: str) -> Armed:
     """At the lowest priority, as it shares that core with the job's peer and the recorder."""
     if stage.rig.job_cpu == stage.rig.other_cpu:
@@ -230,12 +241,23 @@ FAULTS: dict[str, Fault] = {
     "more_work": Fault("application", _knob(Knob.EXTRA_WORK_MS, 3, 40)),
     "more_sleep": Fault("application", _knob(Knob.EXTRA_SLEEP_MS, 3, 40)),
     "checkpoint": Fault("application", _knob(Knob.CHECKPOINT_MB, 64, 256)),
+    "gc": Fault("python_gc", _knob(Knob.GC_SHARE, 0.15, 1)),
+    "held_lock": Fault("lock_contention", _knob(Knob.LOCK_MS, 10, 100)),
+    "held_gil": Fault("lock_contention", _knob(Knob.GIL_MS, 3, 30)),
+    "slow_loader": Fault("input_pipeline", _knob(Knob.LOADER_WORK_MS, 6, 60)),
+    "overload": Fault("queueing", _knob(Knob.EXTRA_REQUESTS_PER_S, 150, 600)),
+    "compile": Fault("cold_start", _compile),
+    "new_instance": Fault("cold_start", _knob(Knob.NEW_INSTANCE_MB, 16, 256)),
     "gpu_heat": Fault("gpu_throttling", partial(_gpu_clock, simgpu.THERMAL)),
     "gpu_power": Fault("gpu_throttling", partial(_gpu_clock, simgpu.POWER_CAP)),
     "gpu_tenant": Fault("gpu_contention", _tenant(0, "kernel_ms", 8, 40)),
     "pcie_hog": Fault("pcie_pressure", _tenant(0, "copy_mb", 100, 600)),
     "pcie_narrow": Fault("pcie_pressure", _narrow_link),
     "longer_kernel": Fault("application", _knob(Knob.EXTRA_KERNEL_MS, 5, 40)),
+    "real_gpu_tenant": Fault("gpu_contention", partial(_real_neighbour, "kernels")),
+    "real_pcie_hog": Fault("pcie_pressure", partial(_real_neighbour, "copies")),
+    # It shares the GPU to heat it, so contention comes first and throttling second.
+    "real_power_hog": Fault("gpu_contention", partial(_real_neighbour, "power")),
     "other_core_hog": Fault(None, _other_core_hog),
     "other_link_flood": Fault(None, partial(_flood, "other", network.PEER_BY_SIDE_LINK)),
     "other_gpu_tenant": Fault(None, _tenant(1, "kernel_ms", 8, 40)),

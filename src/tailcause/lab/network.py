@@ -14,7 +14,9 @@ from tailcause.lab.rig import Rig, Unavailable
 
 JOB, PEER, OTHER = "10.77.0.1", "10.77.0.2", "10.77.0.3"
 PEER_BY_SIDE_LINK = "10.77.1.2"
-_SHAPE = "root tbf rate 400mbit burst 64kb latency 40ms"
+# Large packets keep a flood from also taking the CPU that the peer runs on.
+_MTU = "mtu 9000"
+_SHAPE = "root tbf rate 400mbit burst 128kb latency 40ms"
 _HOLD = "import signal; print(flush=True); signal.pause()"
 
 
@@ -48,12 +50,12 @@ def build(rig: Rig) -> Hosts:
             raise Unavailable(f"`{tool}` could not set up the test network: {process.last_error()}")
 
     def up(link: str, address: str) -> list[str]:
-        return [f"addr add {address}/24 dev {link}", f"link set {link} up", "link set lo up"]
+        return [f"addr add {address}/24 dev {link}", f"link set {link} {_MTU} up", "link set lo up"]
 
     run("switch", "ip", "link add bridge0 type bridge", "link set bridge0 up")
     for host, address in (("job", JOB), ("peer", PEER), ("other", OTHER)):
         pair = f"link add to-{host} type veth peer name eth0 netns {pids[host]}"
-        run("switch", "ip", pair, f"link set to-{host} master bridge0 up")
+        run("switch", "ip", pair, f"link set to-{host} {_MTU} master bridge0 up")
         run(host, "ip", *up("eth0", address))
     run(
         "other",

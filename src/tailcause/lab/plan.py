@@ -13,22 +13,53 @@ _CPU = ["cpu_hog", "stress_ng", "quota"]
 _NETWORK = ["flood", "udp_flood", "bridged_flood", "incoming_flood", "iperf3", "slow_peer"]
 _STORAGE = ["disk_reader", "disk_writer", "buffered_writer", "fio", "memory_hog"]
 _CODE = ["more_work", "more_sleep"]
+_PYTHON = ["gc", "held_lock", "held_gil"]
 _GPU = ["gpu_heat", "gpu_power", "gpu_tenant", "pcie_hog", "pcie_narrow", "longer_kernel"]
+
+Kind = tuple[str, bool]  # a cause, and whether it is simulated
 
 SIMULATED = "simulated_gpu"
 # The faults that can reach each workload.
 WORKLOADS = {
-    "loop": [*_CPU, *_NETWORK, *_STORAGE, *_CODE, "slow_mount", "checkpoint"],
-    "server": [*_CPU, *_NETWORK, *_STORAGE, *_CODE],
-    "training": [*_CPU, *_NETWORK, *_STORAGE, *_CODE, "checkpoint"],
+    "loop": [
+        *_CPU,
+        *_NETWORK,
+        *_STORAGE,
+        *_CODE,
+        *_PYTHON,
+        "slow_mount",
+        "checkpoint",
+        "compile",
+        "new_instance",
+    ],
+    "server": [*_CPU, *_NETWORK, *_STORAGE, *_CODE, *_PYTHON, "overload"],
+    "training": [
+        *_CPU,
+        *_NETWORK,
+        *_STORAGE,
+        *_CODE,
+        *_PYTHON,
+        "checkpoint",
+        "slow_loader",
+        "compile",
+    ],
     "all_reduce": [*_CPU, *_NETWORK, *_CODE],
     SIMULATED: [*_GPU, "cpu_hog"],
 }
-# Each pair can slow a loop by similar amounts, so that neither hides the other.
-_PAIRED = ["cpu_hog", "quota", "bridged_flood", "disk_reader", "slow_peer", "more_sleep"]
+# A job that mostly waits needs little CPU. So that in a pair both faults bite, those on the CPU
+# are drawn strong and the waits mild.
+_PAIRED = {
+    "cpu_hog": (0.7, 1),
+    "quota": (0.9, 1),
+    "bridged_flood": (0, 0.24),
+    "disk_reader": (0.3, 0.7),
+    "slow_peer": (0, 0.3),
+    "more_sleep": (0.2, 0.4),
+}
 _SAME_WAIT = {"bridged_flood", "slow_peer"}
 _TRIALS_PER_RECORDING = 20
 _SHORTEST_S, _LONGEST_S = 0.2, 10
+_ONE_OFF_S = 0.8  # these faults set their own length
 
 
 @dataclass
@@ -49,6 +80,7 @@ def _bystanders(workload: str) -> list[str]:
 
 def _trial(chance: random.Random, workload: str, fault: str, has_bystander: bool) -> Trial:
     length_s = math.exp(chance.uniform(math.log(_SHORTEST_S), math.log(_LONGEST_S)))
+    length_s = min(length_s, _ONE_OFF_S) if fault in ("compile", "new_instance") else length_s
     return Trial(
         [fault],
         length_s=round(length_s, 2),
@@ -59,41 +91,62 @@ def _trial(chance: random.Random, workload: str, fault: str, has_bystander: bool
     )
 
 
-def draw(
-    seed: int, per_cause: int, pairs: int, control_s: float, workloads: list[str], causes: list[str]
-) -> list[Session]:
-    chance = random.Random(seed)
-    options: dict[tuple[str | None, bool], list[tuple[str, str]]] = defaultdict(list)
-    for workload in workloads:
-        for fault in WORKLOADS[workload]:
-            if not causes or FAULTS[fault].cause in causes:
-                options[FAULTS[fault].cause, workload == SIMULATED].append((workload, fault))
-    trials: dict[str, list[Trial]] = defaultdict(list)
-    for combinations in options.values():
-        chance.shuffle(combinations)
-        beside = chance.sample(range(per_cause), per_cause // 2)
-        for number, (workload, fault) in zip(range(per_cause), itertools.cycle(combinations)):
-            trials[workload].append(_trial(chance, workload, fault, number in beside))
-    twos = [list(two) for two in itertools.combinations(_PAIRED, 2) if set(two) != _SAME_WAIT]
-    chance.shuffle(twos)
-    for two in itertools.islice(itertools.cycle(twos), pairs if "loop" in workloads else 0):
-        trials["loop"].append(
-            Trial(
-                two, round(chance.uniform(1, 3), 2), round(chance.uniform(0.3, 0.7), 2), quiet_s=2.5
-            )
-        )
-
+def _sessions(chance: random.Random, trials: dict[str, list[Trial]]) -> list[Session]:
     sessions = []
     for workload, drawn in trials.items():
         chance.shuffle(drawn)
         count = math.ceil(len(drawn) / _TRIALS_PER_RECORDING)
         sessions += [Session(workload, drawn[first::count]) for first in range(count)]
-    if "loop" in workloads and per_cause and (not causes or "application" in causes):
-        # A warm-up: the recording starts slow, with no baseline before it.
-        sessions.append(Session("loop", [Trial(["more_work"], 3, 0.5, quiet_s=0), Trial([], 4)]))
-    for workload in workloads if control_s else ():
-        half_s = control_s / len(workloads) / 2
+    return sessions
+
+
+def kind(workload: str, fault: str) -> Kind:
+    return str(FAULTS[fault].cause), workload == SIMULATED
+
+
+def options(workloads: list[str], causes: list[str]) -> dict[Kind, list[tuple[str, str]]]:
+    """The workloads and faults that can produce each kind of trial."""
+    found = defaultdict(list)
+    for workload in workloads:
+        for fault in WORKLOADS[workload]:
+            if not causes or FAULTS[fault].cause in causes:
+                found[kind(workload, fault)].append((workload, fault))
+    return found
+
+
+def singles(
+    chance: random.Random, choices: dict[Kind, list[tuple[str, str]]], counts: dict[Kind, int]
+) -> list[Session]:
+    """Half of the trials have a bystander."""
+    trials = defaultdict(list)
+    for key, count in counts.items():
+        beside = chance.sample(range(count), (count + chance.randrange(2)) // 2)
+        combinations = itertools.cycle(chance.sample(choices[key], len(choices[key])))
+        for number, (workload, fault) in zip(range(count), combinations):
+            trials[workload].append(_trial(chance, workload, fault, number in beside))
+    return _sessions(chance, trials)
+
+
+def pairs(chance: random.Random, count: int) -> list[Session]:
+    twos = [list(two) for two in itertools.combinations(_PAIRED, 2) if set(two) != _SAME_WAIT]
+    trials = []
+    for two in itertools.islice(itertools.cycle(chance.sample(twos, len(twos))), count):
+        first, second = (round(chance.uniform(*_PAIRED[fault]), 2) for fault in two)
+        trials.append(Trial(two, round(chance.uniform(1, 3), 2), first, second, quiet_s=2.5))
+    return _sessions(chance, {"loop": trials})
+
+
+def warm_up() -> Session:
+    """The recording starts slow, with no baseline before it."""
+    return Session("loop", [Trial(["more_work"], 3, 0.5, quiet_s=0), Trial([], 4)])
+
+
+def controls(chance: random.Random, workloads: list[str], length_s: float) -> list[Session]:
+    """Half of the time is quiet, and in the other half bystanders come and go."""
+    half_s = length_s / len(workloads) / 2
+    sessions = []
+    for workload in workloads if length_s else ():
         loud = itertools.islice(itertools.cycle(_bystanders(workload)), math.ceil(half_s / 8))
-        bystanders = [Trial([], 6, chance.random(), [name]) for name in loud]
+        bystanders = [Trial([], 6, chance.random(), bystanders=[name]) for name in loud]
         sessions.append(Session(workload, [Trial([], half_s), *bystanders]))
     return sessions

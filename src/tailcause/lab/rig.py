@@ -27,7 +27,7 @@ class Process:
     """A process of ours, with its descendants."""
 
     def __init__(self, popen: subprocess.Popen[bytes], name: str, errors: Path) -> None:
-        self.popen, self.pid, self.name, self._errors = popen, popen.pid, name, errors
+        self.popen, self.pid, self.name, self.errors = popen, popen.pid, name, errors
 
     def await_ready(self, timeout_s: float = 90) -> "Process":
         assert self.popen.stdout
@@ -44,7 +44,7 @@ class Process:
         return self
 
     def last_error(self) -> str:
-        return (self._errors.read_text(errors="replace").strip().splitlines() or ["no message"])[-1]
+        return (self.errors.read_text(errors="replace").strip().splitlines() or ["no message"])[-1]
 
     def signal(self, number: int) -> None:
         # Once reaped, its id may be someone else's.
@@ -130,6 +130,7 @@ class Rig:
         try:
             if (
                 own.is_v2
+                and controller != "freezer"  # built into v2
                 and controller not in (own.folder / "cgroup.subtree_control").read_text().split()
             ):
                 raise Unavailable(f"the {controller} controller is not enabled below our cgroup")

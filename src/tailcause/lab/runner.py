@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from tailcause.collect import procfs
 from tailcause.lab.plan import Session
@@ -35,7 +36,7 @@ def run_session(session: Session, folder: Path, say: Callable[[str], None]) -> N
     done: list[Trial] = []
     skipped: list[str] = []
     with open_rig(2 * length_s(session) + 240) as rig:
-        options = {"with_mount": True} if session.workload == "loop" else {}
+        options: dict[str, Any] = {"with_mount": True} if session.workload == "loop" else {}
         stage = Stage(rig, session.workload, **options)
         time.sleep(0.5)
         # In memory, so that disk faults and recordings leave each other alone.
@@ -63,15 +64,6 @@ def run_session(session: Session, folder: Path, say: Callable[[str], None]) -> N
     (folder / LABELS).write_text(json.dumps(labels | {"trials": [asdict(trial) for trial in done]}))
 
 
-def run_all(sessions: list[Session], folder: Path, say: Callable[[str], None]) -> None:
-    """A session that cannot run is reported in the results, and the others go on."""
-    for number, session in enumerate(sessions):
-        left = f"about {sum(map(length_s, sessions[number:])) / 60:.0f} min left"
-        what = "a control" if session.is_control else f"{len(session.trials)} trials"
-        say(f"[{number + 1}/{len(sessions)}] {session.workload}: {what}; {left}.")
-        try:
-            run_session(session, folder / f"{number + 1:02d}-{session.workload}", say)
-        except Unavailable as error:
-            say(f"Skipped {session.workload}: {error}.")
-            with open(folder / SKIPPED, "a") as skipped:
-                print(f"{session.workload}, {what}: {error}", file=skipped)
+def read_labels(folder: Path) -> tuple[dict[str, Any], list[Trial]]:
+    labels = json.loads((folder / LABELS).read_text())
+    return labels, [Trial(**fields) for fields in labels["trials"]]

@@ -1,6 +1,5 @@
 """Diagnoses saved sessions blind, and only then compares the findings with the labels."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -121,8 +120,7 @@ def _score_session(folder: Path, results: Results) -> None:
     log = harm.read_log(next(folder.glob(f"{runner.LOG}*")))
     found, telemetry = diagnose_blind(folder, log)
 
-    labels = json.loads((folder / runner.LABELS).read_text())
-    trials = [Trial(**fields) for fields in labels["trials"]]
+    labels, trials = runner.read_labels(folder)
     results.skipped += labels["skipped"]
     results.hardware.add(labels["hardware"])
     parents = {task.pid: task.parent_pid for task in telemetry.all(Task)}

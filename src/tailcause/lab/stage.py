@@ -43,6 +43,7 @@ class Stage:
             "training": self._training,
             "all_reduce": self._all_reduce,
             "simulated_gpu": self._simulated_gpu,
+            "gpu": self._gpu,
         }
         self.job = starters[workload](**options)
 
@@ -117,7 +118,7 @@ class Stage:
 
     def _loop(self, with_mount: bool = False, in_crowd: bool = False) -> Process:
         arguments = self._prepare()
-        if with_mount and self._try("mount", self._mount):
+        if with_mount and self._try("mount", self._mount) is not None:
             arguments["mounted_file"] = self.rig.scratch / "mount/data"
         return self._start_job(
             "jobs.loop", **arguments, crowd_cpu=self.rig.other_cpu if in_crowd else None
@@ -125,7 +126,7 @@ class Stage:
 
     def _server(self) -> Process:
         job = self._start_job("jobs.server", **self._prepare())
-        load = {"address": network.JOB, "per_s": 50, "seed": 1}
+        load = {"scratch": self.rig.scratch, "address": network.JOB, "per_s": 50, "seed": 1}
         self.rig.program("services.client", load, network=self.hosts.other).await_ready()
         return job
 
@@ -148,6 +149,10 @@ class Stage:
             gpus.controls[name] = value
         self.rig.environment |= gpus.environment
         return self._start_job("sim_jobs.job", **arguments)
+
+    def _gpu(self, **arguments: Any) -> Process:
+        _require("torch")
+        return self._start_job("gpu_jobs.job", **arguments)
 
     def record(self, path: Path, *options: str) -> Process:
         return start_recorder(self.rig, self.job.pid, path, *options)

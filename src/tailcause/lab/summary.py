@@ -10,6 +10,8 @@ from tailcause.lab.score import METHODS, Outcome, Results
 
 _Z_95 = 1.96
 _CONFIDENCE_BANDS = {"below 0.7": (0, 0.7), "0.7 to 0.9": (0.7, 0.9), "0.9 or more": (0.9, 1.01)}
+# What /proc and the interpreter can show.
+_UNPRIVILEGED = ("cpu_contention", "cpu_throttling", "io_pressure", "python_gc", "application")
 MISSED = "missed"
 
 
@@ -98,6 +100,7 @@ def _method(harmful: list[Outcome], causes: list[str], method: str) -> dict[str,
             w: top_1(o for o in harmful if o.workload == w)
             for w in sorted({o.workload for o in harmful})
         },
+        "unprivileged_causes": top_1(o for o in harmful if o.truth[0] in _UNPRIVILEGED),
         "alone": top_1(o for o in harmful if not o.trial.bystanders),
         "with_bystander": top_1(o for o in harmful if o.trial.bystanders),
         "culprit": proportion(o in right_culprit for o in harmful if o.trial.culprits[0]),

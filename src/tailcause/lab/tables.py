@@ -13,6 +13,7 @@ _SECTIONS = {"real": "Real faults", "simulated": "Faults on the simulated GPU"}
 _ROWS = {
     "top_1": "**Top-1, all**",
     "detected": "Detected",
+    "unprivileged_causes": "Top-1 on CPU, quota, disk, GC, code",
     "alone": "Top-1, no bystander",
     "with_bystander": "Top-1, beside a bystander",
     "culprit": "Cause and culprit right",

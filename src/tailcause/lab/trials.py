@@ -16,6 +16,7 @@ class Trial:
     faults: list[str]
     length_s: float
     strength: float = 1
+    second_strength: float | None = None  # of the second fault, if it differs
     bystanders: list[str] = field(default_factory=list)
     in_bursts: bool = False
     quiet_s: float = 2  # before the onset
@@ -31,7 +32,8 @@ def inject(stage: Stage, trial: Trial, name: str = "") -> None:
     with ExitStack() as cleanup:
 
         def arm(fault: str) -> Armed:
-            armed = FAULTS[fault].arm(stage, trial.strength, name)
+            strength = trial.second_strength if fault in trial.faults[1:] else None
+            armed = FAULTS[fault].arm(stage, trial.strength if strength is None else strength, name)
             cleanup.callback(armed.end)
             return armed
 
@@ -54,5 +56,5 @@ def inject(stage: Stage, trial: Trial, name: str = "") -> None:
                 armed.switch(False)
             trial.end = time.time()
             time.sleep(_PAUSE_S * trial.in_bursts)
-        if stage.workload == "simulated_gpu":
+        if stage.workload.endswith("gpu"):
             time.sleep(_LINGER_S)

@@ -18,11 +18,12 @@ class Task:
     owner: str | None = None
     is_kernel: bool = False
     is_target: bool = False
+    started_ns: int = 0  # of the process
 
 
 @dataclass(frozen=True)
 class Label:
-    """The name behind a number: of a span, link, disk, mount or gpu."""
+    """The name behind a number: of a span, stack, link, disk, mount or gpu."""
 
     kind: str
     id: int

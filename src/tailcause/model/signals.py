@@ -20,6 +20,11 @@ class Signal(str, Enum):
     CPU_QUOTA = "cpu_quota_cores"
     MEMORY_LIMIT_HITS = "memory_limit_hits_per_s"
 
+    # The resource is a scraped server's address.
+    REQUESTS_WAITING = "requests_waiting"
+    PREEMPTIONS = "preemptions_per_s"
+    KV_CACHE_USED = "kv_cache_used_share"
+
     # The resource is a GPU's UUID.
     GPU_UTIL = "gpu_util_percent"
     GPU_MEMORY_UTIL = "gpu_memory_util_percent"

@@ -36,10 +36,13 @@ class State(IntEnum):
     THREAD = 9  # who: the waking thread
     TIMER = 10
     DEVICE = 11  # woken by an interrupt or a kernel thread
-    STOPPED = 12
+    STOPPED = 12  # what: Call.FREEZER if it was not a signal
     ASLEEP = 13  # the reason was not seen
     GPU = 14  # inside a CUDA wait; what: a GpuFunction
-    UNSEEN = 15  # nothing was recorded
+    GC = 15  # what: the generation
+    IMPORT = 16
+    QUEUED = 17  # before any thread took the request
+    UNSEEN = 18  # nothing was recorded
 
 
 class Call(IntEnum):
@@ -53,6 +56,8 @@ class Call(IntEnum):
     FD = 5
     PATH = 6
     SOCKET = 7
+    FREEZER = 8
+    GIL = 9
 
 
 class Use(IntEnum):
@@ -71,11 +76,21 @@ class Use(IntEnum):
     GPU_BUSY = 10  # GPU, percent
 
 
+class Activity(IntEnum):
+    """What an activity row marks. The comments say what `value` holds."""
+
+    GC = 0  # the generation
+    IMPORT = 1
+    STACK = 2  # a stack's label; it was running at the row's end
+    FROZEN = 3  # nothing; `pid` and `tid` are 0
+
+
 class GpuFunction(IntEnum):
     STREAM_WAIT = 0
     DEVICE_WAIT = 1
     EVENT_WAIT = 2
     COPY = 3
+    INIT = 4
     ALL_REDUCE = 16
     REDUCE_SCATTER = 17
     ALL_GATHER = 18
@@ -94,9 +109,26 @@ _INTERVAL = [("start_ns", "i8"), ("end_ns", "i8")]
 
 # `tid` is the thread's id in its own PID namespace; `pid` and `tid` are 0 when not known.
 # `pace_ns` is how long a fixed piece of work took as the span ended, or 0.
+# `queue_ns` and `first_token_ns` count from the start, and are 0 when not known; `tokens` were
+# generated. A row with a `count` is the mean of that many requests since the row before it.
 SPANS = np.dtype(
-    [*_INTERVAL, ("name", "u4"), ("pid", "u4"), ("tid", "u4"), ("size", "f8"), ("pace_ns", "u2")]
+    [
+        *_INTERVAL,
+        ("name", "u4"),
+        ("pid", "u4"),
+        ("tid", "u4"),
+        ("size", "f8"),
+        ("pace_ns", "u2"),
+        ("is_first", "u1"),
+        ("queue_ns", "i8"),
+        ("first_token_ns", "i8"),
+        ("tokens", "u4"),
+        ("count", "u4"),
+    ]
 )
+
+# `tid` is in the thread's own PID namespace, as for spans.
+ACTIVITIES = np.dtype([*_INTERVAL, ("kind", "u1"), ("pid", "u4"), ("tid", "u4"), ("value", "u4")])
 
 # A thread's rows with the same interval form a slice, and their `dur_ns` add up to its length.
 LEDGER = np.dtype(
@@ -129,6 +161,7 @@ CLOCK = np.dtype([("t_ns", "i8"), ("wall_ns", "i8")])
 # `unfinished` holds snapshots of the time that the probes have not yet sent.
 TABLES: dict[str, np.dtype[Any]] = {
     "spans": SPANS,
+    "activities": ACTIVITIES,
     "ledger": LEDGER,
     "unfinished": LEDGER,
     "usage": USAGE,

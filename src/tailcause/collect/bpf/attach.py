@@ -71,7 +71,7 @@ class Attacher:
             if library.identity not in self._sites:
                 self._sites[library.identity] = symbols.find(file, list(FUNCTIONS))
             path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-            costs_ns = {}
+            costs_ns: dict[GpuFunction, int] = {}
             for name, site in self._sites[library.identity].items():
                 function = FUNCTIONS[name]
                 if function.kind not in kinds:

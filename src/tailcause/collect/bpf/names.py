@@ -41,6 +41,7 @@ class Names:
                 parent_pid=int(record["parent_pid"]),
                 is_kernel=bool(record["is_kernel"]),
                 is_target=bool(record["is_target"]),
+                started_ns=int(record["started_ns"]),
             )
             if task.pid not in paths:
                 alive = cgroups.memberships(task.pid) if procfs.is_alive(task.pid) else {}

@@ -64,7 +64,8 @@ class Probes:
 
     def poll(self, now_ns: int) -> None:
         records = self._name_ring.drain()
-        records["at_ns"] += self.clock_offset_ns
+        for column in ("at_ns", "started_ns"):
+            records[column] += self.clock_offset_ns
         for task in self._names.add(records):
             # The probes see even children that were orphaned before we could look.
             if task.is_target and task.pid < HIDDEN_ID and task.pid not in self._watched_pids:

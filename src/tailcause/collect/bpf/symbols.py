@@ -44,6 +44,7 @@ FUNCTIONS = {
     **_cuda("cudaDeviceSynchronize cuCtxSynchronize cuCtxSynchronize_v2", GpuFunction.DEVICE_WAIT),
     **_cuda("cudaEventSynchronize cuEventSynchronize", GpuFunction.EVENT_WAIT),
     **_cuda("cudaMemcpy cuMemcpy cuMemcpyDtoH_v2 cuMemcpyHtoD_v2", GpuFunction.COPY, count_at=3),
+    **_cuda("cuInit cuDevicePrimaryCtxRetain cuCtxCreate_v2", GpuFunction.INIT),
     "ncclAllReduce": Function(GpuFunction.ALL_REDUCE, 3, 4, 7),
     "ncclReduceScatter": Function(GpuFunction.REDUCE_SCATTER, 3, 4, 7),
     "ncclReduce": Function(GpuFunction.REDUCE, 3, 4, 8),

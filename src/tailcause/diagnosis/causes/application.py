@@ -1,9 +1,11 @@
 """The job's own code ran or slept for longer."""
 
+from dataclasses import replace
+
 from tailcause.diagnosis.case import Case
 from tailcause.diagnosis.causes import gpu, steal
 from tailcause.diagnosis.causes.share import LIKELY, MEASURED, PLAUSIBLE, Share, unknown
-from tailcause.model.tables import State
+from tailcause.model.tables import SECOND, State
 from tailcause.model.units import duration
 
 # Neighbours can stretch the same code by this much through the caches, and by more through the
@@ -12,7 +14,20 @@ _CACHE_STRETCH, _CORE_STRETCH = 0.5, 1.0
 
 
 def explain(case: Case) -> list[Share]:
-    return [*_running(case), _sleeping(case)]
+    return [_with_stack(case, share) for share in (*_running(case), _sleeping(case))]
+
+
+def _with_stack(case: Case, share: Share) -> Share:
+    is_main = share.cause == "application" and share.excess_ns > case.total_ns / 3
+    stack = case.grown_stack(share.excess_ns) if is_main else None
+    if stack is None:
+        return share
+    advice = f"look at {stack.partition(' < ')[0]}"
+    evidence = [*share.evidence, f"Python was in {stack}"]
+    if case.slow_ns > 1.5 * case.slow.length_s * SECOND and len(set(case.spans["tid"])) == 1:
+        evidence.append("the requests share one thread, so this held up the whole event loop")
+        advice += ", and move it off the event loop"
+    return replace(share, evidence=evidence, advice=advice)
 
 
 def _running(case: Case) -> list[Share]:

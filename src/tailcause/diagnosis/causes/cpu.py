@@ -1,9 +1,11 @@
 """The job was ready to run, and something else had the CPU."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tailcause.diagnosis.case import Case
-from tailcause.diagnosis.causes import network, quota, steal
+from tailcause.diagnosis.causes import disk, network, quota, steal
 from tailcause.diagnosis.causes.share import LIKELY, MEASURED, PLAUSIBLE, Share, unknown
 from tailcause.model.tables import MS, SECOND, State, Use
 from tailcause.model.units import duration
@@ -12,10 +14,7 @@ _MEMORY_THREADS = ("kswapd", "kcompactd", "khugepaged")
 
 
 def explain(case: Case) -> list[Share]:
-    interrupts_ns = case.excess_ns(State.SOFTIRQ_OTHER)
-    evidence = [f"{duration(interrupts_ns)} interrupted by timer, disk or RCU softirqs"]
-    shares = _by_holder(case) if case.scene.has_probes else _from_counters(case)
-    return [*shares, Share("cpu_contention", interrupts_ns, PLAUSIBLE, evidence)]
+    return _by_holder(case) if case.scene.has_probes else _from_counters(case)
 
 
 def _by_holder(case: Case) -> list[Share]:
@@ -40,7 +39,19 @@ def _by_holder(case: Case) -> list[Share]:
     ]
     if network.softirqs_rose(case):
         shares.append(network.processing(case, take_kernel_threads("ksoftirqd")))
-    return [*shares, _contention(case, sum(holders.values()), holders)]
+    interrupts_ns = case.excess_ns(State.SOFTIRQ_OTHER)
+    if flooder := disk.flooder(case):
+        shares.append(
+            disk.processing(interrupts_ns + take_kernel_threads("kworker", "ksoftirqd"), flooder)
+        )
+    else:
+        evidence = [f"{duration(interrupts_ns)} interrupted by timer, disk or RCU softirqs"]
+        shares.append(Share("cpu_contention", interrupts_ns, PLAUSIBLE, evidence))
+    serving = {
+        tid: holders.pop(tid) for tid in case.span_tids & holders.keys() if case.spans_overlap
+    }
+    crowding = replace(_contention(case, sum(serving.values()), serving), is_crowding=True)
+    return [*shares, crowding, _contention(case, sum(holders.values()), holders)]
 
 
 def _from_counters(case: Case) -> list[Share]:
@@ -59,7 +70,10 @@ def _from_counters(case: Case) -> list[Share]:
         if stolen := steal.behind(case, queued_ns, "ready to run"):
             return [quota.stopped(case, stopped_ns), stolen]
         users = {}
-    return [quota.stopped(case, stopped_ns), _contention(case, queued_ns, users)]
+    found = replace(
+        _contention(case, queued_ns, users), is_crowding=case.spans_overlap and not users
+    )
+    return [quota.stopped(case, stopped_ns), found]
 
 
 def _contention(case: Case, excess_ns: float, holders: dict[int, float]) -> Share:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tailcause.diagnosis.case import Case
+from tailcause.diagnosis.case import Case, Suspect
 from tailcause.diagnosis.causes import memory
 from tailcause.diagnosis.causes.share import LIKELY, MEASURED, Share
 from tailcause.diagnosis.window import Window
@@ -11,7 +11,7 @@ from tailcause.model.tables import MS, Floats, State, Table, Use
 from tailcause.model.units import duration, size
 
 _REQUEST_BYTES = 32_768  # a request costs a disk about as much as this many bytes
-_BUSY_BYTES_PER_S = 4e6
+_BUSY_BYTES_PER_S, _FLOOD_BYTES_PER_S = 4e6, 1e8
 _NO_BLOCK_DEVICE = (
     "fuse",
     "nfs",
@@ -36,6 +36,21 @@ def explain(case: Case) -> list[Share]:
             shares.append(_slow_mount(case, amount_ns, mount))
             excess_ns -= amount_ns
     return [*shares, _slow_disk(case, excess_ns)] if excess_ns > 1 else shares
+
+
+def flooder(case: Case) -> Suspect | None:
+    """Someone else who sent the disks enough for their requests to keep the kernel busy."""
+    sent = case.usage(Use.DISK_SUBMIT)
+    sent = sent[~np.isin(sent["pid"], list(case.telemetry.target_pids))]
+    suspect = case.suspect(case.rise_by_pid(sent, _load(sent)))
+    return suspect if suspect and suspect.amount > _FLOOD_BYTES_PER_S else None
+
+
+def processing(excess_ns: float, suspect: Suspect) -> Share:
+    evidence = [
+        f"{duration(excess_ns)} of the job's CPU went to the kernel's work on disk requests from {suspect}"
+    ]
+    return Share("io_pressure", excess_ns, LIKELY, evidence, suspect)
 
 
 def _slow_mount(case: Case, excess_ns: float, mount: Label) -> Share:

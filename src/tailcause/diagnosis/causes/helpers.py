@@ -1,7 +1,13 @@
 """The job waited for another thread, and nothing held that one up."""
 
-from tailcause.diagnosis.case import OWN_DOING, Case, growth_by
-from tailcause.diagnosis.causes.share import LIKELY, Share, unknown
+from dataclasses import replace
+
+import numpy as np
+
+from tailcause.diagnosis.case import OWN_DOING, Case, Suspect, growth_by
+from tailcause.diagnosis.causes import first_use
+from tailcause.diagnosis.causes.share import LIKELY, MEASURED, PLAUSIBLE, Share, unknown
+from tailcause.model.tables import Call, Table
 from tailcause.model.units import duration
 
 
@@ -12,7 +18,55 @@ def explain(case: Case) -> list[Share]:
     waited = f"{duration(excess_ns)} waiting for"
     if helper is None:
         return [unknown(excess_ns, f"{waited} several other threads")]
-    if helper.task.pid not in case.telemetry.target_pids:
+    task = helper.task
+    if task.comm in first_use.COMPILERS:
+        return [first_use.compiling(excess_ns, task.comm)]
+    if task.pid not in case.telemetry.target_pids:
         return [Share("peer", excess_ns, LIKELY, [f"{waited} {helper}"], helper)]
+    if task.pid in case.span_pids:
+        share = _sibling(case, helper, slow[slow["tid"] == task.tid], waited)
+        return [replace(share, is_crowding=task.tid in case.span_tids)]
+    if task.started_ns > case.slow.start_ns:
+        return [
+            Share(
+                "application", excess_ns, LIKELY, [f"{waited} {helper}, which it had just started"]
+            )
+        ]
+    if task.parent_pid in case.span_pids:
+        evidence = (
+            f"{waited} the job's worker {task.process_comm} (pid {task.pid}), which nothing held up"
+        )
+        return [Share("input_pipeline", excess_ns, LIKELY, [evidence])]
+    return [Share("peer", excess_ns, LIKELY, [f"{waited} {helper}"], helper)]
+
+
+def _sibling(case: Case, helper: Suspect, pieces: Table, waited: str) -> Share:
+    """A lock, a queue and a task handed to a pool are all one futex to the kernel."""
+    excess_ns = case.helpers_excess_ns
     thread = f"the job's thread {helper.task.comm} (tid {helper.task.tid})"
-    return [Share("application", excess_ns, LIKELY, [f"{waited} {thread}, which had more to do"])]
+    if np.average(pieces["first_call"] == Call.GIL, weights=pieces["dur_ns"] + 1e-9) > 0.5:
+        return Share(
+            "lock_contention", excess_ns, MEASURED, [f"{waited} the GIL, held by {thread}"]
+        )
+    stack = case.grown_stack(excess_ns) or ""
+    where = [f"Python was in {stack}"] if stack else []
+    if "get (queue.py" in stack:
+        return Share(
+            "input_pipeline", excess_ns, LIKELY, [f"{waited} {thread} to fill a queue", *where]
+        )
+    usual = case.normal_pieces
+    is_delegate = (
+        usual["dur_ns"][(usual["tid"] == helper.task.tid) & (usual["hops"] > 0)].sum()
+        > 0.1 * usual["dur_ns"].sum()
+    )
+    on_lock = np.isin(pieces["first_call"], (Call.FUTEX, Call.GIL)).mean() > 0.5
+    if is_delegate or not on_lock or "(threading.py" in stack.partition(" < ")[0]:
+        return Share(
+            "application", excess_ns, LIKELY, [f"{waited} {thread}, which had more to do", *where]
+        )
+    return Share(
+        "lock_contention",
+        excess_ns,
+        LIKELY if stack else (LIKELY + PLAUSIBLE) / 2,
+        [f"{waited} a lock held by {thread}", *where],
+    )

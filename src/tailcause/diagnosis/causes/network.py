@@ -13,6 +13,7 @@ from tailcause.model.tables import BIN_NS, MS, SECOND, Mask, State, Table, Use
 from tailcause.model.units import counted, duration, size
 
 _STANDING_QUEUE_BYTES = 3000  # two packets
+_BURST_BYTES = 65_536  # one send of the job's own can queue this much
 _BUSY_BYTES_PER_S = 1e6
 _RETRANSMIT_COST_NS = 400 * MS  # at most: a timeout and its first doubling
 
@@ -94,7 +95,7 @@ def _waiting(case: Case) -> Share:
 
 def _queueing(case: Case, link: int, slow: _Queue, pids: list[int], waited: str) -> Share | None:
     excess_ns = case.excess_ns(State.NETWORK)
-    normal = _queue(case, link, case.normal, pids)
+    normal = _queue(case, link, case.normal.padded(BIN_NS, 0), pids)
     other_share = slow.other_bytes / max(slow.other_bytes + slow.own_bytes, 1)
     normal_share = normal.other_bytes / max(normal.other_bytes + normal.own_bytes, 1)
     is_crowded = other_share > normal_share + 0.15 or (
@@ -118,19 +119,14 @@ def _queueing(case: Case, link: int, slow: _Queue, pids: list[int], waited: str)
         rate = suspect.amount if suspect else sum(senders.values())
         evidence.append(f"{suspect or 'remote or unidentified senders'} put {size(rate)}/s on it")
         return Share("network_contention", excess_ns, MEASURED, evidence, suspect)
+    if slow.backlog_bytes < 2 * normal.backlog_bytes + _BURST_BYTES:
+        return None
     if slow.own_bytes > 1.5 * normal.own_bytes * case.work_scale:
         evidence.append(f"the job itself moved more than usual: {size(slow.own_bytes)}")
         return Share("application", excess_ns, LIKELY, evidence)
-    if slow.backlog_bytes > 2 * normal.backlog_bytes:
-        evidence.append("no one else was sending, so the link itself slowed")
-        return Share(
-            "network_contention",
-            excess_ns,
-            PLAUSIBLE,
-            evidence,
-            advice="check the link's speed, shaping and pause frames",
-        )
-    return None
+    evidence.append("no one else was sending, so the link itself slowed")
+    advice = "check the link's speed, shaping and pause frames"
+    return Share("network_contention", excess_ns, PLAUSIBLE, evidence, advice=advice)
 
 
 def _unseen_congestion(case: Case, path: list[int], pids: list[int], waited: str) -> Share | None:

@@ -20,6 +20,7 @@ class Share:
     suspect: Suspect | None = None
     advice: str = ""
     gpu_uuid: str | None = None
+    is_crowding: bool = False  # spans that overlap got in each other's way
 
 
 def unknown(excess_ns: float, *evidence: str, advice: str = "") -> Share:

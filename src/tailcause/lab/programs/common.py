@@ -22,6 +22,13 @@ class Knob(IntEnum):
     MOUNT_DELAY_MS = 3
     CHECKPOINT_MB = 4
     EXTRA_KERNEL_MS = 5
+    GC_SHARE = 6
+    LOCK_MS = 7
+    GIL_MS = 8
+    LOADER_WORK_MS = 9
+    EXTRA_REQUESTS_PER_S = 10
+    COMPILE_FUNCTIONS = 11
+    NEW_INSTANCE_MB = 12
 
 
 def open_knobs(folder: str) -> "memoryview[float]":

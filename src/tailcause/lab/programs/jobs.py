@@ -1,13 +1,20 @@
 """The workloads that need only the standard library."""
 
 import hashlib
+import importlib
+import json
 import os
 import queue
 import socket
+import subprocess
+import sys
 import threading
+import time
 
-from tailcause.lab.programs.common import SERVER_PORT, main, ready
-from tailcause.lab.programs.work import REQUEST, Log, Work, compute, receive
+from tailcause.lab.programs.common import SERVER_PORT, Knob, main, ready
+from tailcause.lab.programs.work import BLOCK_BYTES, REQUEST, Log, Work, compute, grow_up, receive
+
+_MAX_QUEUE = 30
 
 
 def _churn() -> None:
@@ -29,10 +36,20 @@ def loop(
     work, log = Work(folder, scratch, peer), Log(scratch, with_spans=crowd_cpu is None)
     mounted = os.open(mounted_file, os.O_RDONLY) if mounted_file else None
     work.warm_cache()
+    grow_up(scratch)
 
     def steps() -> None:
         ready()
         while True:
+            if megabytes := work.knobs[Knob.NEW_INSTANCE_MB]:
+                work.knobs[Knob.NEW_INSTANCE_MB] = 0
+                arguments = json.dumps(
+                    {"folder": folder, "scratch": scratch, "megabytes": int(megabytes)}
+                )
+                subprocess.run(
+                    [sys.executable, "-m", __spec__.name, sys.argv[1], "instance", arguments],
+                    check=True,
+                )
             with log.timed("step"):
                 work.read(2, 16)
                 if mounted is not None:
@@ -50,30 +67,43 @@ def loop(
     return _churn()
 
 
+def instance(folder: str, scratch: str, megabytes: int) -> None:
+    """A new process, whose first step imports libraries and reads weights."""
+    log = Log(scratch)
+    with log.timed("step"):
+        for module in ("numpy", "pyarrow", "asyncio"):
+            importlib.import_module(module)
+        Work(folder, scratch).read((megabytes << 20) // BLOCK_BYTES, 0)
+
+
 def server(folder: str, scratch: str, peer: str | None) -> None:
     """A pool of threads serves requests whose work grows with their number of tokens."""
     log = Log(scratch)
-    requests: queue.SimpleQueue[int] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[tuple[int, float]] = queue.SimpleQueue()
     weights = bytes(100_000)
 
     def serve(work: Work) -> None:
-        while tokens := requests.get():
-            with log.timed("request", tokens):
+        while True:
+            tokens, arrived = requests.get()
+            with log.timed("request", tokens, time.monotonic() - arrived):
                 work.exchange(16_000, 32_000)
-                work.read(2, 16)
+                work.read(2, 32)
                 for _ in range(tokens):
                     hashlib.sha256(weights)
                 work.obey_knobs()
 
     Work(folder, scratch).warm_cache()
+    grow_up(scratch)
     for _ in range(3):
         threading.Thread(target=serve, args=[Work(folder, scratch, peer)], daemon=True).start()
     with socket.create_server(("", SERVER_PORT)) as listener:
         ready()
         link = listener.accept()[0]
         while True:
-            requests.put(REQUEST.unpack(receive(link, REQUEST.size))[1])
+            tokens = REQUEST.unpack(receive(link, REQUEST.size))[1]
+            if requests.qsize() < _MAX_QUEUE:  # it sheds load, so that an overload ends
+                requests.put((tokens, time.monotonic()))
 
 
 if __name__ == "__main__":
-    main(loop, server)
+    main(loop, instance, server)

@@ -70,7 +70,7 @@ def network(address: str, streams: int, udp: bool) -> None:
     def flood() -> None:
         link = socket.socket(type=socket.SOCK_DGRAM if udp else socket.SOCK_STREAM)
         link.connect((address, SINK_PORT))
-        data = bytes(1400 if udp else 1 << 16)
+        data = bytes(8900 if udp else 1 << 16)
         while True:
             with suppress(ConnectionRefusedError):
                 link.send(data)

@@ -31,15 +31,15 @@ def peer(scratch: str) -> None:
             threading.Thread(target=serve, args=[listener.accept()[0]], daemon=True).start()
 
 
-def client(address: str, per_s: float, seed: int) -> None:
+def client(scratch: str, address: str, per_s: float, seed: int) -> None:
     """Open-loop load: requests arrive at random, whether or not earlier ones are done."""
-    chance = random.Random(seed)
+    chance, knobs = random.Random(seed), open_knobs(scratch)
     link = connect(address, SERVER_PORT)
     ready()
     due = time.monotonic()
     with suppress(ConnectionError):
         while True:
-            due += chance.expovariate(per_s)
+            due += chance.expovariate(per_s + knobs[Knob.EXTRA_REQUESTS_PER_S])
             time.sleep(max(due - time.monotonic(), 0))
             link.sendall(REQUEST.pack(0, min(int(chance.lognormvariate(4, 0.6)) + 1, 400)))
 

@@ -36,7 +36,7 @@ def job(scratch: str, style: str = "plain", gpu: int = 0, load_after_s: float = 
     cuda = device.cuda
 
     def plain(number: int) -> None:
-        compute(1)
+        compute(5)
         device.copy(48 << 20, _TO_DEVICE)
         for _ in range(8):
             device.launch(1 + knobs[Knob.EXTRA_KERNEL_MS] / 8)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from tailcause.lab.programs.common import Knob, main, open_knobs, ready
-from tailcause.lab.programs.work import Log, Work, compute
+from tailcause.lab.programs.work import Log, Work, compute, grow_up
 
 _MESSAGE_BYTES = (4 << 10, 16 << 10, 64 << 10, 256 << 10)
 _BATCH, _WIDTH = 64, 512
@@ -58,7 +58,7 @@ class _Batches(IterableDataset):  # type: ignore[misc]
         while True:
             work.read(4, 32)
             work.exchange(8_000, 64_000)
-            compute(1)
+            compute(1 + work.knobs[Knob.LOADER_WORK_MS])
             yield torch.randn(_BATCH, _WIDTH), torch.randint(10, (_BATCH,))
 
 
@@ -73,6 +73,7 @@ def training(folder: str, scratch: str, peer: str | None) -> None:
     model = torch.nn.Sequential(*hidden, torch.nn.Linear(_WIDTH, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     batches = iter(DataLoader(_Batches(folder, scratch, peer), batch_size=None, num_workers=2))
+    grow_up(scratch)
     ready()
     while True:
         with log.timed("train_step"):

@@ -1,10 +1,13 @@
 """The kinds of work that the workloads are made of."""
 
+import ctypes
+import gc
 import mmap
 import os
 import random
 import socket
 import struct
+import subprocess
 import threading
 import time
 from collections.abc import Iterator
@@ -23,6 +26,29 @@ def compute(ms: float) -> None:
     """A fixed amount of work, not of time, so that the machine's own noise shows."""
     for _ in range(int(ms * 10)):
         sum(range(_LOOPS_PER_MS // 10))
+
+
+_shared = threading.Lock()
+_heap: list[object] = []
+
+
+def grow_up(scratch: str) -> None:
+    """Gives the process what long-running ones have: a large heap, and a background thread."""
+
+    def background(knobs: "memoryview[float]") -> None:
+        while True:
+            if ms := knobs[Knob.LOCK_MS]:
+                with _shared:
+                    time.sleep(ms / 1000)
+                time.sleep(0.002)
+            elif ms := knobs[Knob.GIL_MS]:
+                ctypes.PyDLL(None).usleep(int(ms * 1000))  # a C call that keeps the GIL
+                compute(1)
+            else:
+                time.sleep(0.05)
+
+    _heap.extend([number] for number in range(400_000))
+    threading.Thread(target=background, args=[open_knobs(scratch)], daemon=True).start()
 
 
 def receive(link: socket.socket, count: int) -> bytes:
@@ -76,6 +102,19 @@ class Work:
 
     def obey_knobs(self) -> None:
         compute(self.knobs[Knob.EXTRA_WORK_MS])
+        if self._random.random() < self.knobs[Knob.GC_SHARE]:
+            gc.collect()
+        with _shared:
+            pass
+        if functions := self.knobs[Knob.COMPILE_FUNCTIONS]:
+            self.knobs[Knob.COMPILE_FUNCTIONS] = 0
+            source = "".join(
+                f"int f{n}(int x) {{ int y = 0; while (x--) y += x * x % {n + 2}; return y; }}"
+                for n in range(int(functions))
+            )
+            subprocess.run(
+                ["cc", "-O2", "-xc", "-S", "-o", os.devnull, "-"], input=source.encode(), check=True
+            )
         if delay_ms := self.knobs[Knob.EXTRA_SLEEP_MS]:
             time.sleep(delay_ms / 1000)
         if megabytes := self.knobs[Knob.CHECKPOINT_MB]:
@@ -93,11 +132,18 @@ class Log:
     def __init__(self, scratch: str, *, with_spans: bool = True) -> None:
         self._fd = os.open(f"{scratch}/latency.csv", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._with_spans = with_spans
-        os.write(self._fd, b"start,end,name,size\n")
+        if not os.fstat(self._fd).st_size:
+            os.write(self._fd, b"start,end,name,size\n")
 
     @contextmanager
-    def timed(self, name: str, size: float | None = None) -> Iterator[None]:
-        start = time.time()
-        with tailcause.span(name, size=size) if self._with_spans else nullcontext():
+    def timed(
+        self, name: str, size: float | None = None, queued_s: float | None = None
+    ) -> Iterator[None]:
+        start = time.time() - (queued_s or 0)
+        with (
+            tailcause.span(name, size=size, queued_s=queued_s)
+            if self._with_spans
+            else nullcontext()
+        ):
             yield
         os.write(self._fd, f"{start:.6f},{time.time():.6f},{name},{size or ''}\n".encode())

@@ -45,6 +45,7 @@ NOINLINE void name_task(struct task_struct *task) {
     struct thread *watched = map_lookup(&threads, &name.tid);
     struct pid *pid = task->thread_pid;
     name.inner_tid = READ(pid_at_level(pid, pid->level)->nr);
+    name.started_ns = task->group_leader->start_time;
     name.parent_pid = pid_of(task->real_parent);
     name.is_kernel = !!(task->flags & PF_KTHREAD);
     name.is_target = watched && !watched->depth;

@@ -62,6 +62,7 @@ typedef struct { struct net *net; } possible_net_t;
 struct net_device { char name[16]; int ifindex; possible_net_t nd_net; };
 struct sock_common { u16 skc_family, skc_num, skc_dport; };
 struct sock { struct sock_common __sk_common; };
+struct inet_connection_sock { u8 icsk_ca_state : 5; };
 struct socket { struct sock *sk; };
 struct sk_buff {
     struct net_device *dev;

@@ -14,6 +14,7 @@ MAP(flows, MAP_LRU, u32, struct owner, 32768, 0);
 MAP(drops_seen, MAP_LRU, u64, u32, 1024, 0);
 
 enum { ETH_IP = 0x0008, ETH_IPV6 = 0xdd86, PROTOCOL_TCP = 6, PROTOCOL_UDP = 17 };
+enum { TCP_IN_RECOVERY = 3 };
 
 INLINE u32 packet_flow(struct sk_buff *packet, u8 *header) {
     u8 ip[12];
@@ -114,6 +115,10 @@ SEC("tp_btf/qdisc_enqueue") int on_enqueue(u64 *args) {
 }
 
 SEC("tp_btf/tcp_retransmit_skb") int on_retransmit(u64 *args) {
+    struct inet_connection_sock *connection = (void *)args[0];
+    // Outside recovery it is only a probe, which a slow peer provokes by delaying its ACK.
+    if (READ_BIT(connection->icsk_ca_state, connection) < TCP_IN_RECOVERY)
+        return 0;
     u32 flow = socket_flow((void *)args[0]);
     struct usage_key key = {.kind = RETRANSMIT, .pid = owner_of(flow)};
     key.peer = owner_of(flow << 16 | flow >> 16);

@@ -108,9 +108,10 @@ NOINLINE void start_sleeping(struct thread *thread, struct task_struct *task, u3
             state = DISK;
         }
     }
-    if (task_state & (TASK_STOPPED_OR_TRACED | TASK_FROZEN) ||
-        (HAS_FIELD(task->frozen) && READ_BIT(task->frozen, task)))
+    if (task_state & TASK_STOPPED_OR_TRACED)
         state = STOPPED;
+    else if (task_state & TASK_FROZEN || (HAS_FIELD(task->frozen) && READ_BIT(task->frozen, task)))
+        state = STOPPED, call = CALL_FREEZER;
     else if (thread->reclaim_since_ns)
         state = MEMORY;
     else if (READ_BIT(task->in_iowait, task))

@@ -16,7 +16,7 @@ enum state {
     RUNNING, SOFTIRQ_NET, SOFTIRQ_OTHER, STOLEN, RUNNABLE, THROTTLED, DISK, MEMORY,
     NETWORK, THREAD, TIMER, DEVICE, STOPPED, ASLEEP, STATES,
 };
-enum call { CALL_OTHER, CALL_FUTEX, CALL_POLL, CALL_SLEEP, CALL_CHILD, CALL_FD, CALL_PATH, CALL_SOCKET };
+enum call { CALL_OTHER, CALL_FUTEX, CALL_POLL, CALL_SLEEP, CALL_CHILD, CALL_FD, CALL_PATH, CALL_SOCKET, CALL_FREEZER };
 enum use { LINK_TX, LINK_RX, LINK_QUEUE, LINK_DROPS, RETRANSMIT, DISK_SUBMIT, DISK_DONE, RECLAIM };
 enum loss { LOST_LEDGER, LOST_NAMES, LOST_USAGE, LOST_THREADS, LOST_GPU_CALLS, LOSSES };
 
@@ -88,7 +88,7 @@ struct usage_value {
 
 // A task, or a link when `tid` is 0.
 struct name {
-    u64 at_ns, cgroup_id, cpu_cgroup_id, link;
+    u64 at_ns, started_ns, cgroup_id, cpu_cgroup_id, link;
     u32 tid, pid, inner_tid, parent_pid, is_kernel, is_target;
     char comm[16], process_comm[16];
 };

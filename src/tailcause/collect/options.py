@@ -1,0 +1,30 @@
+"""Which optional sources to use."""
+
+from dataclasses import dataclass
+
+from tailcause.collect.sink import Sink, Source
+from tailcause.model.errors import InputError
+
+
+@dataclass(frozen=True)
+class Options:
+    use_ebpf: bool = True
+    otlp_http: str | None = None
+    otlp_grpc: str | None = None
+    scrape: str | None = None
+    scrape_metric: str | None = None
+
+    def server_sources(self, sink: Sink) -> list[Source]:
+        """Imported only when wanted, as they are slow to load."""
+        sources: list[Source] = []
+        if self.scrape_metric and not self.scrape:
+            raise InputError("--scrape-metric has nothing to read from; add --scrape URL.")
+        if self.scrape:
+            from tailcause.collect.scrape import Scrape
+
+            sources.append(Scrape(sink, self.scrape, self.scrape_metric))
+        if self.otlp_http or self.otlp_grpc:
+            from tailcause.collect.otlp import Otlp
+
+            sources.append(Otlp(sink, self.otlp_http, self.otlp_grpc))
+        return sources

@@ -1,0 +1,130 @@
+"""Requests waited behind others. That is the cause only if serving each did not get slower."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tailcause.diagnosis.case import Case
+from tailcause.diagnosis.causes.share import LIKELY, MEASURED, PLAUSIBLE, Share
+from tailcause.diagnosis.scene import Scene
+from tailcause.diagnosis.window import Window
+from tailcause.model.advice import ADVICE
+from tailcause.model.findings import Cause
+from tailcause.model.signals import Signal
+from tailcause.model.tables import MS, SECOND, Ints, State, Table
+from tailcause.model.units import duration
+
+_SURGE = 1.5
+_SLOWER = 0.2  # of the usual time to serve a request
+_SERVER_SIGNALS = {
+    Signal.REQUESTS_WAITING: "{:.0f} requests were waiting on average",
+    Signal.PREEMPTIONS: "{:.2g} requests a second were preempted",
+    Signal.KV_CACHE_USED: "the KV cache was {:.0%} full",
+}
+
+
+def settle(case: Case, shares: list[Share]) -> list[Share]:
+    """Gives the time that requests spent behind each other to whatever made them pile up."""
+    queued_ns = case.excess_ns(State.QUEUED)
+    crowding = [share for share in shares if share.is_crowding]
+    slower = [share for share in shares if not share.is_crowding]
+    behind_ns = queued_ns + _total_ns(crowding)
+    if surge := _surge(case):
+        # On one thread, an event loop say, the other requests' work reads as this one's own.
+        others = [share for share in slower if share.cause != "application"]
+        behind_ns += _total_ns(slower) - _total_ns(others)
+        if (
+            _total_ns(others) < _SLOWER * _usual_service_ns(case)
+            or _total_ns(others) < behind_ns / 10
+        ):
+            evidence = [f"{duration(behind_ns)} behind other requests", surge]
+            return [
+                *others,
+                Share("queueing", behind_ns, MEASURED if queued_ns else LIKELY, evidence),
+            ]
+        behind_ns = queued_ns + _total_ns(crowding)
+    if not behind_ns:
+        return shares
+    # Time on the CPU varies by itself, so it takes less of anything else to be convincing.
+    outside = [share for share in slower if share.cause not in ("application", "unknown")]
+    if _total_ns(slower) + _total_ns(outside) >= _SLOWER * _usual_service_ns(case):
+        return [_with_pile_up(share, behind_ns / _total_ns(slower)) for share in slower]
+    locks = [share for share in crowding if share.cause == "lock_contention"]
+    behind_ns -= _total_ns(locks)
+    evidence = [
+        f"{duration(behind_ns)} behind other requests, while each took about as long to serve"
+    ]
+    return [*slower, *locks, Share("queueing", behind_ns, (LIKELY + PLAUSIBLE) / 2, evidence)]
+
+
+def _total_ns(shares: list[Share]) -> float:
+    return sum(share.excess_ns for share in shares)
+
+
+def _usual_service_ns(case: Case) -> float:
+    pieces = case.normal_pieces
+    return float(pieces["dur_ns"][pieces["state"] != State.QUEUED].sum())
+
+
+def _with_pile_up(share: Share, ratio: float) -> Share:
+    added_ns = share.excess_ns * ratio
+    evidence = [f"other requests then waited {duration(added_ns)} behind these"] * (ratio > 0.05)
+    return replace(share, excess_ns=share.excess_ns + added_ns, evidence=share.evidence + evidence)
+
+
+def _surge(case: Case) -> str | None:
+    """Says so if requests both came faster and overlapped more than usual."""
+    normal_ns = (case.normal_spans["end_ns"] - case.normal_spans["start_ns"]).sum()
+    in_flight, usual_in_flight = (
+        case.slow_ns / SECOND / case.slow.length_s,
+        normal_ns / SECOND / case.normal.length_s,
+    )
+    starts_ns = np.sort(case.all_spans["start_ns"])
+    if in_flight < _SURGE * usual_in_flight:
+        return None
+    gaps_ns = np.diff(starts_ns)[
+        np.searchsorted(starts_ns, case.normal_spans["start_ns"]).clip(0, len(starts_ns) - 2)
+    ]
+    usual_per_s = SECOND / max(float(gaps_ns.mean()), 1)
+    # Over the stretches in which requests were slow: between bursts the rate falls back.
+    window = case.slow.padded(10 * MS, 10 * MS)
+    count = float((window.overlap_ns(starts_ns, starts_ns + 1) > 0).sum())
+    expected = usual_per_s * window.length_s
+    if count < max(_SURGE * expected, expected + 3 * np.sqrt(expected)):
+        return None
+    return (
+        f"{count / window.length_s:.0f} requests a second came (normally {usual_per_s:.0f}), "
+        f"and {in_flight:.1f} were in flight (normally {usual_in_flight:.1f})"
+    )
+
+
+def overloaded(spans: Table) -> Ints | None:
+    """The last stretch of requests, if the queue is most of their latency and keeps growing."""
+    order = np.argsort(spans["start_ns"], kind="stable")
+    queue_ns = spans["queue_ns"][order].astype(float)
+    lead_ns = 2 * queue_ns - (spans["end_ns"] - spans["start_ns"])[order]
+    # It starts where the requests from then on have most in favour of the queue.
+    rows = np.arange(int(np.argmax(np.cumsum(np.sign(lead_ns)[::-1])[::-1])), len(order))
+    if len(rows) < max(6, len(order) // 10) or lead_ns[rows].sum() <= 0:
+        return None
+    first, _, last = (float(np.median(third)) for third in np.array_split(queue_ns[rows], 3))
+    return np.sort(order[rows]) if last > max(1.3 * first, first + 100 * MS) else None
+
+
+def from_times(scene: Scene, spans: Table, excess_ns: float) -> Cause:
+    """From the server's own queue times, with no ledger."""
+    share = spans["queue_ns"].sum() / max((spans["end_ns"] - spans["start_ns"]).sum(), 1)
+    evidence = [
+        f"the queue was {share:.0%} of the latency, and the longest wait {duration(spans['queue_ns'].max())}"
+    ]
+    window = Window(spans["start_ns"], spans["end_ns"])
+    for signal, text in _SERVER_SIGNALS.items():
+        levels = (window.mean(samples) for samples in scene.telemetry.series(signal).values())
+        evidence += [text.format(level) for level in levels if level]
+    return Cause(
+        cause="queueing",
+        excess_ms=round(excess_ns / MS, 1),
+        confidence=LIKELY,
+        evidence=tuple(evidence),
+        advice=ADVICE["queueing"],
+    )

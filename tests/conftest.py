@@ -1,0 +1,44 @@
+import os
+
+import pytest
+from support import cannot_run
+
+from tailcause.collect.bpf import loader
+from tailcause.collect.bpf.libbpf import BpfError
+from tailcause.lab.rig import Unavailable, open_rig
+
+
+@pytest.fixture(scope="session")
+def ebpf():
+    try:
+        loaded = loader.load()
+    except BpfError as error:
+        cannot_run(f"no eBPF: {error}")
+    loaded.close()
+    if loaded.failures:
+        cannot_run(f"probes are missing: {loaded.failures}")
+    if len(os.sched_getaffinity(0)) < 2:
+        cannot_run("kernel tests need two CPUs")
+
+
+@pytest.fixture
+def rig():
+    with open_rig(life_s=180) as opened:
+        yield opened
+
+
+def _skip_if_unavailable():
+    try:
+        return (yield)
+    except Unavailable as error:
+        cannot_run(str(error))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    return (yield from _skip_if_unavailable())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    return (yield from _skip_if_unavailable())

@@ -1,0 +1,70 @@
+"""Builds telemetry by hand, for situations that a small test host cannot produce."""
+
+import numpy as np
+
+from tailcause.collect.sink import Sink
+from tailcause.diagnosis import pipeline
+from tailcause.model.notes import Origin, Task
+from tailcause.model.tables import BIN_NS, MS, SECOND, State
+
+JOB, WORKER, NEIGHBOUR = 100, 101, 200
+WALL_NS = 1_800_000_000 * SECOND
+
+
+class Story:
+    """A job's steps, each told as (state, ms), (state, ms, who) or (state, ms, who, what)."""
+
+    def __init__(self, source="ebpf"):
+        self.sink = Sink()
+        self.now_ns = SECOND
+        self._noise = np.random.default_rng(0)
+        self.sink.note(Origin("node", source, 2))
+        self.sink.add_row("clock", 0, WALL_NS)
+        self.task(JOB, "job", is_target=True)
+        self.task(NEIGHBOUR, "neighbour")
+
+    def task(self, tid, comm, pid=None, **fields):
+        self.sink.note(Task(0, tid, pid or tid, comm, comm, inner_tid=tid, **fields))
+
+    def book(self, tid, start_ns, end_ns, state, who=0, what=0):
+        self.sink.add_row("ledger", start_ns, end_ns, end_ns - start_ns, tid, who, what, state)
+
+    def steps(self, count, *parts, signals=None, usage=(), other=None, name="step"):
+        """`usage` rows are (kind, resource, pid, peer, amount, count) for every 10 ms, and
+        `other` is (tid, state, who) for another thread all the while."""
+        first_ns = self.now_ns
+        for _ in range(count):
+            start_ns = self.now_ns
+            for state, ms, *rest in parts:
+                end_ns = self.now_ns + int(ms * MS * self._noise.uniform(0.97, 1.03))
+                self.book(JOB, self.now_ns, end_ns, state, *rest)
+                self.now_ns = end_ns
+            self.sink.add_span(name, start_ns, self.now_ns, pid=JOB, tid=JOB)
+        if other:
+            self.book(other[0], first_ns, self.now_ns, *other[1:])
+        for t_ns in range(first_ns + BIN_NS, self.now_ns, BIN_NS):
+            for key, value in (signals or {}).items():
+                signal, resource = key if isinstance(key, tuple) else (key, "")
+                self.sink.gauge(signal, t_ns, value, resource)
+            for row in usage:
+                self.sink.add_row("usage", t_ns - BIN_NS, t_ns, *row, 0)
+        return self
+
+    def telemetry(self):
+        self.sink.add_row("clock", self.now_ns, WALL_NS + self.now_ns)
+        return self.sink.take()
+
+    def incident(self, method="auto"):
+        (incident,) = pipeline.diagnose(self.telemetry(), method).incidents
+        return incident
+
+
+def episode(normal, slow, normal_extras=None, slow_extras=None, story=None):
+    """Normal steps, then slow ones, then normal ones again."""
+    story = story or Story()
+    story.steps(400, *normal, **normal_extras or {})
+    story.steps(60, *slow, **slow_extras or {})
+    return story.steps(200, *normal, **normal_extras or {})
+
+
+WORK = (State.RUNNING, 10)

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from tailcause.diagnosis.detect import detect
+from tailcause.model.tables import MS, SPANS, table
+
+
+def spans_of(dur_ms, size=np.nan):
+    end_ns = np.cumsum(np.asarray(dur_ms) * MS).astype(np.int64)
+    return table(SPANS, len(end_ns), start_ns=np.r_[0, end_ns[:-1]], end_ns=end_ns, size=size)
+
+
+def noisy(ms, count, spread=0.03, seed=0):
+    return ms * np.random.default_rng(seed).lognormal(0, spread, count)
+
+
+def found(dur_ms, **columns):
+    return [(rows[0], rows[-1]) for rows in detect(spans_of(dur_ms, **columns)).incidents]
+
+
+@pytest.mark.parametrize(("ms", "count"), [(1, 20_000), (20, 3000), (1000, 200), (60_000, 12)])
+@pytest.mark.parametrize("spread", [0.02, 0.2])
+def test_steady_spans_have_no_incident(ms, count, spread):
+    assert found(noisy(ms, count, spread)) == []
+
+
+@pytest.mark.parametrize(
+    ("ms", "count", "stall_ms"), [(1, 5000, 60), (50, 300, 200), (60_000, 10, 90_000)]
+)
+def test_one_stall_is_found(ms, count, stall_ms):
+    durations = noisy(ms, count)
+    durations[count // 2] = stall_ms
+    assert found(durations) == [(count // 2, count // 2)]
+
+
+@pytest.mark.parametrize(
+    ("ms", "count", "factor"), [(1, 9000, 1.5), (50, 300, 1.5), (60_000, 30, 1.15)]
+)
+def test_sustained_slowdown_is_one_incident(ms, count, factor):
+    durations = noisy(ms, count, 0.02)
+    durations[count // 3 : 2 * count // 3] *= factor
+    assert found(durations) == [(count // 3, 2 * count // 3 - 1)]
+
+
+@pytest.mark.parametrize("slow", [slice(0, 700), slice(300, 1000)])
+def test_an_incident_that_fills_most_of_the_run_does_not_poison_the_baseline(slow):
+    durations = noisy(10, 1000)
+    durations[slow] *= 3
+    assert found(durations) == [(slow.start, slow.stop - 1)]
+    assert detect(spans_of(durations)).expected_ns[0] == pytest.approx(10 * MS, rel=0.05)
+
+
+def test_stalls_far_apart_are_separate_incidents():
+    durations = noisy(10, 2000)
+    durations[[500, 1500]] = 5000
+    assert found(durations) == [(500, 500), (1500, 1500)]
+
+
+def test_a_long_step_that_comes_every_few_steps_is_normal():
+    durations = noisy(10, 2000)
+    durations[::4] *= 5
+    assert found(durations) == []
+
+
+def test_a_long_request_is_not_a_slow_one():
+    size = np.random.default_rng(1).lognormal(4, 0.7, 3000).round()
+    size[1000] = 3000
+    durations = (2 + size / 10) * noisy(1, 3000)
+    assert found(durations, size=size) == []
+    assert found(durations) != []
+    durations[2000:2100] *= 2
+    ((first, last),) = found(durations, size=size)
+    assert (first, last) == pytest.approx((2000, 2099), abs=2)

@@ -1,0 +1,240 @@
+"""Real uprobes and the real nvidia-ml-py, on NVIDIA's libraries and on the simulated GPU."""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import cannot_run, experiment, wait_for
+
+import tailcause
+from tailcause.collect import nvml
+from tailcause.collect.bpf import attach, canary
+from tailcause.collect.collector import Collector
+from tailcause.collect.targets import Targets
+from tailcause.diagnosis import steps
+from tailcause.lab import gpu_check, harm
+from tailcause.lab.faults import FAULTS
+from tailcause.lab.stage import Stage, stop_recorder
+from tailcause.lab.trials import Trial
+from tailcause.model.signals import Signal
+from tailcause.model.tables import GpuFunction
+from tailcause.model.telemetry import Telemetry
+from tailcause.recording import reader
+
+pytestmark = pytest.mark.live
+
+WHEELS = Path(sys.prefix) / "nvidia/nvidia"
+CAUSES = ["gpu_heat", "gpu_tenant", "pcie_hog", "cpu_hog", "longer_kernel"]
+UNDER_SECCOMP = """
+libc, word = c.CDLL(None), c.c_ulong
+allow = c.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))
+libc.prctl(38, word(1), word(0), word(0), word(0))
+assert libc.prctl(22, word(2), struct.pack("HP", 1, c.addressof(allow))) == 0
+"""
+
+
+def watch_real_libraries(rig, body, until, setup=""):
+    """The libraries load after the recorder has started, and another thread calls them."""
+    cudart, nccl = WHEELS / "cuda_runtime/lib/libcudart.so.12", WHEELS / "nccl/lib/libnccl.so.2"
+    if not nccl.exists():
+        cannot_run("NVIDIA's wheels are not installed; `make test` does that")
+    code = f"""
+import ctypes as c, struct, threading, time
+{setup}
+print(flush=True); time.sleep(1)
+cuda, nccl, big = c.CDLL({str(cudart)!r}), c.CDLL({str(nccl)!r}), c.c_size_t
+def calls():
+    while True: {body}
+threading.Thread(target=calls).start()
+"""
+    job = rig.start([sys.executable, "-c", code], cpus=[rig.job_cpu]).await_ready()
+    collector, parts = Collector(Targets([job.pid])), []
+
+    def is_done():
+        collector.poll()
+        parts.append(collector.take())
+        return until(Telemetry.join(parts))
+
+    try:
+        wait_for(is_done)
+    finally:
+        parts.append(collector.close())
+    assert job.popen.poll() is None
+    return Telemetry.join(parts)
+
+
+def test_arguments_of_the_real_cudart_and_nccl(ebpf, rig):
+    body = """
+        cuda.cudaStreamSynchronize(big(0x51)); cuda.cudaDeviceSynchronize(); cuda.cudaEventSynchronize(None)
+        cuda.cudaMemcpy(None, None, big(1 << 33), 1)
+        nccl.ncclAllReduce(None, None, big(1000), 7, 0, None, big(0x52))
+        nccl.ncclReduce(None, None, big(1000), 8, 0, 0, None, big(0x53))
+        nccl.ncclAllGather(None, None, big(1000), 9, None, big(0x54))
+        nccl.ncclSend(None, big(1000), 0, 1, None, big(0x55))
+        time.sleep(0.1)"""
+    seen = watch_real_libraries(
+        rig, body, lambda seen: len(set(seen["gpu_calls"]["function"])) == 8
+    )
+    calls = seen["gpu_calls"]
+    assert set(calls[["function", "bytes", "stream"]].tolist()) == {
+        (GpuFunction.STREAM_WAIT, 0, 0x51),
+        (GpuFunction.DEVICE_WAIT, 0, 0),
+        (GpuFunction.EVENT_WAIT, 0, 0),
+        (GpuFunction.COPY, 1 << 33, 0),
+        (GpuFunction.ALL_REDUCE, 4000, 0x52),
+        (GpuFunction.REDUCE, 8000, 0x53),
+        (GpuFunction.ALL_GATHER, 2000, 0x54),
+        (GpuFunction.SEND, 1000, 0x55),
+    }
+    has_length = calls["end_ns"] > calls["start_ns"]
+    assert np.array_equal(has_length, calls["function"] < GpuFunction.ALL_REDUCE)
+
+
+def test_a_hot_function_is_let_go_and_silent_probes_are_reported(ebpf, rig):
+    seen = watch_real_libraries(
+        rig,
+        "cuda.cudaDeviceSynchronize(); time.sleep(0)",
+        lambda seen: (
+            "device_wait calls" in seen.unobserved
+            and time.monotonic_ns() - seen["gpu_calls"]["end_ns"].max() > 1e9
+        ),
+    )
+    assert "backed off" in seen.unobserved["device_wait calls"]
+    assert "never fired" in seen.unobserved["NCCL collectives"]
+
+
+@pytest.mark.parametrize("is_safe", [True, False])
+def test_return_probes_under_seccomp_depend_on_the_canary(ebpf, rig, monkeypatch, is_safe):
+    if not is_safe:
+        monkeypatch.setattr(attach.canary, "survives_seccomp", lambda program: False)
+    body = "cuda.cudaDeviceSynchronize(); time.sleep(0.02)"
+    seen = watch_real_libraries(rig, body, lambda seen: len(seen["gpu_calls"]) > 5, UNDER_SECCOMP)
+    calls = seen["gpu_calls"]
+    is_refused = "seccomp" in seen.unobserved.get("CUDA probes", "")
+    assert set(calls["end_ns"] > calls["start_ns"]) == {not is_refused}
+    assert is_safe or is_refused
+
+
+def test_a_canary_that_dies_means_unsafe(ebpf, monkeypatch):
+    monkeypatch.setattr(canary, "_CANARY", canary._CANARY + "os.abort()")
+    collector = Collector(Targets())
+    assert not canary.survives_seccomp(collector.probes.loaded.object.programs["on_gpu_return"])
+    collector.close()
+
+
+def strong(*names):
+    return {name: Trial([name], length_s=1.5, strength=0.9, quiet_s=1.5) for name in names}
+
+
+@pytest.fixture(scope="module")
+def simulated(ebpf, tmp_path_factory):
+    trials = strong(*CAUSES)
+    trials["gpu_heat"].quiet_s = 4
+    trials["longer_kernel"].bystanders = ["other_gpu_tenant"]
+    return experiment(
+        tmp_path_factory.mktemp("gpu"), "simulated_gpu", trials, controls={"reasons": 0x4}
+    )
+
+
+@pytest.mark.parametrize("name", CAUSES)
+def test_simulated_causes_under_a_standing_power_cap(simulated, name):
+    cause = simulated.incident(name).causes[0]
+    assert simulated.findings.simulated
+    assert cause.cause == FAULTS[name].cause, cause
+    assert (cause.culprit and cause.culprit.pid) == simulated.trials[name].culprits[0]
+    assert cause.gpu_uuid == (None if name in ("cpu_hog", "longer_kernel") else "GPU-simulated-0")
+
+
+def check_step_count(result, name="step"):
+    telemetry = result.telemetry
+    inferred = steps.infer(telemetry)
+    assert {inferred.label("span", number) for number in inferred["spans"]["name"]} == {name}
+    offset_ns = telemetry["clock"]["wall_ns"][0] - telemetry["clock"]["t_ns"][0]
+    logged_ns, calls = harm.read_log(result.log)["end_ns"] - offset_ns, telemetry["gpu_calls"]
+    true_count = ((logged_ns > calls["start_ns"].min()) & (logged_ns < calls["end_ns"].max())).sum()
+    assert true_count > 100
+    assert result.findings.spans == pytest.approx(true_count, rel=0.02)
+    return inferred["spans"]
+
+
+def test_steps_are_counted_through_the_faults(simulated):
+    check_step_count(simulated)
+
+
+@pytest.mark.parametrize("style", ["uniform", "overlap", "graph"])
+def test_steps_of_other_shapes(ebpf, tmp_path, style):
+    check_step_count(experiment(tmp_path, "simulated_gpu", {}, style=style, tail_s=3))
+
+
+def test_lone_collectives_are_compared_by_size(ebpf, tmp_path):
+    result = experiment(tmp_path, "simulated_gpu", strong("gpu_heat"), style="all_reduce")
+    assert set(check_step_count(result, "all_reduce")["size"]) == {
+        (16 << 20) << n for n in range(4)
+    }
+    assert result.incident("gpu_heat").causes[0].cause == "gpu_throttling"
+
+
+def test_a_job_that_polls_is_not_taken_to_be_computing(ebpf, tmp_path):
+    result = experiment(
+        tmp_path, "simulated_gpu", strong("gpu_heat", "longer_kernel"), style="poll", from_log=True
+    )
+    assert any("CUDA waits: the probes never fired" in text for text in result.findings.unobserved)
+    assert [result.incident(name).causes[0].cause for name in result.trials] == [
+        "gpu_throttling",
+        "unknown",
+    ]
+
+
+def test_an_old_driver_with_mig_gives_what_it_has_and_no_zeros(ebpf, tmp_path):
+    result = experiment(
+        tmp_path, "simulated_gpu", strong("gpu_heat"), controls={"is_mig": 1, "is_old_driver": 1}
+    )
+    telemetry = result.telemetry
+    assert {field for field in nvml.FIELDS if not telemetry.series(field)} == {
+        Signal.GPU_UTIL,
+        Signal.GPU_MEMORY_UTIL,
+    }
+    assert "gpu_util_percent" in telemetry.unobserved["GPU fields"]
+    assert result.incident("gpu_heat").causes[0].cause == "gpu_throttling"
+
+
+def test_a_hung_call_stalls_nothing_else_and_faults_are_reported(ebpf, rig):
+    stage = Stage(rig, "simulated_gpu")
+    recorder, controls = stage.record(rig.scratch / "r"), stage.gpus.controls
+    time.sleep(1.2)
+    controls["slow_calls_hang"] = 1
+    controls["xid"] = (48, 79)
+    time.sleep(6.5)
+    controls["is_lost"][0] = 1
+    time.sleep(0.5)
+    stop_recorder(recorder)
+    telemetry = reader.read(rig.scratch / "r")
+    assert len(telemetry.series(Signal.GPU_SM_CLOCK)["GPU-simulated-0"]) > 60
+    assert "hung" in telemetry.unobserved["NVML"]
+    causes = [
+        cause
+        for incident in tailcause.diagnose(rig.scratch / "r").incidents
+        for cause in incident.causes
+    ]
+    faults = {cause.evidence[0] for cause in causes if cause.cause == "gpu_fault"}
+    assert faults == {"the driver reported Xid 48", "the GPU was lost"}
+
+
+def test_lab_gpu_rehearsal(ebpf, tmp_path):
+    result = gpu_check.run(tmp_path, simulated=True, say=print, rounds=1)
+    assert [fault["diagnosed"] for fault in result["faults"]] == [
+        "gpu_contention",
+        "pcie_pressure",
+        "gpu_throttling",
+        "cpu_contention",
+    ]
+    assert all(result["nvml_samples"].values())
+    assert "all results are simulated" in gpu_check.text(result)
+
+
+def test_the_real_gpu_programs_run_on_a_cpu(rig):
+    stage = Stage(rig, "gpu", device="cpu", width=64)
+    rig.program("gpu_jobs.neighbour", {"load": "power", "device": "cpu", "width": 64}).await_pause()
+    assert len(harm.read_log(stage.log)) > 10

@@ -1,0 +1,173 @@
+"""Causes inside the process, with real probes."""
+
+import os
+import shutil
+import sys
+import time
+
+import pytest
+from support import cannot_run, cli, experiment
+
+import tailcause
+from tailcause.lab.faults import FAULTS
+from tailcause.lab.simgpu import SimulatedGpus
+from tailcause.lab.stage import start_recorder, stop_recorder
+from tailcause.lab.trials import Trial
+from tailcause.model.tables import Activity
+from tailcause.recording import reader
+
+pytestmark = pytest.mark.live
+
+EVIDENCE = {
+    "gc": "generation 2",
+    "held_lock": "a lock held by the job's thread",
+    "held_gil": "the GIL, held by the job's thread",
+    "more_work": "compute (work.py",
+    "compile": "first-use compilation",
+    "new_instance": "reading weights",
+}
+
+
+@pytest.fixture(scope="module")
+def loop(ebpf, tmp_path_factory):
+    trials = {name: Trial([name], 1, 0.9, quiet_s=2.2) for name in EVIDENCE}
+    return experiment(tmp_path_factory.mktemp("loop"), "loop", trials)
+
+
+@pytest.mark.parametrize("name", EVIDENCE)
+def test_cause_and_evidence(loop, name):
+    cause = loop.incident(name).causes[0]
+    assert cause.cause == FAULTS[name].cause, cause
+    assert EVIDENCE[name] in " ".join(cause.evidence)
+
+
+def test_a_trainer_that_waits_for_its_loader(ebpf, tmp_path):
+    trials = {name: Trial([name], 1.5, 0.9, quiet_s=2.5) for name in ("slow_loader", "disk_reader")}
+    result = experiment(tmp_path, "training", trials)
+    assert result.incident("slow_loader").causes[0].cause == "input_pipeline"
+    flooded = result.incident("disk_reader").causes[0]
+    assert (flooded.cause, flooded.culprit.pid) == (
+        "io_pressure",
+        trials["disk_reader"].culprits[0],
+    )
+
+
+def test_a_servers_queue_is_the_cause_only_under_more_load(ebpf, tmp_path):
+    result = experiment(
+        tmp_path,
+        "server",
+        {name: Trial([name], 1.5, 0.9, quiet_s=4) for name in ("overload", "quota")},
+    )
+    assert [result.incident(name).causes[0].cause for name in result.trials] == [
+        "queueing",
+        "cpu_throttling",
+    ]
+
+
+def worst(tmp_path, code, *flags, **options):
+    (tmp_path / "job.py").write_text(code)
+    result = cli(
+        "run", *flags, "-o", tmp_path / "r", "--", sys.executable, tmp_path / "job.py", **options
+    )
+    assert result.returncode == 0, result.stderr
+    return max(
+        tailcause.diagnose(tmp_path / "r").incidents, key=lambda incident: incident.excess_ms
+    ), result
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-ebpf"]])
+def test_gc_is_seen_with_no_code_change_and_the_jobs_sitecustomize_runs(tmp_path, flags):
+    (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.customized = True")
+    code = """
+import gc, sys, time
+assert customized and not any("inject" in entry for entry in sys.path)
+heap = [[n] for n in range(1_500_000)]
+for step in range(200):
+    time.sleep(0.005)
+    if 120 < step < 130: gc.collect()
+    print("step")
+"""
+    incident, _ = worst(
+        tmp_path,
+        code,
+        "--step-pattern",
+        "step",
+        *flags,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+    )
+    assert incident.causes[0].cause == "python_gc", incident
+
+
+def test_a_blocked_event_loop_names_its_blocker(ebpf, tmp_path):
+    code = """
+import asyncio, time, tailcause
+def parse_huge_body(): time.sleep(0.6)
+async def client():
+    for _ in range(150):
+        with tailcause.span("request"): await asyncio.sleep(0.01)
+async def main():
+    asyncio.get_running_loop().call_later(1, parse_huge_body)
+    await asyncio.gather(*(client() for _ in range(8)))
+asyncio.run(main())
+"""
+    cause = worst(tmp_path, code)[0].causes[0]
+    assert cause.cause == "application"
+    assert "parse_huge_body (job.py:3)" in cause.advice
+    assert "event loop" in cause.advice
+
+
+def test_a_cold_start_is_split_into_phases(ebpf, tmp_path, rig):
+    if not shutil.which("cc"):
+        cannot_run("there is no C compiler")
+    code = f"""
+import ctypes, os, subprocess, time, tailcause
+cuda = ctypes.CDLL("libcudart.so.12")
+sum(range(5_000_000))
+import numpy, pyarrow
+with open({str(rig.folder / "weights")!r}, "wb") as file:
+    file.write(os.urandom(1 << 20) * 64); file.flush(); os.fsync(file.fileno())
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+time.sleep(1)
+for number in range(30):
+    with tailcause.span("call"):
+        if not number:
+            open(file.name, "rb").read()
+            cuda.cuDevicePrimaryCtxRetain(None, 0)
+            subprocess.run(["cc", "-xc", "-S", "-o", os.devnull, "-"], input=b"#include <stdio.h>")
+        time.sleep(0.01)
+"""
+    incident, _ = worst(
+        tmp_path, code, env=os.environ | SimulatedGpus(rig.folder, rig.scratch).environment
+    )
+    (cause,) = incident.causes
+    phases = dict(line.split(": ") for line in cause.evidence[1:])
+    assert cause.cause == "cold_start"
+    assert {
+        "process start",
+        "imports and library loading",
+        "reading weights",
+        "first-use compilation",
+    } <= phases.keys()
+    assert float(phases["CUDA initialisation"].removesuffix(" ms")) == pytest.approx(300, rel=0.2)
+    assert incident.excess_ms < incident.worst_ms - 900  # the second of waiting is no part of it
+
+
+def test_a_frozen_and_thawed_container_is_no_spike(ebpf, rig):
+    group = rig.cgroup("freezer")
+    code = "import time, tailcause\nprint(flush=True)\nwhile True:\n with tailcause.span('s'): time.sleep(0.01)"
+    job = rig.start([sys.executable, "-c", code], groups=[group.folder]).await_ready()
+    recorder = start_recorder(rig, job.pid, rig.scratch / "r")
+    switch, states = (
+        ("cgroup.freeze", "10") if group.is_v2 else ("freezer.state", ("FROZEN", "THAWED"))
+    )
+    for state in states:
+        time.sleep(1.5)
+        (group.folder / switch).write_text(state)
+    time.sleep(1)
+    stop_recorder(recorder)
+    telemetry = reader.read(rig.scratch / "r")
+    assert (telemetry["spans"]["end_ns"] - telemetry["spans"]["start_ns"]).max() > 1e9
+    assert Activity.FROZEN in telemetry["activities"]["kind"]
+    assert all(
+        incident.worst_ms < 1000 for incident in tailcause.diagnose(rig.scratch / "r").incidents
+    )

@@ -1,0 +1,123 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from made_up import WORK, Story
+from support import TAILCAUSE, cannot_run, cli, wait_for
+
+from tailcause import InputError
+from tailcause.model.notes import Loss, Task
+from tailcause.model.telemetry import Telemetry
+from tailcause.recording import reader, writer
+
+STEPPER = (
+    "import time, tailcause\nfor _ in range({}):\n  with tailcause.span('s'): time.sleep(.002)"
+)
+
+
+def write(path, chunks=5):
+    story, out = Story(), writer.Writer(path)
+    parts = [story.steps(20, WORK).telemetry() for _ in range(chunks)]
+    for part in parts:
+        out.append(part)
+    out.close()
+    return Telemetry.join(parts)
+
+
+def test_what_is_written_is_read_back_across_segments(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_CHUNKS_PER_SEGMENT", 2)
+    written = write(tmp_path / "r")
+    read = reader.read(tmp_path / "r")
+    assert read.notes == written.notes
+    assert {k: v.tobytes() for k, v in read.tables.items()} == {
+        k: v.tobytes() for k, v in written.tables.items()
+    }
+    assert pa.ipc.open_stream(tmp_path / "r/000001.spans.arrows").read_all().num_rows == 40
+
+
+def test_a_recording_is_private_and_never_overwritten(tmp_path):
+    write(tmp_path / "r")
+    before = {path: path.read_bytes() for path in (tmp_path / "r").iterdir()}
+    with pytest.raises(InputError, match="already exists"):
+        writer.Writer(tmp_path / "r")
+    assert before == {path: path.read_bytes() for path in (tmp_path / "r").iterdir()}
+    assert not any(path.stat().st_mode & 0o077 for path in [tmp_path / "r", *before])
+
+
+@settings(max_examples=40, deadline=None)
+@given(share=st.floats(0, 0.99), zeros=st.sampled_from([0, 4096]))
+def test_a_cut_file_keeps_its_whole_batches(tmp_path_factory, share, zeros):
+    path = tmp_path_factory.mktemp("cut") / "r"
+    written = write(path)["ledger"]
+    file = path / "000000.ledger.arrows"
+    data = file.read_bytes()
+    file.write_bytes(data[: int(len(data) * share)] + bytes(zeros))
+    read = reader.read(path)
+    assert len(read["ledger"]) >= 20 * (int(share * 5) - 1)
+    assert np.array_equal(read["ledger"], written[: len(read["ledger"])])
+    assert "damaged" in read.unobserved["recording"]
+
+
+def test_a_newer_format_is_refused_with_the_fix(tmp_path):
+    write(tmp_path / "r")
+    (tmp_path / "r/tailcause.json").write_text(json.dumps({"version": 99}))
+    with pytest.raises(InputError, match="upgrade"):
+        reader.read(tmp_path / "r")
+
+
+def test_a_stuck_disk_drops_and_counts_chunks_but_keeps_names(tmp_path, monkeypatch):
+    disk_is_back, real_write = threading.Event(), writer.Writer._write
+    monkeypatch.setattr(
+        writer.Writer, "_write", lambda *args: disk_is_back.wait() and real_write(*args)
+    )
+    monkeypatch.setattr(writer, "_MAX_PENDING_BYTES", 3000)
+    story, out = Story(), writer.Writer(tmp_path / "r")
+    for number in range(10):
+        story.task(900 + number, "late")
+        out.append(story.steps(20, WORK).telemetry())
+    disk_is_back.set()
+    out.close()
+    read = reader.read(tmp_path / "r")
+    assert len(read.all(Loss)) == out.dropped_chunks == 10 - len(read["spans"]) // 20 > 0
+    assert sum(task.comm == "late" for task in read.all(Task)) == 10
+
+
+@pytest.mark.live
+def test_after_sigkill_all_but_the_last_second_opens(rig, tmp_path):
+    job = rig.start([sys.executable, "-c", STEPPER.format(10**5)])
+    recorder = rig.start([*TAILCAUSE, "record", "--pid", str(job.pid), "-o", str(tmp_path / "r")])
+    wait_for(lambda: any((tmp_path / "r").glob("*.spans.*")))
+    time.sleep(1.5)
+    killed_ns = time.monotonic_ns()
+    recorder.signal(signal.SIGKILL)
+    recorder.popen.wait()
+    read = reader.read(tmp_path / "r")
+    assert killed_ns - read["spans"]["end_ns"].max() < 1.5e9
+    assert "cut off" in read.unobserved["recording"]
+    assert job.popen.poll() is None
+
+
+@pytest.mark.live
+def test_a_full_disk_ends_the_recording_but_not_the_job(tmp_path):
+    if os.geteuid():
+        cannot_run("mounting a small disk needs root")
+    (tmp_path / "disk").mkdir()
+    job = STEPPER.format(2500) + "\nprint('done'); exit(7)"
+    script = f"""mount -t tmpfs -o size=64k none disk
+        {" ".join(TAILCAUSE)} run -o disk/r -- {sys.executable} -c "$0"; echo $?; cp -r disk/r r"""
+    result = subprocess.run(
+        ["unshare", "-m", "sh", "-c", script, job], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.stdout.split() == ["done", "7"]
+    assert "No space left" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert 0 < json.loads(cli("diagnose", tmp_path / "r", "--json").stdout)["spans"] < 2500
