@@ -178,7 +178,7 @@ def test_a_cgroup_target_includes_processes_that_join_later(ebpf, rig):
 
 
 def test_a_full_map_is_counted_as_loss(ebpf, rig):
-    job = rig.start(["sh", "-c", "while :; do sleep 0.02; done"])
+    job = rig.start(["sh", "-c", "while :; do sleep 9 & sleep 0.1; done"])
     collector = Collector(Targets([job.pid]))
     collector.poll()
     threads = collector.probes.loaded.object.map("threads")

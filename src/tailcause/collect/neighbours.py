@@ -17,7 +17,7 @@ class Neighbours:
         self._sink = sink
         self._until_ns = self._polled_ns = 0
         self._disks: dict[int, tuple[int, int]] = {}
-        self._processes: dict[int, tuple[int, int]] = {}
+        self._processes: dict[int, tuple[int, int, int]] = {}
         self._named: dict[int, str] = {}
 
     def look_until(self, t_ns: int) -> None:
@@ -62,17 +62,18 @@ class Neighbours:
                 continue
             io = "" if stat.is_kernel else procfs.read(f"/proc/{pid}/io")
             io_bytes = sum(procfs.number(io, key) or 0 for key in ("read_bytes:", "write_bytes:"))
-            self._processes[pid] = (stat.cpu_ns, io_bytes)
-            cpu_before_ns, io_before = earlier.get(pid, self._processes[pid])
+            self._processes[pid] = (stat.cpu_ns, io_bytes, stat.reaped_faults)
+            cpu_before_ns, io_before, reaped_before = earlier.get(pid, self._processes[pid])
             if stat.cpu_ns > cpu_before_ns:
                 cpus = _busy_cpus(pid) or [stat.cpu]
                 for cpu in cpus:
                     self._add(
                         now_ns, Use.CPU, cpu, pid, (stat.cpu_ns - cpu_before_ns) // len(cpus), 1
                     )
-            if io_bytes > io_before:
+            # A parent inherits the totals of each child that it reaps.
+            if io_bytes > io_before and stat.reaped_faults == reaped_before:
                 self._add(now_ns, Use.DISK_SUBMIT, 0, pid, io_bytes - io_before, 1)
-            is_busy = self._processes[pid] != (cpu_before_ns, io_before)
+            is_busy = (stat.cpu_ns, io_bytes) != (cpu_before_ns, io_before)
             if is_busy and self._named.get(pid) != stat.comm:
                 self._named[pid] = stat.comm
                 if task := tasks.describe(pid, pid, now_ns, is_target=False):

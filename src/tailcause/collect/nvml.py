@@ -77,7 +77,9 @@ FIELDS = (*_FAST, *_SLOW, *_PCIE_RATES)
 _PCIE_COUNTERS: list[Getter] = [
     lambda handle: nv.nvmlDeviceGetFieldValues(handle, list(_PCIE_BYTE_FIELDS))
 ]
-_PROCESS_LISTS = [_call(f"ComputeRunningProcesses{version}", then=list) for version in ("", "_v2")]
+_PROCESS_LISTS = [
+    _call(f"ComputeRunningProcesses{version}", then=list) for version in ("_v3", "_v2")
+]
 
 
 @dataclass(eq=False)

@@ -58,6 +58,7 @@ class Stat:
     is_fork: bool  # it has not called exec
     cpu_ns: int
     cpu: int
+    reaped_faults: int  # grows when a child is reaped
     since_boot_ns: int  # when it started, on CLOCK_BOOTTIME
 
     @property
@@ -78,6 +79,7 @@ def parse_stat(text: str) -> Stat | None:
         is_fork=bool(int(values[6]) & _PF_FORKNOEXEC),
         cpu_ns=(int(values[11]) + int(values[12])) * TICK_NS,
         cpu=int(values[36]),
+        reaped_faults=int(values[8]),
         since_boot_ns=int(values[19]) * TICK_NS,
     )
 

@@ -142,6 +142,8 @@ def _spike(values: Floats, is_slow: Mask, is_normal: Mask, noise: float) -> floa
     during, baseline = (values[mask & np.isfinite(values)] for mask in (is_slow, is_normal))
     if not len(during) or len(baseline) < 3:
         return 0
+    # Trimmed, as a neighbour may have been busy earlier without hurting.
+    baseline = np.clip(baseline, *np.quantile(baseline, [0.1, 0.9]))
     return float((np.quantile(during, 0.8) - baseline.mean()) / max(baseline.std(), noise))
 
 

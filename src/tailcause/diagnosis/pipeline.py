@@ -35,7 +35,7 @@ def diagnose(telemetry: Telemetry, method: Method = "auto") -> Findings:
     for loss in scene.losses:
         lost[loss.what] += loss.count
     unobserved += [f"lost events: {count:,} {what}" for what, count in lost.items()]
-    unobserved += [remark for one in found if method == "auto" and (remark := one.pace_remark())]
+    unobserved += [remark for one in found if (remark := one.pace_remark())]
     if sparse:
         names = ", ".join(sparse[:5]) + (f" and {len(sparse) - 5} more" if sparse[5:] else "")
         unobserved.append(f"spans: fewer than {MIN_SPANS}, too few for a baseline, of {names}")

@@ -41,7 +41,7 @@ class Series:
 
     def incidents(self, method: Method) -> list[Incident]:
         if method == "correlation":
-            detection = detect(self._spans)
+            detection = detect(self._spans, self._slowed_ns)
             return [self._correlated(detection, rows) for rows in detection.incidents]
         is_cold = self._spans["is_first"] > 0
         if is_cold.any() and not is_cold.all() and (~is_cold).sum() >= MIN_SPANS:

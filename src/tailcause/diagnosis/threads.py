@@ -10,7 +10,7 @@ from tailcause.model.tables import MS, Floats, Ints, State, Table, groups
 from tailcause.model.telemetry import Telemetry
 
 _MAX_ENDS = 2000
-_SLACK_NS = MS // 10
+_SLACK_NS, _LINE_DELAY_NS = MS // 10, 2 * MS
 _RARELY = 0.02  # the chance of a miss, from rounding or a slice that mixes states
 _WORST_FIT = -0.4
 _CLEAR_LEAD = 0.03
@@ -34,13 +34,20 @@ def resolve(spans: Table, telemetry: Telemetry, timelines: Timelines) -> tuple[I
         elif spans["tokens"][rows].any() and (best := _engine(spans[rows], tasks, timelines)):
             tids[rows] = best.tid
             remark = f"the engine's thread is taken to be {best.comm} (tid {best.tid}), the busiest"
-        elif best := _best_fit(spans["end_ns"][rows], list(candidates.values()), timelines):
-            tids[rows] = best.tid
-            remark = f"the spans name no thread; {best.comm} (tid {best.tid}) fits their ends best"
-        elif (pool := _pool(spans[rows], list(candidates), timelines)).any():
-            tids[rows] = pool
-            remark = "the spans name no thread; each has the one that ran as it started and ended"
+        else:
+            tids[rows], remark = _infer(spans[rows], list(candidates.values()), timelines)
     return tids, remark
+
+
+def _infer(spans: Table, candidates: list[Task], timelines: Timelines) -> tuple[Ints | int, str]:
+    # A printed line reaches us a little after its step ended, so a looser match is tried too.
+    for slack_ns in (max(_SLACK_NS, _rounding_ns(spans["end_ns"])), _LINE_DELAY_NS):
+        if best := _best_fit(spans["end_ns"], candidates, timelines, slack_ns):
+            fit = f"{best.comm} (tid {best.tid}) fits their ends best"
+            return best.tid, f"the spans name no thread; {fit}"
+        if (pool := _pool(spans, [task.tid for task in candidates], timelines, slack_ns)).any():
+            return pool, "the spans name no thread; each has the one that ran at both its ends"
+    return 0, ""
 
 
 def _engine(spans: Table, tasks: list[Task], timelines: Timelines) -> Task | None:
@@ -55,9 +62,8 @@ def _engine(spans: Table, tasks: list[Task], timelines: Timelines) -> Task | Non
     return max(set(tasks), key=busy_ns, default=None)
 
 
-def _pool(spans: Table, tids: list[int], timelines: Timelines) -> Ints:
+def _pool(spans: Table, tids: list[int], timelines: Timelines, slack_ns: int) -> Ints:
     """Each span's thread where several take turns, or zeros if that does not fit either."""
-    slack_ns = max(_SLACK_NS, _rounding_ns(spans["end_ns"]))
     found, fits = np.zeros(len(spans), np.int64), np.zeros(len(spans), np.int64)
     for tid in tids:
         at_start, at_end = (
@@ -69,10 +75,11 @@ def _pool(spans: Table, tids: list[int], timelines: Timelines) -> Ints:
     return np.where((fits == 1) & (np.mean(fits == 1) >= 0.7), found, 0)
 
 
-def _best_fit(end_ns: Ints, candidates: list[Task], timelines: Timelines) -> Task | None:
+def _best_fit(
+    end_ns: Ints, candidates: list[Task], timelines: Timelines, slack_ns: int
+) -> Task | None:
     """Whoever ends a span is on a CPU at that instant. A thread that always is proves little."""
     end_ns = end_ns[:: len(end_ns) // _MAX_ENDS + 1]
-    slack_ns = max(_SLACK_NS, _rounding_ns(end_ns))
     any_ns = np.linspace(end_ns[0], end_ns[-1], 1999).astype(np.int64)
     fits = {}
     for task in candidates:

@@ -87,7 +87,7 @@ def _trial(chance: random.Random, workload: str, fault: str, has_bystander: bool
         strength=round(chance.random(), 2),
         bystanders=[chance.choice(_bystanders(workload))] * has_bystander,
         in_bursts=fault == "checkpoint" or (length_s > 1 and chance.random() < 0.25),
-        quiet_s=round(chance.uniform(2.2, 3), 2),
+        quiet_s=round(chance.uniform(1.9, 2.5) - (workload == SIMULATED), 2),
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -53,8 +54,8 @@ class Names:
     def _paths_after_exit(self, record: Any) -> list[str]:
         ids = {cgroups.UNIFIED: int(record["cgroup_id"]), "cpu": int(record["cpu_cgroup_id"])}
         is_new = any(number not in self._paths[tree] for tree, number in ids.items())
-        if is_new and record["at_ns"] >= self._next_walk_ns:
-            self._next_walk_ns = int(record["at_ns"]) + SECOND
+        if is_new and time.monotonic_ns() >= self._next_walk_ns:
+            self._next_walk_ns = time.monotonic_ns() + SECOND
             self._paths = {tree: self._hierarchy.paths_by_id(tree) for tree in ids}
         return [self._paths[tree][n] for tree, n in ids.items() if n in self._paths[tree]]
 

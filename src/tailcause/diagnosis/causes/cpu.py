@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tailcause.diagnosis.case import Case
-from tailcause.diagnosis.causes import disk, network, quota, steal
+from tailcause.diagnosis.causes import disk, helpers, network, quota, steal
 from tailcause.diagnosis.causes.share import LIKELY, MEASURED, PLAUSIBLE, Share, unknown
 from tailcause.model.tables import MS, SECOND, State, Use
 from tailcause.model.units import duration
@@ -47,6 +47,7 @@ def _by_holder(case: Case) -> list[Share]:
     else:
         evidence = [f"{duration(interrupts_ns)} interrupted by timer, disk or RCU softirqs"]
         shares.append(Share("cpu_contention", interrupts_ns, PLAUSIBLE, evidence))
+    shares += helpers.on_our_cpu(case, holders)
     serving = {
         tid: holders.pop(tid) for tid in case.span_tids & holders.keys() if case.spans_overlap
     }

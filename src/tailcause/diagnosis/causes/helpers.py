@@ -40,6 +40,30 @@ def explain(case: Case) -> list[Share]:
     return [Share("peer", excess_ns, LIKELY, [f"{waited} {helper}"], helper)]
 
 
+def on_our_cpu(case: Case, holders: dict[int, float]) -> list[Share]:
+    """Takes from `holders` the job's own loaders: one that is late also keeps the trainer from a
+    core that they share."""
+    tasks = filter(None, map(case.task, list(holders)))
+    followed = case.slow_pieces[case.slow_pieces["hops"] > 0]
+    awaited = {task.pid for tid in np.unique(followed["tid"]).tolist() if (task := case.task(tid))}
+    loaders = [
+        t
+        for t in tasks
+        if t.pid in awaited and t.parent_pid in case.span_pids and t.started_ns < case.slow.start_ns
+    ]
+    if case.helpers_excess_ns < 0.05 * case.total_ns:
+        return []
+    excess_ns = sum(holders.pop(task.tid, 0) for task in loaders)
+    return [
+        Share(
+            "input_pipeline",
+            excess_ns,
+            LIKELY,
+            [f"{duration(excess_ns)} waiting for a CPU that the job's workers needed for longer"],
+        )
+    ]
+
+
 def _sibling(case: Case, helper: Suspect, pieces: Table, waited: str) -> Share:
     """A lock, a queue and a task handed to a pool are all one futex to the kernel."""
     excess_ns = case.helpers_excess_ns

@@ -36,7 +36,7 @@ struct task_struct {
     char comm[16];
     u32 in_iowait : 1;
     u32 in_memstall : 1;
-    u32 frozen : 1;
+    u64 jobctl;
     struct sched_entity se;
     struct sched_info sched_info;
     struct task_group *sched_task_group;
@@ -79,7 +79,7 @@ struct Qdisc { struct qdisc_skb_head q; struct gnet_stats_queue qstats; };
 #pragma clang attribute pop
 
 enum { TASK_UNINTERRUPTIBLE = 2, TASK_STOPPED_OR_TRACED = 12, TASK_WAKING = 0x200 };
-enum { TASK_FROZEN = 0x8000 };
+enum { TASK_FROZEN = 0x8000, JOBCTL_TRAP_FREEZE = 1 << 23 };
 enum { PF_EXITING = 4, PF_KTHREAD = 0x200000 };
 enum { VEC_TIMER = 1, VEC_NET_TX = 2, VEC_NET_RX = 3, VEC_BLOCK = 4 };
 enum { AF_INET = 2, AF_INET6 = 10 };

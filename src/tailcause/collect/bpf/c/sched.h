@@ -110,7 +110,7 @@ NOINLINE void start_sleeping(struct thread *thread, struct task_struct *task, u3
     }
     if (task_state & TASK_STOPPED_OR_TRACED)
         state = STOPPED;
-    else if (task_state & TASK_FROZEN || (HAS_FIELD(task->frozen) && READ_BIT(task->frozen, task)))
+    else if (task_state & TASK_FROZEN || task->jobctl & JOBCTL_TRAP_FREEZE)
         state = STOPPED, call = CALL_FREEZER;
     else if (thread->reclaim_since_ns)
         state = MEMORY;
