@@ -1,4 +1,4 @@
-"""Compiles the probes and the lab's stand-ins at install time, with the compiler in the `ziglang` wheel."""
+"""Compiles the probes and the lab's stand-ins with the compiler in the `ziglang` wheel."""
 
 import platform
 import subprocess

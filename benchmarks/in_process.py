@@ -55,7 +55,8 @@ def compare(
     low, median, high = statistics.quantiles([(ns - base_ns) / 1000 for ns, base_ns in pairs])
     ratio = statistics.median(ns / base_ns for ns, base_ns in pairs)
     print(
-        f"{name:34} {median:6.2f} us (quartiles {low:.2f} to {high:.2f}), {ratio:.0f}x an empty call"
+        f"{name:34} {median:6.2f} us (quartiles {low:.2f} to {high:.2f}), "
+        f"{ratio:.0f}x an empty call"
     )
 
 

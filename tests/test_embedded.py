@@ -55,7 +55,8 @@ def test_a_slow_call_logs_one_line(fault, cause):
 def test_with_no_proc_and_a_read_only_file_system():
     if os.geteuid():
         cannot_run("changing mounts needs root")
-    hide = 'mount -t tmpfs -o ro none /proc && mount -t tmpfs -o ro none /sys && mount -o remount,bind,ro / && exec "$@"'
+    hide = """set -e; mount -t tmpfs -o ro none /proc; mount -t tmpfs -o ro none /sys
+        mount -o remount,bind,ro /; exec "$@" """
     slow = lines_of(
         HANDLER.format("spin(0.2)"), ["unshare", "-m", "sh", "-c", hide, "sh", *NO_CAPABILITIES]
     )[-1]
@@ -64,7 +65,10 @@ def test_with_no_proc_and_a_read_only_file_system():
 
 
 def test_it_loads_only_the_standard_library():
-    code = "import sys, json; old = set(sys.modules); from tailcause import explain; explain(len)(''); print(json.dumps(list(set(sys.modules) - old)))"
+    code = (
+        "import sys, json; old = set(sys.modules); from tailcause import explain; "
+        "explain(len)(''); print(json.dumps(list(set(sys.modules) - old)))"
+    )
     assert {name.partition(".")[0] for name in lines_of(code)[-1]} - sys.stdlib_module_names == {
         "tailcause"
     }

@@ -23,7 +23,10 @@ def test_the_demo_works_when_installed_from_a_git_url_with_no_compiler(ebpf, tmp
     for name in filter(lambda name: (ROOT / name).exists(), listed.splitlines()):
         (repository / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, repository / name)
-    commit = "git init -q && git add -A && git -c user.name=test -c user.email=test@example.org commit -qm copy"
+    commit = (
+        "git init -q && git add -A && git -c user.name=test -c "
+        "user.email=test@example.org commit -qm copy"
+    )
     subprocess.run(commit, shell=True, cwd=repository, check=True)
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     programs.mkdir()

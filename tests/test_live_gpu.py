@@ -67,7 +67,8 @@ threading.Thread(target=calls).start()
 
 def test_arguments_of_the_real_cudart_and_nccl(ebpf, rig):
     body = """
-        cuda.cudaStreamSynchronize(big(0x51)); cuda.cudaDeviceSynchronize(); cuda.cudaEventSynchronize(None)
+        cuda.cudaStreamSynchronize(big(0x51)); cuda.cudaDeviceSynchronize()
+        cuda.cudaEventSynchronize(None)
         cuda.cudaMemcpy(None, None, big(1 << 33), 1)
         nccl.ncclAllReduce(None, None, big(1000), 7, 0, None, big(0x52))
         nccl.ncclReduce(None, None, big(1000), 8, 0, 0, None, big(0x53))

@@ -154,7 +154,10 @@ for number in range(30):
 
 def test_a_frozen_and_thawed_container_is_no_spike(ebpf, rig):
     group = rig.cgroup("freezer")
-    code = "import time, tailcause\nprint(flush=True)\nwhile True:\n with tailcause.span('s'): time.sleep(0.01)"
+    code = (
+        "import time, tailcause\nprint(flush=True)\nwhile True:\n with tailcause.span('s'): "
+        "time.sleep(0.01)"
+    )
     job = rig.start([sys.executable, "-c", code], groups=[group.folder]).await_ready()
     recorder = start_recorder(rig, job.pid, rig.scratch / "r")
     switch, states = (

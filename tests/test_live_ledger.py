@@ -113,7 +113,10 @@ def hog_is_named(rig, recording, recorder):
 
 def test_a_late_recorder_gets_the_spans_of_a_non_root_target_in_its_own_namespaces(ebpf, rig):
     # The user changes after Python has loaded, as its files may be readable only by root.
-    as_nobody = "import ctypes, os, tailcause; os.setgid(65534); os.setuid(65534); ctypes.CDLL(None).prctl(4, 1)"
+    as_nobody = (
+        "import ctypes, os, tailcause; os.setgid(65534); os.setuid(65534); "
+        "ctypes.CDLL(None).prctl(4, 1)"
+    )
     isolated = [
         "unshare",
         "--pid",
@@ -191,7 +194,10 @@ def test_a_full_map_is_counted_as_loss(ebpf, rig):
 
 
 def test_without_privileges_run_falls_back_and_says_so(tmp_path):
-    code = "import time, tailcause\nfor n in range(100):\n with tailcause.span('s'): time.sleep(0.6 if n == 70 else 0.01)"
+    code = (
+        "import time, tailcause\nfor n in range(100):\n with tailcause.span('s'): "
+        "time.sleep(0.6 if n == 70 else 0.01)"
+    )
     result = cli(
         "run", "-o", tmp_path / "r", "--", sys.executable, "-c", code, prefix=NO_CAPABILITIES
     )

@@ -38,8 +38,8 @@ def test_what_is_written_is_read_back_across_segments(tmp_path, monkeypatch):
     written = write(tmp_path / "r")
     read = reader.read(tmp_path / "r")
     assert read.notes == written.notes
-    assert {k: v.tobytes() for k, v in read.tables.items()} == {
-        k: v.tobytes() for k, v in written.tables.items()
+    assert {k: str(v.tolist()) for k, v in read.tables.items()} == {
+        k: str(v.tolist()) for k, v in written.tables.items()
     }
     assert pa.ipc.open_stream(tmp_path / "r/000001.spans.arrows").read_all().num_rows == 40
 

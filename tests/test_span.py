@@ -11,7 +11,7 @@ import pytest
 from support import cli
 
 import tailcause
-from tailcause import _hooks, _ring
+from tailcause import _ring
 from tailcause.collect.ring_reader import RingReader
 from tailcause.collect.sink import Sink
 from tailcause.model.notes import Loss
@@ -22,7 +22,6 @@ from tailcause.recording import reader
 def take(monkeypatch):
     """Gives this process a new ring, and returns a function that reads it."""
     monkeypatch.setenv("TAILCAUSE_STACKS", "0")
-    monkeypatch.setattr(_hooks, "_SHORTEST_NS", 10**12)
     ring, sink = _ring.Ring(), Sink()
     monkeypatch.setattr(_ring.holder, "ring", ring)
     ring_reader = RingReader(ring.fd, os.getpid(), sink, since_ns=1)
@@ -90,7 +89,10 @@ def test_odd_arguments_never_raise(take, name, size):
 
 
 def test_it_works_where_memfds_are_forbidden():
-    code = "import os, tailcause\ndel os.memfd_create\nfor _ in 'ab':\n with tailcause.span('s'): print('ran')"
+    code = (
+        "import os, tailcause\nos.memfd_create = None\nfor _ in 'ab':\n with "
+        "tailcause.span('s'): print('ran')"
+    )
     assert python(code).split() == ["ran", "ran"]
 
 
@@ -159,3 +161,45 @@ with tailcause.span("parent"):
     )
     spans = reader.read(tmp_path / "r")["spans"]
     assert (len(spans), len(set(spans["pid"]))) == (301, 31)
+
+
+def test_it_works_on_a_python_built_without_memfd_create():
+    code = (
+        "import os, tailcause\ndel os.memfd_create\nwith tailcause.span('s'): "
+        "pass\nprint(tailcause._ring.holder.ring.header[2])"
+    )
+    assert python(code) == "1\n"
+
+
+def test_generators_are_timed_until_they_end(take):
+    @tailcause.span("plain")
+    def plain():
+        yield 1
+        time.sleep(0.02)
+
+    @tailcause.span("async")
+    async def tokens():
+        yield 2
+        await asyncio.sleep(0.02)
+
+    async def drain():
+        return [token async for token in tokens()]
+
+    assert (list(plain()), asyncio.run(drain())) == ([1], [2])
+    spans = take()["spans"]
+    assert list(spans["end_ns"] - spans["start_ns"] >= 20e6) == [True, True]
+
+
+@pytest.mark.parametrize("start", ["tailcause.span('s').__enter__()", "tailcause.explain(len)"])
+def test_a_signal_during_a_collection_still_raises_in_the_job(start):
+    code = f"""
+import gc, signal, tailcause
+heap = [[n] for n in range(1_000_000)]
+{start}
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+try:
+    signal.setitimer(signal.ITIMER_REAL, 0.005); gc.collect(); len(heap)
+except KeyboardInterrupt:
+    print("raised")
+"""
+    assert python(code) == "raised\n"

@@ -47,7 +47,15 @@ def diagnose(
     for log in logs if hosts else ():
         _check_overlap(log, hosts)
     nothing = Telemetry({}, [Unobserved("host", "no recording was given, so causes are unknown")])
-    found = [pipeline.diagnose(_with_logs(host, logs), method) for host in hosts or [nothing]]
+    found, problems = [], []
+    for path, host in zip(recordings or [""], hosts or [nothing], strict=True):
+        try:
+            found.append(pipeline.diagnose(_with_logs(host, logs), method))
+        except InputError as error:
+            problems.append(error)
+            found.append(Findings(spans=0, unobserved=(f"{path}: {error}",)))
+    if len(problems) == len(found):
+        raise problems[0]
     return replace(
         found[0],
         spans=sum(part.spans for part in found),

@@ -10,47 +10,69 @@ import gc
 import os
 import sys
 from _thread import start_new_thread
+from functools import partial
+from itertools import chain, repeat
+from operator import itemgetter
 from time import monotonic_ns, sleep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
     from types import CodeType, FrameType
 
-    from tailcause._ring import Ring
+    from tailcause._ring import Holder, Ring
 
-    Report = Callable[[int, int, int, float], None]  # kind, start, end, value
+    Report = Callable[[int, int], None]  # start and end
 
-GC, IMPORT, STACK = range(3)
-_SHORTEST_NS = 500_000
+_SHORTEST_NS, _MAX_MODULES = 500_000, 50_000
 _IMPORT_GAP_NS, _IMPORT_REPORT_NS = 5 * 10**6, 20 * 10**6
 _SAMPLE_PERIOD_S, _STACK_DEPTH = 0.04, 4
 
 
-class GcWatch:
-    def __init__(self, report: Report) -> None:
-        self._report, self._start_ns = report, 0
+def gc_callback(action: Iterator[object]) -> Callable[..., object]:
+    """A callback that advances `action` as each collection starts, and again as it stops.
 
-    def __call__(self, phase: str, details: dict[str, int]) -> None:
-        try:
-            now_ns = monotonic_ns()
-            if phase == "start":
-                self._start_ns = now_ns
-            elif self._start_ns and now_ns - self._start_ns >= _SHORTEST_NS:
-                self._report(GC, self._start_ns, now_ns, details["generation"])
-        except Exception:
-            pass
+    It must be made of C callables only. Python code would run the handler of a signal that came
+    during the collection, and the collector discards what a callback raises: a Ctrl-C, say.
+    """
+    # `min` calls its key once for each of the callback's two arguments.
+    twice = chain.from_iterable(zip(map(bool, action), repeat(False)))
+    return partial(min, key=partial(next, chain(twice, repeat(False))))
+
+
+def gc_generations() -> Iterator[int]:
+    """Right after a collection, its generation: the counts of all younger ones are then zero."""
+    older_counts = map(itemgetter(1, 2), iter(gc.get_count, None))
+    flags = map(tuple, map(partial(map, bool), older_counts))
+    return map({(False, False): 2, (False, True): 1}.get, flags, repeat(0))
+
+
+def watch_collections(ring: Ring) -> None:
+    # `tailcause run` may have put another copy of this module into the job already.
+    if not any(hasattr(callback, "tailcause_pid") for callback in gc.callbacks):
+        callback = gc_callback(ring.gc_stamps(gc_generations()))
+        callback.tailcause_pid = os.getpid()  # type: ignore[attr-defined]
+        gc.callbacks.append(callback)
+
+
+def _forget_parents_ring() -> None:
+    pid = os.getpid()
+    gc.callbacks[:] = [c for c in gc.callbacks if getattr(c, "tailcause_pid", pid) == pid]
 
 
 class ImportWatch:
     """A finder that finds nothing. It sees each import begin, and times the stretches between."""
 
     def __init__(self, report: Report) -> None:
-        self._report = report
+        self.report = report
+        self._seen: set[str] = set()
         self._start_ns = self._last_ns = 0
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         try:
+            if name in self._seen or len(self._seen) > _MAX_MODULES:  # a failing import, retried
+                return
+            self._seen.add(name)
             now_ns = monotonic_ns()
             if now_ns - self._last_ns > _IMPORT_GAP_NS and not _is_nested(sys._getframe(1)):
                 self.flush()
@@ -64,7 +86,7 @@ class ImportWatch:
     def flush(self) -> None:
         start_ns, self._start_ns = self._start_ns, self._last_ns
         if start_ns and self._last_ns - start_ns >= _SHORTEST_NS:
-            self._report(IMPORT, start_ns, self._last_ns, 0)
+            self.report(start_ns, self._last_ns)
 
     def invalidate_caches(self) -> None:
         pass
@@ -79,13 +101,28 @@ def _is_nested(frame: FrameType | None) -> bool:
     return imports > 1
 
 
-def install(report: Report) -> None:
-    # `tailcause run` may have put another copy of this module into the job already.
-    if not any(getattr(callback, "is_tailcause", False) for callback in gc.callbacks):
-        watch = GcWatch(report)
-        watch.is_tailcause = True  # type: ignore[attr-defined]
-        gc.callbacks.append(watch)
-        sys.meta_path.insert(0, ImportWatch(report))
+def install(holder: Holder, *, in_forks_too: bool = False) -> Ring | None:
+    """Makes the process's ring, and connects the hooks to it."""
+
+    def connect() -> Ring | None:
+        try:
+            if ring := holder.create():
+                watch_collections(ring)
+            return ring
+        except Exception:
+            return None
+
+    if not holder.has_hooks:
+        holder.has_hooks = True
+        os.register_at_fork(after_in_child=_forget_parents_ring)
+        if in_forks_too:
+            os.register_at_fork(after_in_child=connect)
+        if not any(
+            getattr(getattr(f, "report", None), "__name__", "") == "report_import"
+            for f in sys.meta_path
+        ):
+            sys.meta_path.insert(0, ImportWatch(holder.report_import))
+    return connect()
 
 
 def start_sampler(ring: Ring) -> None:
@@ -106,14 +143,14 @@ def _sample(ring: Ring) -> None:
                 if number is None and (number := ring.add_stack(" < ".join(map(_place, stack)))):
                     numbers[stack] = number
                 if number:
-                    ring.write_event(STACK, start_ns, last_ns, number, tid)
+                    ring.report_stack(start_ns, last_ns, number, tid)
     except Exception:
         pass
     ring.has_sampler = False
 
 
 def _stacks(threads: set[tuple[int, int]]) -> list[tuple[int, tuple[CodeType, ...]]]:
-    frames = sys._current_frames() if threads else {}
+    frames = _current_frames() if threads else {}
     found = []
     for ident, tid in threads:
         frame: FrameType | None = frames.get(ident)
@@ -124,6 +161,17 @@ def _stacks(threads: set[tuple[int, int]]) -> list[tuple[int, tuple[CodeType, ..
         found.append((tid, tuple(codes)))
     frames.clear()  # it holds this frame too, and the cycle would keep the job's tensors alive
     return found
+
+
+def _current_frames() -> dict[int, FrameType]:
+    # Before 3.12, a collection inside this call can deadlock the interpreter.
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
 
 
 def _place(code: CodeType) -> str:

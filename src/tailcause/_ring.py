@@ -12,12 +12,19 @@ import mmap
 import os
 import struct
 from _thread import allocate_lock, get_native_id
-from itertools import count
+from itertools import chain, count, repeat
 from time import monotonic_ns
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 MEMFD_NAME = "tailcause-spans-v1"
 SOCKET_VARIABLE = "TAILCAUSE_SOCKET"
-SEALS = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
+# As numbers, since Pythons built against an old C library lack the names.
+ADD_SEALS, GET_SEALS = 1033, 1034
+SEALS = 7  # against growing, shrinking and more seals
+_CLOSE_ON_EXEC_AND_ALLOW_SEALING = 3
 
 # The header is 64-bit words: the owner's pid, when the lease ends, and the last sequence number.
 OWNER, LEASE, HEAD = range(3)
@@ -30,9 +37,13 @@ STACKS, STACK_BYTES = 4096, 256
 # which exposes a torn copy.
 SLOT = struct.Struct("<qqqffIHHq")
 FIRST = 0x8000  # set in the name of a process's first span of that name
-EVENT = 0x4000  # plus a kind from `_hooks`, in place of a name; `size` holds the event's value
+IMPORT, STACK = 0x4001, 0x4002  # in place of a name; for a stack, `size` holds its number
+# Collections have a ring of their own: sequence number, time, thread and generation. Odd
+# numbers mark a start.
+GC_STAMP, GC_STAMPS = struct.Struct("<qqII"), 8192
 STACKS_AT = HEADER_BYTES + NAMES * NAME_BYTES
-SLOTS_AT = STACKS_AT + STACKS * STACK_BYTES
+GC_STAMPS_AT = STACKS_AT + STACKS * STACK_BYTES
+SLOTS_AT = GC_STAMPS_AT + GC_STAMPS * GC_STAMP.size
 RING_BYTES = SLOTS_AT + SLOTS * SLOT.size
 
 # A new ring is written for long enough that a running recorder finds it with nothing missed.
@@ -41,12 +52,22 @@ FIRST_LEASE_NS = 5 * 10**9
 _FIXED_WORK, _PACE_PERIOD_NS = range(100), 3 * 10**6
 
 
+def _create_memfd() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(MEMFD_NAME, _CLOSE_ON_EXEC_AND_ALLOW_SEALING)
+    import ctypes
+
+    return int(
+        ctypes.CDLL(None).memfd_create(MEMFD_NAME.encode(), _CLOSE_ON_EXEC_AND_ALLOW_SEALING)
+    )
+
+
 class Ring:
     def __init__(self) -> None:
-        self.fd = os.memfd_create(MEMFD_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = _create_memfd()
         try:
             os.ftruncate(self.fd, RING_BYTES)
-            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, SEALS)
+            fcntl.fcntl(self.fd, ADD_SEALS, SEALS)
             self.memory = mmap.mmap(self.fd, RING_BYTES)
         except BaseException:
             os.close(self.fd)
@@ -87,11 +108,22 @@ class Ring:
         data = text.encode(errors="replace")[: room_bytes - 1]
         self.memory[at : at + len(data)] = data
 
+    def gc_stamps(self, generations: Iterator[int]) -> Iterator[object]:
+        """Writes a stamp each time it is advanced, with no Python code."""
+        places = chain.from_iterable(repeat(range(GC_STAMPS_AT, SLOTS_AT, GC_STAMP.size)))
+        now_ns, tid = iter(monotonic_ns, None), iter(get_native_id, None)
+        return map(
+            GC_STAMP.pack_into, repeat(self.memory), places, count(1), now_ns, tid, generations
+        )
+
+    def report_stack(self, start_ns: int, end_ns: int, number: int, tid: int) -> None:
+        self.write_event(STACK, start_ns, end_ns, number, tid)
+
     def write_event(self, kind: int, start_ns: int, end_ns: int, value: float, tid: int) -> None:
         if end_ns < self.header[LEASE]:
             n = next(self.sequence)
             at = SLOTS_AT + n % SLOTS * SLOT.size
-            SLOT.pack_into(self.memory, at, n, start_ns, end_ns, value, 0, tid, EVENT + kind, 0, n)
+            SLOT.pack_into(self.memory, at, n, start_ns, end_ns, value, 0, tid, kind, 0, n)
             self.header[HEAD] = n
 
     def measure_pace(self, now_ns: int) -> None:
@@ -121,6 +153,8 @@ class Holder:
 
     def __init__(self) -> None:
         self.ring: Ring | None = None
+        self.has_hooks = False
+        self._inherited: list[Ring] = []
         self._first_use = allocate_lock()
         os.register_at_fork(after_in_child=self._forget)
 
@@ -130,15 +164,16 @@ class Holder:
             self.ring = Ring()
         return self.ring
 
-    def report(self, kind: int, start_ns: int, end_ns: int, value: float) -> None:
-        if ring := self.ring or self.create():
-            ring.write_event(kind, start_ns, end_ns, value, get_native_id())
+    def report_import(self, start_ns: int, end_ns: int) -> None:
+        if self.ring:
+            self.ring.write_event(IMPORT, start_ns, end_ns, 0, get_native_id())
 
     def _forget(self) -> None:
         ring, self.ring = self.ring, None
         self._first_use = allocate_lock()
         if ring is None:
             return
+        self._inherited.append(ring)  # freeing its mapping would close a descriptor unchecked
         try:
             # The job may have closed the descriptor and used its number for something else.
             if MEMFD_NAME in os.readlink(f"/proc/self/fd/{ring.fd}"):

@@ -33,8 +33,7 @@ register_at_fork(after_in_child=_thread.__init__)  # type: ignore[misc]
 
 def _first_use() -> Ring | None:
     try:
-        _hooks.install(holder.report)
-        return holder.create()
+        return _hooks.install(holder)
     except Exception:
         return None
 
@@ -115,22 +114,47 @@ class span:
             pass
 
     def __call__(self, function: Function) -> Function:
-        return wrap(function, lambda: span(self._name, size=self.size))
+        return wrap(function, lambda: span(self._name, size=self.size, queued_s=self.queued_s))
 
 
 def wrap(function: Function, context: Callable[[], Any]) -> Function:
-    """Runs each call of a function, plain or async, inside a new context."""
+    """Runs each call inside a new context. For a generator, that lasts until it is exhausted."""
+    import inspect
     from functools import wraps
-    from inspect import iscoroutinefunction
 
-    @wraps(function)
-    async def timed_coroutine(*args: object, **kwargs: object) -> object:
-        with context():
-            return await function(*args, **kwargs)
-
-    @wraps(function)
-    def timed(*args: object, **kwargs: object) -> object:
+    def plain(*args: object, **kwargs: object) -> object:
         with context():
             return function(*args, **kwargs)
 
-    return timed_coroutine if iscoroutinefunction(function) else timed  # type: ignore[return-value]
+    async def coroutine(*args: object, **kwargs: object) -> object:
+        with context():
+            return await function(*args, **kwargs)
+
+    def generator(*args: object, **kwargs: object) -> Any:
+        with context():
+            return (yield from function(*args, **kwargs))
+
+    async def async_generator(*args: object, **kwargs: object) -> Any:
+        with context():
+            inner = function(*args, **kwargs)
+            step = inner.asend(None)
+            while True:
+                try:
+                    item = await step
+                except StopAsyncIteration:
+                    return
+                try:
+                    step = inner.asend((yield item))
+                except GeneratorExit:
+                    await inner.aclose()
+                    raise
+                except BaseException as error:
+                    step = inner.athrow(error)
+
+    kinds: dict[Callable[[Any], bool], Callable[..., Any]] = {
+        inspect.iscoroutinefunction: coroutine,
+        inspect.isgeneratorfunction: generator,
+        inspect.isasyncgenfunction: async_generator,
+    }
+    wrapper = next((wrapper for is_kind, wrapper in kinds.items() if is_kind(function)), plain)
+    return wraps(function)(wrapper)  # type: ignore[return-value]

@@ -58,9 +58,8 @@ class ExplainMiddleware:
 
     def _watcher(self, scope: MutableMapping[str, Any]) -> Watcher:
         """The route's template is known only after routing."""
-        name = f"{scope.get('method')} {getattr(scope.get('route'), 'path', None) or scope.get('path')}"[
-            :127
-        ]
+        path = getattr(scope.get("route"), "path", None) or scope.get("path")
+        name = f"{scope.get('method')} {path}"[:127]
         if name not in self._watchers and len(self._watchers) < _MAX_ROUTES:
             self._watchers[name] = Watcher(name, self._log)
         return self._watchers.get(name, self._other)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import time
@@ -16,6 +17,10 @@ class GpuClock:
     """NVML may be slow or hang, so a call only ever reads what the thread last saw."""
 
     def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
         self._thread: threading.Thread | None = None
         self._usual_mhz = 0.0
         self._last_drop = (0, "")
@@ -50,7 +55,10 @@ class GpuClock:
         mask = nv.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
         reason = next((name for name, bits in _REASONS.items() if mask & bits), None)
         if reason and mhz < 0.85 * self._usual_mhz:
-            text = f"the GPU's clock was down to {mhz} MHz (normally {self._usual_mhz:.0f}) for {reason}"
+            text = (
+                f"the GPU's clock was down to {mhz} MHz (normally "
+                f"{self._usual_mhz:.0f}) for {reason}"
+            )
             self._last_drop = (time.monotonic_ns(), text)
         elif not mask & 0x1:  # not idle
             self._usual_mhz += (mhz - self._usual_mhz) * (0.05 if self._usual_mhz else 1)

@@ -8,15 +8,18 @@ import resource
 import sys
 import threading
 import time
+from collections import deque
 from contextlib import suppress
+from itertools import accumulate, cycle, pairwise
 from typing import NamedTuple
 
-from tailcause._hooks import GC, GcWatch, ImportWatch
+from tailcause._hooks import ImportWatch, gc_callback, gc_generations
 
 SECOND = 10**9
 _TICK_NS = SECOND // os.sysconf("SC_CLK_TCK")
 _SHARED_MAX_AGE_NS = SECOND // 4
-_MAX_THREADS = 4
+_QUEUED_MAX_AGE_NS = SECOND // 100
+_MAX_THREADS, _MAX_SURVEYED = 3, 32
 _FIXED_WORK = range(200)
 
 
@@ -76,63 +79,80 @@ class Own(NamedTuple):
     at_ns: int
     cpu_ns: int
     process_cpu_ns: int
-    queued_ns: tuple[int | None, ...]
     blocks: int
     gc_ns: int
     import_ns: int
+    completed: int
 
 
 class Meters:
     def __init__(self) -> None:
         self.created_ns = time.monotonic_ns()
-        self.gc_ns = self.import_ns = self.in_flight = 0
-        self.longest_gc = (0, 0, 0)  # when it ended, its length, and the generation
+        self.import_ns = self.in_flight = self.completed = 0
         self.is_cold = True
-        self.imports = ImportWatch(self._count)
-        self._busy_threads: list[str] = []
-        self._thread_cpu_ns: dict[str, int] = {}
+        self.imports = ImportWatch(self._count_import)
+        self._busy_threads: list[int] = []
+        self._thread_cpu_ns: dict[int, int] = {}
+        self._queued: dict[int, tuple[int, int | None]] = {}  # when it was read, and the total
         self._quota_files = _quota_files()
         self._shared = self.shared()
-        gc.callbacks.append(GcWatch(self._count))
+        # Each time less the sum so far: after a stop, that is the time spent collecting.
+        totals = accumulate(iter(time.monotonic_ns, None), int.__rsub__)
+        self._collections = deque([(0, 0, True)], maxlen=4096)
+        stamps = zip(totals, gc_generations(), cycle((False, True)), strict=False)
+        gc.callbacks.append(gc_callback(map(self._collections.append, stamps)))
         sys.meta_path.insert(0, self.imports)
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
         self.in_flight, self._busy_threads, self.is_cold = 0, [], True
 
-    def _count(self, kind: int, start_ns: int, end_ns: int, value: float) -> None:
-        if kind != GC:
-            self.import_ns += end_ns - start_ns
-            return
-        self.gc_ns += end_ns - start_ns
-        if end_ns - start_ns > self.longest_gc[1] or start_ns - self.longest_gc[0] > SECOND:
-            self.longest_gc = (end_ns, end_ns - start_ns, int(value))
+    def _count_import(self, start_ns: int, end_ns: int) -> None:
+        self.import_ns += end_ns - start_ns
 
-    def threads(self, whole_process: bool) -> list[str]:
-        own = (
-            f"/proc/self/task/{threading.get_native_id()}/schedstat"
-            if whole_process
-            else "/proc/thread-self/schedstat"
-        )
-        return (
-            [own, *(path for path in self._busy_threads if path != own)] if whole_process else [own]
+    def _gc_ns(self) -> int:
+        total_ns, _, is_stop = self._collections[-1]
+        return total_ns if is_stop else self._collections[-2][0]
+
+    def longest_pause(self, since_gc_ns: int) -> tuple[int, int]:
+        """Its length and generation, among those since the total stood at `since_gc_ns`."""
+        stops = [stop for stop in self._collections.copy() if stop[2] and stop[0] >= since_gc_ns]
+        return max(
+            ((after[0] - before[0], after[1]) for before, after in pairwise(stops)), default=(0, 0)
         )
 
-    def own(self, threads: list[str], whole_process: bool) -> Own:
+    def own(self, whole_process: bool) -> Own:
         usage = resource.getrusage(
             resource.RUSAGE_SELF if whole_process else resource.RUSAGE_THREAD
         )
-        queued_ns = tuple([_word(read(path).split(), 1) for path in threads])
         process_ns = time.process_time_ns()
         cpu_ns = process_ns if whole_process else time.thread_time_ns()
         blocks = usage.ru_inblock + usage.ru_oublock
         return Own(
-            time.monotonic_ns(), cpu_ns, process_ns, queued_ns, blocks, self.gc_ns, self.import_ns
+            time.monotonic_ns(),
+            cpu_ns,
+            process_ns,
+            blocks,
+            self._gc_ns(),
+            self.import_ns,
+            self.completed,
         )
+
+    def queued_ns(self, whole_process: bool) -> dict[int, int | None]:
+        """Time in the run queue, by thread. Reading a file gives up the GIL, which can take
+        milliseconds to get back, so a recent reading serves."""
+        now_ns, totals = time.monotonic_ns(), {}
+        for tid in [threading.get_native_id(), *(self._busy_threads if whole_process else ())]:
+            reading = self._queued.get(tid)
+            if reading is None or now_ns - reading[0] > _QUEUED_MAX_AGE_NS:
+                reading = self._queued[tid] = (now_ns, schedstat(tid, 1))
+            totals[tid] = reading[1]
+        return totals
 
     def recent_shared(self, whole_process: bool) -> Shared:
         """These files cost more, so a reading serves for a while."""
         if time.monotonic_ns() - self._shared.at_ns > _SHARED_MAX_AGE_NS:
+            self._queued.clear()
             self.shared()
             if whole_process:
                 self._find_busy_threads()
@@ -154,18 +174,15 @@ class Meters:
 
     def _find_busy_threads(self) -> None:
         with suppress(OSError):
-            paths = [
-                f"/proc/self/task/{tid}/schedstat" for tid in os.listdir("/proc/self/task")[:64]
-            ]
-            before, now = (
-                self._thread_cpu_ns,
-                {path: _word(read(path).split(), 0) or 0 for path in paths},
-            )
-            grown = {path: now[path] - before.get(path, 0) for path in paths}
-            busiest = sorted(filter(grown.__getitem__, paths), key=grown.__getitem__)[
-                -_MAX_THREADS:
-            ]
+            tids = list(map(int, os.listdir("/proc/self/task")[:_MAX_SURVEYED]))
+            before, now = self._thread_cpu_ns, {tid: schedstat(tid, 0) or 0 for tid in tids}
+            grown = {tid: now[tid] - before.get(tid, 0) for tid in tids}
+            busiest = sorted(filter(grown.__getitem__, tids), key=grown.__getitem__)[-_MAX_THREADS:]
             self._thread_cpu_ns, self._busy_threads = now, busiest
+
+
+def schedstat(tid: int, column: int) -> int | None:
+    return _word(read(f"/proc/self/task/{tid}/schedstat").split(), column)
 
 
 def _time_fixed_work() -> int:

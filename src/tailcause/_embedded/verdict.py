@@ -23,13 +23,11 @@ class Spent(NamedTuple):
     blocks: float
     in_flight: float
     pace_ns: float
+    overtaken_by: float  # other calls that ended meanwhile
 
 
-def spent(before: Own, after: Own, in_flight: int, pace_ns: int) -> Spent:
+def spent(before: Own, after: Own, queued_ns: float, in_flight: int, pace_ns: int) -> Spent:
     wall_ns, cpu_ns = after.at_ns - before.at_ns, after.cpu_ns - before.cpu_ns
-    queued_ns = max(
-        [(b or 0) - (a or 0) for a, b in zip(before.queued_ns, after.queued_ns, strict=True)]
-    )
     return Spent(
         wall_ns,
         min(cpu_ns, wall_ns),
@@ -40,6 +38,7 @@ def spent(before: Own, after: Own, in_flight: int, pace_ns: int) -> Spent:
         after.blocks - before.blocks,
         in_flight,
         pace_ns,
+        after.completed - before.completed,
     )
 
 
@@ -97,7 +96,10 @@ def causes(
     throttled_ns = account.claim("cpu_throttling", throttled_ns, 0.95, "stopped by a CPU quota")
     queued_ns = more.queued_ns - max(throttled_ns - max(not_running_ns - more.queued_ns, 0), 0)
     is_crowded = call.in_flight >= max(2 * usual.in_flight, usual.in_flight + 2)
-    crowd = f"behind other requests: {call.in_flight:.0f} were in flight (normally {usual.in_flight:.0f})"
+    crowd = (
+        f"behind other requests: {call.in_flight:.0f} were in flight "
+        f"(normally {usual.in_flight:.0f})"
+    )
     own_ns = account.claim(
         "python_gc",
         min(more.gc_ns, max(more.cpu_ns, 0) + max(more.siblings_cpu_ns, 0)),
@@ -111,9 +113,12 @@ def causes(
         )
     if is_crowded and more.cpu_ns + more.siblings_cpu_ns > account.left_ns / 2:
         account.claim("queueing", account.left_ns, 0.75, crowd)
-    account.claim("cpu_contention", queued_ns, 0.9, "waiting for a CPU")
+    account.claim("cpu_contention", min(queued_ns, not_running_ns), 0.9, "waiting for a CPU")
+    others_ns = max(more.overtaken_by, 0) * usual.cpu_ns * 1.5  # on the same event loop, say
     slower_core_ns = usual.cpu_ns * min(max(call.pace_ns / usual.pace_ns - 1, 0), 1.3)
-    account.claim("application", more.cpu_ns - own_ns - slower_core_ns, 0.9, "more on the CPU")
+    account.claim(
+        "application", more.cpu_ns - own_ns - slower_core_ns - others_ns, 0.9, "more on the CPU"
+    )
     stalled_ns = _grown(before.io_stall_ns, after.io_stall_ns)
     if call.blocks and stalled_ns > account.left_ns / 3:
         if call.blocks > 4 * usual.blocks + 2048:
@@ -129,7 +134,7 @@ def causes(
             0.75,
             "asleep in a call that used the disk, while disk stalls rose",
         )
-    if more.siblings_cpu_ns > account.left_ns / 2:
+    if more.siblings_cpu_ns - others_ns > account.left_ns / 2:
         account.claim(
             "lock_contention",
             more.siblings_cpu_ns,

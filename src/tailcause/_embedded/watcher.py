@@ -44,6 +44,16 @@ class Watcher:
         self._limit_ns = float("inf")
         self._calls = self._slow_in_a_row = 0
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A handler that is sent to another process starts afresh there."""
+        return Watcher, (self.name, self._log)
+
+    def queued_ns(self, wall_ns: int, before: dict[int, int | None]) -> float:
+        """Read for slow calls, and for enough of the others to know what is usual."""
+        if self._usual and wall_ns <= self._limit_ns and self._calls % _REFRESH_EVERY >= _MIN_CALLS:
+            return self._history[-_MIN_CALLS].queued_ns
+        return max((meters.schedstat(tid, 1) or 0) - (total or 0) for tid, total in before.items())
+
     def judge(self, call: Spent, before: Shared, start: Own) -> None:
         if (
             self._usual
@@ -52,16 +62,14 @@ class Watcher:
         ):
             self._slow_in_a_row += 1
             after = self.meters.shared()
-            ended_ns, pause_ns, generation = self.meters.longest_gc
-            pause = f" (a pause of {pause_ns / _MS:.0f} ms in generation {generation})" * (
-                ended_ns > start.at_ns
-            )
+            pause_ns, generation = self.meters.longest_pause(start.gc_ns)
+            pause = f" (the longest pause {pause_ns / _MS:.0f} ms, in generation {generation})"
             call = call._replace(pace_ns=after.pace_ns)
             causes = verdict.causes(
                 call, self._usual, before, after, pause, self.gpu.throttling_since(start.at_ns)
             )
             missing = {
-                "run queue": start.queued_ns[0],
+                "run queue": meters.schedstat(os.getpid(), 1),
                 "CPU quota": after.throttled_ns,
                 "steal": after.stolen_ns,
                 "disk stalls": after.io_stall_ns,
@@ -150,8 +158,8 @@ class Call:
             gauges.imports.flush()
             self._in_flight = gauges.in_flight
             self._shared = gauges.recent_shared(self._whole_process)
-            self._threads = gauges.threads(self._whole_process)
-            self._start = gauges.own(self._threads, self._whole_process)
+            self._queued_ns = gauges.queued_ns(self._whole_process)
+            self._start = gauges.own(self._whole_process)
         except Exception:
             pass
         return self
@@ -164,9 +172,11 @@ class Call:
             return
         try:
             gauges.imports.flush()
-            end = gauges.own(self._threads, self._whole_process)
+            end = gauges.own(self._whole_process)
+            gauges.completed += 1
+            queued_ns = self.watcher.queued_ns(end.at_ns - self._start.at_ns, self._queued_ns)
             call = verdict.spent(
-                self._start, end, max(in_flight, self._in_flight), self._shared.pace_ns
+                self._start, end, queued_ns, max(in_flight, self._in_flight), self._shared.pace_ns
             )
             if self._children_ns is None:
                 self.watcher.judge(call, self._shared, self._start)

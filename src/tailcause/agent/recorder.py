@@ -1,5 +1,6 @@
 """Collects into a recording until told to stop."""
 
+import resource
 import select
 import signal
 import socket
@@ -58,6 +59,10 @@ class Recorder:
             say(f"No eBPF: {self.collector.sink.blind_spots['eBPF']}.")
 
     def run(self, is_done: Callable[[], bool], sleep: Sleep, until_ns: int = 2**63) -> None:
+        # Each uprobe takes two descriptors. A job that we started keeps its own limit.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         next_chunk_ns = 0
         while not is_done() and not self.writer.error and time.monotonic_ns() < until_ns:
             due_ns = self.collector.poll()
@@ -82,7 +87,8 @@ class Recorder:
         path, counts = self.writer.path, self._counts
         if self.writer.error:
             raise TailcauseError(
-                f"Writing {path} failed ({self.writer.error}), and what came before is kept; record to another disk."
+                f"Writing {path} failed ({self.writer.error}), and what came before is kept; "
+                "record to another disk."
             )
         calls = f"{counted(counts['calls'], 'GPU call')}, " if counts["calls"] else ""
         lost = counted(counts["lost"] + self.writer.dropped_chunks, "event")

@@ -23,6 +23,8 @@ app = typer.Typer(
 )
 app.add_typer(lab.app, name="lab")
 
+_MAX_AUTOMATIC_BYTES = 100 << 20
+
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 NoEbpf = Annotated[bool, Option("--no-ebpf", help="Use only /proc and cgroup files.")]
 
@@ -102,7 +104,13 @@ def run(
     options = Options(not no_ebpf, otlp_http, otlp_grpc, scrape, scrape_metric)
     status = launcher.run(path, command, step_pattern, say, options)
     try:
-        show(diagnose(path), sys.stderr)
+        # Running out of memory or of allotted time here would fail a job that succeeded.
+        if sum(file.stat().st_size for file in path.iterdir()) > _MAX_AUTOMATIC_BYTES:
+            say(f"The recording is large, so run `tailcause diagnose {path}` when it suits you.")
+        else:
+            show(diagnose(path), sys.stderr)
+    except KeyboardInterrupt:
+        pass
     except TailcauseError as error:
         say(str(error))
     except Exception as error:  # the job's status matters more than our findings

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from contextlib import ExitStack
 
 from tailcause.collect.bpf import loader
 from tailcause.collect.bpf.libbpf import BpfError
@@ -92,10 +93,12 @@ class Collector:
         return self.sink.take()
 
     def close(self) -> Telemetry:
-        self.poll(everything=True)
-        self._sample_clock()
-        for source in reversed(self._sources):
-            source.close()
+        # Whatever fails, every probe comes off the job.
+        with ExitStack() as closing:
+            for source in self._sources:
+                closing.callback(source.close)
+            self.poll(everything=True)
+            self._sample_clock()
         return self.sink.take()
 
 

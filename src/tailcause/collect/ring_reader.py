@@ -29,6 +29,8 @@ _SLOT = np.dtype(
         ("number_again", "<i8"),
     ]
 )
+_GC_STAMP = np.dtype([("number", "<i8"), ("t_ns", "<i8"), ("tid", "<u4"), ("value", "<u4")])
+_SHORTEST_PAUSE_NS = 500_000
 _LEASE_NS = 60 * SECOND
 _MAX_QUEUED_S = 86_400
 _RACING_THREADS = 64  # a thread may publish an older head after another's newer one
@@ -41,13 +43,14 @@ class RingReader:
         self._labels: dict[int, int] = {}
         self.has_spans = False
         self._next = 1
-        self._stuck_at = 0
+        self._stuck_at = self._last_collection = 0
         self._polled_ns = 0
 
     def poll(self, now_ns: int) -> None:
         with suppress(OSError, struct.error):
             lease = struct.pack("<q", now_ns + self._offset_ns + _LEASE_NS)
             os.pwrite(self._fd, lease, ring.LEASE * 8)
+        self._read_collections(now_ns)
         slots = self._take(now_ns)
         self._polled_ns = now_ns
         if not len(slots):
@@ -57,9 +60,7 @@ class RingReader:
         is_sane = (slots["start_ns"] <= slots["end_ns"]) & (slots["end_ns"] < now_ns + 60 * SECOND)
         slots = slots[is_sane & (slots["start_ns"] >= self._since_ns)]
         self._add_spans(slots[slots["name"] & ring.FIRST - 1 < ring.NAMES])
-        self._add_events(
-            slots[(slots["name"] >= ring.EVENT) & (slots["name"] <= ring.EVENT + Activity.STACK)]
-        )
+        self._add_events(slots[np.isin(slots["name"], (ring.IMPORT, ring.STACK))])
 
     def _add_spans(self, slots: Table) -> None:
         if not len(slots):
@@ -82,13 +83,40 @@ class RingReader:
             return
         slots = slots[(slots["size"] >= 0) & (slots["size"] < ring.STACKS)]
         events = convert(
-            slots, ACTIVITIES, kind=slots["name"] - ring.EVENT, pid=self.pid, value=slots["size"]
+            slots,
+            ACTIVITIES,
+            kind=np.where(slots["name"] == ring.STACK, Activity.STACK, Activity.IMPORT),
+            pid=self.pid,
+            value=slots["size"],
         )
         is_stack = events["kind"] == Activity.STACK
         events["value"][is_stack] = self._label(
             "stack", events["value"][is_stack], ring.STACKS_AT, ring.STACK_BYTES
         )
         self._sink.add("activities", events)
+
+    def _read_collections(self, now_ns: int) -> None:
+        stamps = np.frombuffer(
+            os.pread(self._fd, ring.GC_STAMPS * _GC_STAMP.itemsize, ring.GC_STAMPS_AT), _GC_STAMP
+        )
+        starts, stops = stamps[::2], stamps[1::2]
+        is_new = (stops["number"] > self._last_collection) & (
+            stops["number"] == starts["number"] + 1
+        )
+        if not is_new.any():
+            return
+        starts, stops = starts[is_new], stops[is_new]
+        self._last_collection = int(stops["number"].max())
+        times = {
+            "start_ns": starts["t_ns"] - self._offset_ns,
+            "end_ns": stops["t_ns"] - self._offset_ns,
+        }
+        pauses = convert(stops, ACTIVITIES, kind=Activity.GC, pid=self.pid, **times)
+        is_sane = (pauses["start_ns"] >= self._since_ns) & (pauses["end_ns"] < now_ns + 60 * SECOND)
+        self._sink.add(
+            "activities",
+            pauses[is_sane & (pauses["end_ns"] >= pauses["start_ns"] + _SHORTEST_PAUSE_NS)],
+        )
 
     def _take(self, now_ns: int) -> Table:
         head = int.from_bytes(os.pread(self._fd, 8, ring.HEAD * 8), "little", signed=True)

@@ -21,7 +21,7 @@ _EAGER_SEARCH_NS = 5 * SECOND
 
 def _is_ring(fd: int) -> bool:
     try:
-        is_sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & ring.SEALS == ring.SEALS
+        is_sealed = fcntl.fcntl(fd, ring.GET_SEALS) & ring.SEALS == ring.SEALS
         return is_sealed and os.fstat(fd).st_size == ring.RING_BYTES
     except OSError:
         return False

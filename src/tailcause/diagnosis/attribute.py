@@ -18,7 +18,7 @@ from tailcause.diagnosis.causes import (
     steal,
     unexplained,
 )
-from tailcause.diagnosis.causes.share import Share, unknown
+from tailcause.diagnosis.causes.share import MIN_BLAME_NS, MIN_BLAME_SHARE, Share, unknown
 from tailcause.model.advice import ADVICE
 from tailcause.model.findings import Cause, CauseName
 from tailcause.model.signals import Signal
@@ -40,8 +40,6 @@ _RULES = (
     unexplained,
 )
 _MIN_SHARE = 0.05
-# Any process may hold a CPU for a moment. It is named only for a real part in the incident.
-_MIN_BLAME_NS, _MIN_BLAME_SHARE = 30 * MS, 0.15
 
 # A cause is ruled out when none of the states that it would show in grew.
 _SHOWS_IN: dict[CauseName, tuple[State, ...]] = {
@@ -89,7 +87,7 @@ def _merge(case: Case, shares: list[Share]) -> Cause:
         loss.start_ns <= case.slow.end_ns and loss.end_ns >= case.slow.start_ns
         for loss in case.scene.losses
     )
-    is_blamed = lead.excess_ns >= max(_MIN_BLAME_NS, _MIN_BLAME_SHARE * case.total_ns)
+    is_blamed = lead.excess_ns >= max(MIN_BLAME_NS, MIN_BLAME_SHARE * case.total_ns)
     evidence = [
         line
         for share in shares

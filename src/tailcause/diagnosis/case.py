@@ -16,6 +16,7 @@ from tailcause.model.signals import Signal
 from tailcause.model.tables import HIDDEN_ID, MS, Activity, Floats, Ints, State, Table, Use, groups
 
 _MAX_SLOW_SPANS, _MAX_NORMAL_SPANS = 4000, 600
+_MAX_TOTAL_NS = 3000 * 10**9  # of spans looked at: overlapping ones each copy their thread's rows
 _MAX_HELPERS = 8
 _MIN_CULPRIT_SHARE = 0.4
 # In another thread, these are that thread's own doing and not something that befell it.
@@ -50,8 +51,8 @@ class Case:
     ) -> None:
         self.scene, self.telemetry = scene, scene.telemetry
         normal_rows, weights = _comparable(detection, rows)
-        stride = len(rows) // _MAX_SLOW_SPANS + 1
         dur_ns = spans["end_ns"][rows] - spans["start_ns"][rows]
+        stride = max(len(rows) // _MAX_SLOW_SPANS, int(dur_ns.sum()) // _MAX_TOTAL_NS) + 1
         scale = np.full(len(rows[::stride]), dur_ns.sum() / max(dur_ns[::stride].sum(), 1))
         self._slow_spans = spans[rows[::stride]], tids[rows[::stride]], scale
         self._normal_spans = spans[normal_rows], tids[normal_rows], weights
@@ -61,10 +62,14 @@ class Case:
         self.all_spans, self.spans, self.normal_spans = spans, spans[rows], spans[normal_rows]
         self.slow_ns = float(dur_ns.sum())
         self.spans_overlap = self.slow_ns > 1.1e9 * self.slow.length_s
-        self.total_ns = float((detection.dur_ns - detection.expected_ns)[rows].sum())
-        slowed_ns = spans["end_ns"] - spans["start_ns"] - detection.dur_ns
-        self.knows_pace = detection.knows_pace
-        self._slowed_ns = float(slowed_ns[rows].sum() - slowed_ns[normal_rows] @ weights)
+        self.total_ns = float(detection.dur_ns[rows].sum() - detection.expected_ns[rows].sum())
+        slowed_ns = detection.slowed_ns
+        self.knows_pace = slowed_ns is not None
+        self._slowed_ns = (
+            0.0
+            if slowed_ns is None
+            else float(slowed_ns[rows].sum() - slowed_ns[normal_rows] @ weights)
+        )
         # Work done in the normal window, times this, is what the slow spans should have done.
         self.work_scale = float(weights.mean())
 
@@ -92,6 +97,11 @@ class Case:
         grown = growth(False) + followed
         grown[State.RUNNING] -= self._slowed_ns
         grown = np.maximum(grown, 0)
+        if not self.scene.has_probes and grown[State.ASLEEP] > 0.1 * self.total_ns:
+            held_up = self._siblings_growth() * np.isin(list(State), (State.RUNNABLE, State.DISK))
+            held_up *= min(grown[State.ASLEEP] / max(held_up.sum(), 1), 1)
+            grown += held_up
+            grown[State.ASLEEP] -= held_up.sum()
         scale = self.total_ns / max(float(grown.sum()) + helpers_ns, 1)
         return grown * scale, helpers_ns * scale
 
@@ -99,19 +109,29 @@ class Case:
         """A prefetch queue hides a helper's usual work until it falls behind. That work is not
         to blame: only what grew in the helper's own ledger is."""
         followed = self.slow_pieces[self.slow_pieces["hops"] > 0]
-        helpers = sums(followed["tid"], followed["dur_ns"])
-        grown = np.zeros(len(State))
-        for tid in sorted(helpers, key=helpers.__getitem__)[-_MAX_HELPERS:]:
-            slow, normal = (
-                ledger.by_state(
-                    ledger.pieces(
-                        self.scene.timelines, spans, np.full(len(spans), tid), weights, follow=False
-                    )
-                )
-                for spans, _, weights in (self._slow_spans, self._normal_spans)
-            )
-            grown += np.maximum(slow - normal, 0)
-        return grown
+        return self._growth_of(sums(followed["tid"], followed["dur_ns"]))
+
+    def _siblings_growth(self) -> Floats:
+        """Without wakers, the job's most active other threads stand in for the awaited one."""
+        timelines = self.scene.timelines
+        return self._growth_of(
+            {tid: timelines.row_count(tid) for tid in timelines.tids - self.span_tids}
+        )
+
+    def _growth_of(self, weights: dict[int, float]) -> Floats:
+        slow, normal = self.ledgers_of(weights)
+        return np.asarray(np.maximum(slow - normal, 0).sum(axis=0))
+
+    def ledgers_of(self, weights: dict[int, float]) -> tuple[Floats, Floats]:
+        """The weightiest threads' own time by state, during the slow and the normal spans."""
+        tids = sorted(weights, key=weights.__getitem__)[-_MAX_HELPERS:]
+        found = np.zeros((2, len(tids), len(State)))
+        for side, (spans, _, scale) in enumerate((self._slow_spans, self._normal_spans)):
+            for row, tid in enumerate(tids):
+                its = np.full(len(spans), tid)
+                pieces = ledger.pieces(self.scene.timelines, spans, its, scale, follow=False)
+                found[side, row] = ledger.by_state(pieces)
+        return found[0], found[1]
 
     def excess_ns(self, *states: State) -> float:
         return float(self._excess[0][list(states)].sum())
@@ -222,9 +242,11 @@ def growth_by(column: str, slow: Table, normal: Table) -> dict[int, float]:
 def _comparable(detection: Detection, rows: Ints) -> tuple[Ints, Floats]:
     """The nearest normal spans, weighted to match the slow ones' sizes and expected time."""
     normal = np.flatnonzero(detection.is_normal)
-    first = np.searchsorted(normal, rows[0]) - _MAX_NORMAL_SPANS * 2 // 3
-    first = np.clip(first, 0, max(len(normal) - _MAX_NORMAL_SPANS, 0))
-    normal = normal[first : first + _MAX_NORMAL_SPANS]
+    count = int(np.clip(_MAX_TOTAL_NS / detection.expected_ns[rows].mean(), 30, _MAX_NORMAL_SPANS))
+    first = np.clip(
+        np.searchsorted(normal, rows[0]) - count * 2 // 3, 0, max(len(normal) - count, 0)
+    )
+    normal = normal[first : first + count]
     wanted = np.bincount(detection.size_class[rows], minlength=detection.size_class.max() + 1)
     weights = np.zeros(len(normal))
     for number, members in groups(detection.size_class[normal]).items():

@@ -33,6 +33,7 @@ _STACKS = {
     CUDA: re.compile(r"_lazy_init|cuda_init"),
     COMPILING: re.compile(r"compil|codecache|codegen|autotun"),
 }
+_MAX_START_NS = 20 * 60 * 10**9
 _IDLE = (State.NETWORK, State.TIMER, State.ASLEEP, State.THREAD, State.STOPPED)
 
 
@@ -49,12 +50,21 @@ def explain(
     call_ns, end_ns = int(span["start_ns"][0]), int(span["end_ns"][0])
     slow_ns = end_ns - call_ns - expected_ns
     task = scene.telemetry.task(tid, end_ns) if tid else None
-    if task is None or not (is_one_of_many or slow_ns > max(expected_ns, MIN_EXCESS_NS)):
+    spans = scene.telemetry["spans"]
+    # The first evaluation, an hour into training, has no start-up before it.
+    follows_start = (
+        task is not None
+        and call_ns - task.started_ns < _MAX_START_NS
+        and call_ns <= spans["start_ns"][spans["pid"] == task.pid].min(initial=call_ns)
+    )
+    if task is None or not (
+        (is_one_of_many and follows_start) or slow_ns > max(expected_ns, MIN_EXCESS_NS)
+    ):
         return None
     phases = _phases(scene, task, span, OTHER)
     phases[OTHER] = max(phases[OTHER] - expected_ns, 0)
     main = scene.telemetry.task(task.pid, end_ns) or task
-    saw_start = scene.telemetry["clock"]["t_ns"][0] <= task.started_ns < call_ns
+    saw_start = follows_start and scene.telemetry["clock"]["t_ns"][0] <= task.started_ns < call_ns
     if saw_start:
         before = table(SPANS, 1, start_ns=task.started_ns, end_ns=call_ns)
         for phase, dur_ns in _phases(scene, main, before, START).items():
@@ -64,7 +74,7 @@ def explain(
         return None
     evidence = [f"{phase}: {duration(phases[phase])}" for phase in _PHASES if phases[phase] >= MS]
     if not saw_start:
-        evidence.append("the process started before the recording, so only its first call counts")
+        evidence.append("only the call itself counts, not the start of its process")
     cause = Cause(
         cause="cold_start",
         excess_ms=round(total_ns / MS, 1),

@@ -31,7 +31,7 @@ class Detection:
     is_normal: Mask
     is_slow: Mask
     incidents: list[Ints]
-    knows_pace: bool
+    slowed_ns: Floats | None
 
 
 def detect(spans: Table, slowed_ns: Floats | None = None) -> Detection:
@@ -63,13 +63,7 @@ def detect(spans: Table, slowed_ns: Floats | None = None) -> Detection:
     if is_clear.sum() >= min(100, max(is_normal.sum() / 3, 1)):
         is_normal = is_clear
     return Detection(
-        dur_ns,
-        expected_ns,
-        size_class,
-        is_normal,
-        slowdown > tolerance,
-        incidents,
-        slowed_ns is not None,
+        dur_ns, expected_ns, size_class, is_normal, slowdown > tolerance, incidents, slowed_ns
     )
 
 

@@ -56,7 +56,10 @@ def _too_few(count: int) -> str:
             "There are no spans to diagnose; mark steps with tailcause.span(), "
             "give a log with --latency, or use `run --step-pattern`."
         )
-    return f"A baseline needs {MIN_SPANS} spans of one name and there are {counted(count, 'span')} in all; record for longer."
+    return (
+        f"A baseline needs {MIN_SPANS} spans of one name and there are "
+        f"{counted(count, 'span')} in all; record for longer."
+    )
 
 
 def _gpu_faults(scene: Scene, known: list[Incident]) -> list[Incident]:

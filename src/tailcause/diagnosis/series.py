@@ -1,6 +1,7 @@
 """The incidents among the spans of one name."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Literal
@@ -39,17 +40,19 @@ class Series:
     def _slowed_ns(self) -> Floats | None:
         return pace.slowed_ns(self._spans, self._threads[0], self._scene.timelines)
 
-    def incidents(self, method: Method) -> list[Incident]:
+    def incidents(self, method: Method, cold_ns: Sequence[int] = ()) -> list[Incident]:
         if method == "correlation":
             detection = detect(self._spans, self._slowed_ns)
             return [self._correlated(detection, rows) for rows in detection.incidents]
         is_cold = self._spans["is_first"] > 0
         if is_cold.any() and not is_cold.all() and (~is_cold).sum() >= MIN_SPANS:
             warm = Series(self._scene, self._name, self._spans[~is_cold])
-            return self._cold_starts(is_cold) + warm.incidents(method)
+            return self._cold_starts(is_cold) + warm.incidents(
+                method, self._spans["end_ns"][is_cold].tolist()
+            )
         detection = detect(self._spans, self._slowed_ns)
         found = [self._attributed(detection, rows) for rows in detection.incidents]
-        return self._with_overload(found) + self._slow_core_spells(detection)
+        return self._with_overload(found) + self._slow_core_spells(detection, cold_ns)
 
     def _cold_starts(self, is_cold: Mask) -> list[Incident]:
         """Cold calls are reported against warm ones, and diagnosed against each other."""
@@ -124,7 +127,10 @@ class Series:
         share = slowed_ns / max(int((self._spans["end_ns"] - self._spans["start_ns"]).sum()), 1)
         if share < 0.03:
             return ""
-        return f"CPU speed: apart from incidents, {self._name} lost {duration(slowed_ns)} ({share:.0%}) while {_SLOW_CORE}"
+        return (
+            f"CPU speed: apart from incidents, {self._name} lost {duration(slowed_ns)} "
+            f"({share:.0%}) while {_SLOW_CORE}"
+        )
 
     def _correlated(self, detection: Detection, rows: Ints) -> Incident:
         causes = correlate(self._scene, self._spans, detection, rows)
@@ -161,12 +167,18 @@ class Series:
             self._incident(detection, rows, "ledger", causes), ruled_out=tuple(ruled_out)
         )
 
-    def _slow_core_spells(self, explained: Detection) -> list[Incident]:
+    def _slow_core_spells(self, explained: Detection, cold_ns: Sequence[int]) -> list[Incident]:
         if self._slowed_ns is None or not self._slowed_ns.any():
             return []
         detection, found = detect(self._spans), []
         end_ns = self._spans["end_ns"]
-        edges_ns = np.array([end_ns[rows[at]] for rows in explained.incidents for at in (0, -1)])
+        edges_ns = np.sort(
+            [
+                *(end_ns[rows[at]] for rows in explained.incidents for at in (0, -1)),
+                *cold_ns,
+                *cold_ns,
+            ]
+        )
         for rows in detection.incidents:
             # Odd numbers lie inside the other incidents, and even ones between them.
             before, after = (

@@ -30,7 +30,7 @@ def split(spans: Table, telemetry: Telemetry) -> dict[str, Table]:
 
 
 def _were_frozen(spans: Table, telemetry: Telemetry) -> Table:
-    """A platform freezes an idle container on purpose, so a span left open over that is no spike."""
+    """Platforms freeze idle containers on purpose, so a span left open meanwhile is no spike."""
     marks, rows = telemetry["activities"], telemetry["ledger"]
     frozen = rows[(rows["state"] == State.STOPPED) & (rows["what"] == Call.FREEZER)]
     t_ns = np.sort(

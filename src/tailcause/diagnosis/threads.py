@@ -21,8 +21,12 @@ def resolve(spans: Table, telemetry: Telemetry, timelines: Timelines) -> tuple[I
     tasks = [task for task in telemetry.all(Task) if task.is_target and task.tid in timelines.tids]
     tids = np.zeros(len(spans), np.int64)
     remark = ""
+    exact = {(task.pid, task.inner_tid): task.tid for task in tasks if task.inner_tid}
     for key, rows in groups(spans["pid"].astype(np.int64) << 32 | spans["tid"]).items():
         pid, tid = key >> 32, key & 0xFFFFFFFF
+        if (pid, tid) in exact:
+            tids[rows] = exact[pid, tid]
+            continue
         # A log written in a container has that container's pids.
         processes = {task.pid for task in tasks if task.pid == pid} or {
             task.pid for task in tasks if not pid or task.inner_tid == pid

@@ -42,6 +42,9 @@ class Timelines:
             self._built[tid] = self._with_interpreter(rows, task) if task else rows
         return self._built[tid]
 
+    def row_count(self, tid: int) -> int:
+        return len(self._rows["ledger"].get(tid, ()))
+
     def activities(self, task: Task, kind: Activity) -> tuple[Table, Table]:
         """The thread's own, and those of the other threads in its process."""
         rows = self._of("activities", task.pid)

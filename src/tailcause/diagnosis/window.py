@@ -19,13 +19,20 @@ class Window:
         self._covered = np.column_stack([totals - (ends - starts), totals]).ravel().astype(float)
         self.length_s = max(int(totals[-1]), 1) / SECOND
 
-    @staticmethod
-    def between(start_ns: int, end_ns: int) -> "Window":
-        return Window(np.array([start_ns]), np.array([end_ns]))
+    def intervals(self) -> tuple[Ints, Ints]:
+        edges = self._edges.astype(np.int64) + self.start_ns
+        return edges[::2], edges[1::2]
 
     def padded(self, before_ns: int, after_ns: int) -> "Window":
-        edges = self._edges.astype(np.int64) + self.start_ns
-        return Window(edges[::2] - before_ns, edges[1::2] + after_ns)
+        start_ns, end_ns = self.intervals()
+        return Window(start_ns - before_ns, end_ns + after_ns)
+
+    def count(self, sorted_ns: Ints) -> int:
+        """How many of the times lie inside."""
+        start_ns, end_ns = self.intervals()
+        return int(
+            (np.searchsorted(sorted_ns, end_ns) - np.searchsorted(sorted_ns, start_ns)).sum()
+        )
 
     def overlap_ns(self, start_ns: Ints, end_ns: Ints) -> Floats:
         until_end = np.interp(end_ns - self.start_ns, self._edges, self._covered)

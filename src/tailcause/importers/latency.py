@@ -72,8 +72,10 @@ def read(path: Path, hints: Hints) -> LatencyLog:
             raise InputError(f"{path} has no column {name!r}; it has {', '.join(sheet.columns)}.")
     if not _has_times(roles):
         raise InputError(
-            f"{path} needs the columns start,end or start,duration or timestamp,latency_ms, and has "
-            f"{', '.join(sheet.columns)[:200]}; name them with --column, as in --column duration=took_ms."
+            f"{path} needs the columns start,end or start,duration or timestamp,latency_ms, "
+            "and has "
+            f"{', '.join(sheet.columns)[:200]}; name them with --column, "
+            "as in --column duration=took_ms."
         )
     try:
         return _log(sheet, roles, hints)

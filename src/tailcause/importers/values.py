@@ -81,7 +81,8 @@ def _plain_numbers(sheet: Sheet, column: str) -> list[str]:
     value = cells[with_comma[0]]
     raise sheet.error(
         with_comma[0],
-        f"the comma in {value} may mark decimals or thousands; use a decimal point and no grouping.",
+        f"the comma in {value} may mark decimals or thousands; "
+        "use a decimal point and no grouping.",
     )
 
 

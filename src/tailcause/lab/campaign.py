@@ -45,7 +45,10 @@ class Campaign:
     def _run_all(self, sessions: list[Session]) -> None:
         """A session that cannot run is reported in the results, and the others go on."""
         for number, session in enumerate(sessions):
-            left = f"about {sum(map(runner.length_s, sessions[number:])) / 60:.0f} min left in this round"
+            left = (
+                "about "
+                f"{sum(map(runner.length_s, sessions[number:])) / 60:.0f} min left in this round"
+            )
             what = "a control" if session.is_control else f"{len(session.trials)} trials"
             self._say(f"[{number + 1}/{len(sessions)}] {session.workload}: {what}; {left}.")
             self._sessions += 1

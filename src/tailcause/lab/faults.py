@@ -88,7 +88,7 @@ def _stress_ng(stage: Stage, strength: float, name: str) -> Armed:
 
 def _quota(stage: Stage, strength: float, name: str) -> Armed:
     group = stage.cgroup("cpu")
-    usual_share = {"server": 0.2, "all_reduce": 0.2}.get(stage.workload, 0.8)
+    usual_share = {"server": 0.2, "gateway": 0.2, "all_reduce": 0.2}.get(stage.workload, 0.8)
     quota_us = max(int(_QUOTA_PERIOD_US * usual_share * _between(0.75, 0.2, strength)), 1000)
 
     def switch(is_on: bool) -> None:
@@ -131,7 +131,10 @@ def _buffered_writer(stage: Stage, strength: float, name: str) -> Armed:
 
 
 def _fio(stage: Stage, strength: float, name: str) -> Armed:
-    load = f"--rw=randread --bs=1m --direct=1 --ioengine=libaio --iodepth={_between(8, 64, strength):.0f}"
+    load = (
+        "--rw=randread --bs=1m --direct=1 --ioengine=libaio "
+        f"--iodepth={_between(8, 64, strength):.0f}"
+    )
     bounds = f"--filename={stage.rig.folder}/uncached --time_based --runtime=30"
     return _tool(stage, f"fio --name=load --thread {load} {bounds}")
 
@@ -147,7 +150,10 @@ def _set_memory_limit(group: Cgroup, limit_bytes: int | None) -> None:
 def _memory_hog(stage: Stage, strength: float, name: str) -> Armed:
     """A neighbour under the same limit pushes the job's dataset out of the page cache."""
     group, room_mb = stage.cgroup("memory"), 16
-    megabytes = room_mb + int(_between(0.6, 0.9, strength) * (DATASET_BYTES >> 20))
+    stat = procfs.read(f"{group.folder}/memory.stat")
+    cache_bytes = sum(procfs.number(stat, key) or 0 for key in ("active_file ", "inactive_file "))
+    kept_bytes = int(_between(0.5, 0.2, strength) * DATASET_BYTES)
+    megabytes = room_mb + min(max(cache_bytes - kept_bytes, 0) >> 20, 1024)
     hog = _load(stage, name, "loads.memory", {"megabytes": megabytes}, groups=[group.folder])
     used_file = "memory.current" if group.is_v2 else "memory.usage_in_bytes"
     limit_bytes = int(procfs.read(f"{group.folder}/{used_file}")) + (room_mb << 20)
@@ -172,7 +178,7 @@ def _knob(knob: Knob, low: float, high: float, culprit: str | None = None) -> Ar
 def _compile(stage: Stage, strength: float, name: str) -> Armed:
     if shutil.which("cc") is None:
         raise Unavailable("there is no C compiler")
-    return _knob(Knob.COMPILE_FUNCTIONS, 200, 800)(stage, strength, name)
+    return _knob(Knob.COMPILE_FUNCTIONS, 30, 100)(stage, strength, name)
 
 
 def _gpu_controls(stage: Stage, **values: float) -> Armed:
@@ -216,10 +222,14 @@ def _real_neighbour(load: str, stage: Stage, strength: float, name: str) -> Arme
 
 
 def _other_core_hog(stage: Stage, strength: float, name: str) -> Armed:
-    """At the lowest priority, as it shares that core with the job's peer and the recorder."""
+    """In an idle cgroup, so as not to delay the job's peer, which shares that core."""
     if stage.rig.job_cpu == stage.rig.other_cpu:
         raise Unavailable("there is only one CPU")
-    return _load(stage, name, "loads.cpu", {"threads": 3, "is_polite": True})
+    group = stage.rig.cgroup("cpu", "idle").folder
+    if not (group / "cpu.idle").exists():
+        raise Unavailable("this kernel has no idle cgroups")
+    (group / "cpu.idle").write_text("1")
+    return _load(stage, name, "loads.cpu", {"threads": 3}, groups=[group])
 
 
 FAULTS: dict[str, Fault] = {

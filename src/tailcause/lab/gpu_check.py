@@ -143,6 +143,7 @@ def text(result: dict[str, Any]) -> str:
     ]
     lines += [
         "",
-        f"NVML polling slows a step by {cost['mean']:+.2%} (within {cost['margin_95']:.2%}, {cost['pairs']} pairs)",
+        f"NVML polling slows a step by {cost['mean']:+.2%} (within {cost['margin_95']:.2%}, "
+        f"{cost['pairs']} pairs)",
     ]
     return "\n".join(lines + [f"not observed: {text}" for text in result["unobserved"]])

@@ -11,7 +11,8 @@ from tailcause.lab.trials import Trial
 
 _CPU = ["cpu_hog", "stress_ng", "quota"]
 _NETWORK = ["flood", "udp_flood", "bridged_flood", "incoming_flood", "iperf3", "slow_peer"]
-_STORAGE = ["disk_reader", "disk_writer", "buffered_writer", "fio", "memory_hog"]
+_DISK = ["disk_reader", "disk_writer", "buffered_writer", "fio"]
+_STORAGE = [*_DISK, "memory_hog"]
 _CODE = ["more_work", "more_sleep"]
 _PYTHON = ["gc", "held_lock", "held_gil"]
 _GPU = ["gpu_heat", "gpu_power", "gpu_tenant", "pcie_hog", "pcie_narrow", "longer_kernel"]
@@ -33,10 +34,11 @@ WORKLOADS = {
         "new_instance",
     ],
     "server": [*_CPU, *_NETWORK, *_STORAGE, *_CODE, *_PYTHON, "overload"],
+    "gateway": [*_CPU, *_NETWORK, *_STORAGE, *_CODE, *_PYTHON, "overload"],
     "training": [
         *_CPU,
         *_NETWORK,
-        *_STORAGE,
+        *_DISK,
         *_CODE,
         *_PYTHON,
         "checkpoint",
@@ -122,7 +124,7 @@ def singles(
     for key, count in counts.items():
         beside = chance.sample(range(count), (count + chance.randrange(2)) // 2)
         combinations = itertools.cycle(chance.sample(choices[key], len(choices[key])))
-        for number, (workload, fault) in zip(range(count), combinations):
+        for number, (workload, fault) in enumerate(itertools.islice(combinations, count)):
             trials[workload].append(_trial(chance, workload, fault, number in beside))
     return _sessions(chance, trials)
 

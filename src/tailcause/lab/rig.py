@@ -120,13 +120,13 @@ class Rig:
         command = [sys.executable, "-m", f"tailcause.lab.programs.{module}", name, chosen]
         return self.start([*command, json.dumps(arguments, default=str)], name=function, **where)
 
-    def cgroup(self, controller: str) -> cgroups.Cgroup:
+    def cgroup(self, controller: str, role: str = "job") -> cgroups.Cgroup:
         """A new cgroup below our own. Under v2 all controllers share one."""
         lineage = cgroups.Hierarchy().lineage(cgroups.memberships(os.getpid()), controller)
         if not lineage:
             raise Unavailable(f"there is no cgroup tree with the {controller} controller")
         own = lineage[0]
-        name = self.scratch.name
+        name = f"{self.scratch.name}-{role}"
         try:
             if (
                 own.is_v2

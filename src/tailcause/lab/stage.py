@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,7 +40,8 @@ class Stage:
         )
         starters: dict[str, Callable[..., Process]] = {
             "loop": self._loop,
-            "server": self._server,
+            "server": partial(self._server, "jobs.server"),
+            "gateway": partial(self._server, "gateway.server"),
             "training": self._training,
             "all_reduce": self._all_reduce,
             "simulated_gpu": self._simulated_gpu,
@@ -124,8 +126,8 @@ class Stage:
             "jobs.loop", **arguments, crowd_cpu=self.rig.other_cpu if in_crowd else None
         )
 
-    def _server(self) -> Process:
-        job = self._start_job("jobs.server", **self._prepare())
+    def _server(self, function: str) -> Process:
+        job = self._start_job(function, **self._prepare())
         load = {"scratch": self.rig.scratch, "address": network.JOB, "per_s": 50, "seed": 1}
         self.rig.program("services.client", load, network=self.hosts.other).await_ready()
         return job

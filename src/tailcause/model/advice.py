@@ -6,7 +6,9 @@ ADVICE: dict[CauseName, str] = {
     "cpu_contention": "give the job cores of its own (taskset, cpuset, or static CPU policy)",
     "cpu_throttling": "raise the CPU limit, or run fewer threads than it allows",
     "cpu_steal": "move to a dedicated or larger instance, or to another host",
-    "network_contention": "limit the other traffic, or use a fair queue such as fq_codel on the link",
+    "network_contention": (
+        "limit the other traffic, or use a fair queue such as fq_codel on the link"
+    ),
     "io_pressure": "limit the other I/O (io.max, ionice), or move the job's data to another disk",
     "memory_pressure": "raise the memory limit, or free memory on the host",
     "pcie_pressure": "keep other host-device copies off this link, and check the link's width",

@@ -107,11 +107,16 @@ FIRST_COLLECTIVE = GpuFunction.ALL_REDUCE
 
 _INTERVAL = [("start_ns", "i8"), ("end_ns", "i8")]
 
+
+def _columns(fields: list[tuple[str, str]]) -> np.dtype[Any]:
+    return np.dtype(fields, align=True)  # NumPy copies an unaligned column for every search
+
+
 # `tid` is the thread's id in its own PID namespace; `pid` and `tid` are 0 when not known.
 # `pace_ns` is how long a fixed piece of work took as the span ended, or 0.
 # `queue_ns` and `first_token_ns` count from the start, and are 0 when not known; `tokens` were
 # generated. A row with a `count` is the mean of that many requests since the row before it.
-SPANS = np.dtype(
+SPANS = _columns(
     [
         *_INTERVAL,
         ("name", "u4"),
@@ -128,14 +133,14 @@ SPANS = np.dtype(
 )
 
 # `tid` is in the thread's own PID namespace, as for spans.
-ACTIVITIES = np.dtype([*_INTERVAL, ("kind", "u1"), ("pid", "u4"), ("tid", "u4"), ("value", "u4")])
+ACTIVITIES = _columns([*_INTERVAL, ("kind", "u1"), ("pid", "u4"), ("tid", "u4"), ("value", "u4")])
 
 # A thread's rows with the same interval form a slice, and their `dur_ns` add up to its length.
-LEDGER = np.dtype(
+LEDGER = _columns(
     [*_INTERVAL, ("dur_ns", "i8"), ("tid", "u4"), ("who", "u4"), ("what", "u4"), ("state", "u1")]
 )
 
-USAGE = np.dtype(
+USAGE = _columns(
     [
         *_INTERVAL,
         ("kind", "u1"),
@@ -149,14 +154,14 @@ USAGE = np.dtype(
 )
 
 # A value holds for the time since the series' previous sample.
-SIGNALS = np.dtype([("t_ns", "i8"), ("series", "u4"), ("value", "f4")])
+SIGNALS = _columns([("t_ns", "i8"), ("series", "u4"), ("value", "f4")])
 
 # A collective, or a wait whose return was not seen, has no length.
-GPU_CALLS = np.dtype(
+GPU_CALLS = _columns(
     [*_INTERVAL, ("tid", "u4"), ("function", "u1"), ("bytes", "i8"), ("stream", "u8")]
 )
 
-CLOCK = np.dtype([("t_ns", "i8"), ("wall_ns", "i8")])
+CLOCK = _columns([("t_ns", "i8"), ("wall_ns", "i8")])
 
 # `unfinished` holds snapshots of the time that the probes have not yet sent.
 TABLES: dict[str, np.dtype[Any]] = {

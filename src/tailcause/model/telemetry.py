@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -60,7 +60,9 @@ class Telemetry:
     @cached_property
     def _tasks(self) -> dict[int, list[Task]]:
         by_id = defaultdict(list)
-        tasks = self.all(Task)
+        # A target's thread may have been named before it was watched.
+        marked = (replace(task, is_target=task.pid in self.target_pids) for task in self.all(Task))
+        tasks = sorted(marked, key=lambda task: task.t_ns)
         for task in tasks:
             by_id[task.tid].append(task)
         # A process may be known only through one of its other threads.

@@ -9,11 +9,16 @@ from functools import cached_property
 from tailcause.collect import procfs
 from tailcause.collect.bpf import canary, symbols
 from tailcause.collect.bpf.libbpf import BpfError, Link, Object
-from tailcause.collect.bpf.symbols import FUNCTIONS, Library, Site
+from tailcause.collect.bpf.symbols import FUNCTIONS, Function, Library, Site
 from tailcause.model.tables import FIRST_COLLECTIVE, GpuFunction
 
 # What a hit costs the job, as measured in a VM. Bare metal is cheaper.
 _TRAP_NS, _SINGLE_STEP_NS = 2000, 13_000
+
+_UNSAFE = (
+    "return probes can kill a process under seccomp on this kernel, so waits have no length; "
+    "use Linux 6.14 or later"
+)
 
 # The cookie's function number holds the kind in its low byte and the layer above it.
 KIND_MASK = 0xFF
@@ -65,41 +70,39 @@ class Attacher:
         file = library.open()
         if file is None:
             raise OSError("CAP_SYS_PTRACE is needed for other users' files")
-        is_filtered = procfs.number(procfs.read(f"/proc/{process.pid}/status"), "Seccomp:")
-        can_return = not is_filtered or self._returns_survive_seccomp
         with file:
             if library.identity not in self._sites:
                 self._sites[library.identity] = symbols.find(file, list(FUNCTIONS))
             path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-            costs_ns: dict[GpuFunction, int] = {}
+            charged: set[GpuFunction] = set()
             for name, site in self._sites[library.identity].items():
-                function = FUNCTIONS[name]
-                if function.kind not in kinds:
-                    continue
-                is_wait = function.kind < FIRST_COLLECTIVE
-                awaits_return = is_wait and can_return
-                if is_wait and not can_return:
-                    process.problem = "return probes are unsafe under seccomp on this kernel, so waits have no length; use Linux 6.14 or later"
-                arguments = (function.count_at, function.datatype_at, function.stream_at)
-                number = function.layer << 8 | function.kind
-                cookie = int.from_bytes(
-                    struct.pack("<H5Bx", number, *arguments, awaits_return, function.layer),
-                    "little",
-                )
-                links = process.links.setdefault(function.kind, [])
-                for program in (self._return, self._entry) if awaits_return else (self._entry,):
-                    is_return = program is self._return
-                    links.append(
-                        program.attach_uprobe(
-                            process.pid, path, site.offset, cookie, is_return=is_return
-                        )
+                kind = FUNCTIONS[name].kind
+                if kind in kinds:
+                    cost_ns = self._attach_function(process, path, FUNCTIONS[name], site)
+                    # A call goes through one of a library's variants, but through every library.
+                    process.cost_ns[kind] = process.cost_ns.get(kind, 0) + cost_ns * (
+                        kind not in charged
                     )
-                entry_ns = _SINGLE_STEP_NS if site.is_single_stepped else _TRAP_NS
-                costs_ns[function.kind] = max(
-                    entry_ns + _TRAP_NS * awaits_return, costs_ns.get(function.kind, 0)
-                )
-        for kind, cost_ns in costs_ns.items():
-            process.cost_ns[kind] = process.cost_ns.get(kind, 0) + cost_ns
+                    charged.add(kind)
+
+    def _attach_function(self, process: Process, path: str, function: Function, site: Site) -> int:
+        """Returns what one call will cost."""
+        # For every process alike: a return probe on a shared file can reach a filtered one.
+        awaits_return = function.kind < FIRST_COLLECTIVE and self._returns_survive_seccomp
+        if not self._returns_survive_seccomp:
+            process.problem = _UNSAFE
+        arguments = (function.count_at, function.datatype_at, function.stream_at)
+        flags = (awaits_return, function.layer, process.pauses % 256)
+        cookie = int.from_bytes(
+            struct.pack("<H6B", function.layer << 8 | function.kind, *arguments, *flags), "little"
+        )
+        links = process.links.setdefault(function.kind, [])
+        for program in (self._return, self._entry) if awaits_return else (self._entry,):
+            is_return = program is self._return
+            links.append(
+                program.attach_uprobe(process.pid, path, site.offset, cookie, is_return=is_return)
+            )
+        return (_SINGLE_STEP_NS if site.is_single_stepped else _TRAP_NS) + _TRAP_NS * awaits_return
 
 
 def detach(process: Process, kinds: list[GpuFunction]) -> None:

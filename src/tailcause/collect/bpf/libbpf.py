@@ -82,7 +82,8 @@ def _library() -> c.CDLL:
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError):
         raise BpfError(
-            "libbpf 1.x was not found; install it (`apt install libbpf1`, `dnf install libbpf`)"
+            "libbpf 1.x was not found; install libbpf1 or libbpf, "
+            "or build it where only 0.x is packaged"
         ) from None
     library.libbpf_set_print(_keep_warning)
     return library

@@ -34,6 +34,7 @@ GROUPS = {
         "on_exec",
         "on_fork",
         "on_migrate",
+        "on_wakeup",
         "on_waking",
         "on_switch",
     ),

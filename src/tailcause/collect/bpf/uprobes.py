@@ -27,6 +27,8 @@ from tailcause.model.tables import (
 BUDGET = 0.005  # of one thread's time
 _FIRST_PAUSE_NS = 30 * SECOND
 _EAGER_SCANS, _SCAN_PERIOD_NS = 20, 3 * SECOND
+_WAITS = {GpuFunction.STREAM_WAIT, GpuFunction.DEVICE_WAIT, GpuFunction.EVENT_WAIT}
+_COLLECTIVES = {kind for kind in GpuFunction if kind >= FIRST_COLLECTIVE}
 _TYPE_BYTES = np.array([*NCCL_TYPE_BYTES, 0])
 
 
@@ -66,7 +68,7 @@ class Uprobes:
         self._report_silence()
 
     def try_on(self, pid: int) -> str:
-        """Attaches a harmless uprobe to a process of ours, and says what went wrong, if anything."""
+        """Attaches a harmless uprobe to a process of ours, and says what went wrong."""
         try:
             canary.probe_libc(self._probes.loaded.object.programs["on_gpu_return"], pid).close()
         except BpfError as error:
@@ -134,15 +136,16 @@ class Uprobes:
         self._worker.submit(attach.detach, process, [kind])
         self._sink.unobserved(
             f"{kind.name.lower()} calls",
-            f"backed off for part of the time: {rate:,.0f} a second would cost the job over {BUDGET:.1%}",
+            "backed off for part of the time: "
+            f"{rate:,.0f} a second would cost the job over {BUDGET:.1%}",
         )
 
     def _report_silence(self) -> None:
-        for topic, is_collective, reason in (
-            ("CUDA waits", False, "the job may poll events, or not use the GPU"),
-            ("NCCL collectives", True, "the job may replay them from a graph, or use none"),
+        for topic, wanted, reason in (
+            ("CUDA waits", _WAITS, "the job may poll events, or not use the GPU"),
+            ("NCCL collectives", _COLLECTIVES, "the job may replay them from a graph, or use none"),
         ):
-            kinds = {kind for kind in self._attached if (kind >= FIRST_COLLECTIVE) == is_collective}
+            kinds = self._attached & wanted
             is_silent = kinds and not kinds & self._fired
             self._sink.unobserved(topic, f"the probes never fired; {reason}" if is_silent else "")
 

@@ -21,7 +21,7 @@ def _load(name: str) -> object:
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 try:  # noqa: SIM105
-    _load("_hooks").install(_load("_ring").holder.report)  # type: ignore[attr-defined]
+    _load("_hooks").install(_load("_ring").holder, in_forks_too=True)  # type: ignore[attr-defined]
 except Exception:
     pass
 

@@ -63,7 +63,8 @@ def _from_counters(case: Case) -> list[Share]:
     queued_ns -= stopped_ns
     rows = case.usage(Use.CPU)
     cpus = list(case.excess_by("what", State.RUNNABLE))
-    rows = rows[np.isin(rows["resource"], cpus) & ~np.isin(rows["pid"], case.pids(State.RUNNABLE))]
+    is_near = np.isin(rows["resource"], cpus)
+    rows = rows[is_near & ~np.isin(rows["pid"], list(case.span_pids))]
     # Other processes are read only while the job waits, so there is no normal level to subtract.
     window = case.slow.padded(0, 200 * MS)
     users = case.rise_by_pid(rows, rows["amount"], window)
@@ -71,6 +72,14 @@ def _from_counters(case: Case) -> list[Share]:
         if stolen := steal.behind(case, queued_ns, "ready to run"):
             return [quota.stopped(case, stopped_ns), stolen]
         users = {}
+    suspect = case.suspect(users)
+    if (
+        suspect
+        and suspect.task.is_kernel
+        and suspect.task.comm.startswith("kworker")
+        and (flooder := disk.flooder(case))
+    ):
+        return [quota.stopped(case, stopped_ns), disk.processing(queued_ns, flooder)]
     found = replace(
         _contention(case, queued_ns, users), is_crowding=case.spans_overlap and not users
     )

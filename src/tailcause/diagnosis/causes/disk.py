@@ -48,7 +48,8 @@ def flooder(case: Case) -> Suspect | None:
 
 def processing(excess_ns: float, suspect: Suspect) -> Share:
     evidence = [
-        f"{duration(excess_ns)} of the job's CPU went to the kernel's work on disk requests from {suspect}"
+        f"{duration(excess_ns)} of the job's CPU went to the kernel's work "
+        f"on disk requests from {suspect}"
     ]
     return Share("io_pressure", excess_ns, LIKELY, evidence, suspect)
 

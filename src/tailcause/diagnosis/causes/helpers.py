@@ -7,7 +7,8 @@ import numpy as np
 from tailcause.diagnosis.case import OWN_DOING, Case, Suspect, growth_by
 from tailcause.diagnosis.causes import first_use
 from tailcause.diagnosis.causes.share import LIKELY, MEASURED, PLAUSIBLE, Share, unknown
-from tailcause.model.tables import Call, Table
+from tailcause.model.notes import Task
+from tailcause.model.tables import Call, State, Table
 from tailcause.model.units import duration
 
 
@@ -41,18 +42,19 @@ def explain(case: Case) -> list[Share]:
 
 
 def on_our_cpu(case: Case, holders: dict[int, float]) -> list[Share]:
-    """Takes from `holders` the job's own loaders: one that is late also keeps the trainer from a
-    core that they share."""
-    tasks = filter(None, map(case.task, list(holders)))
-    followed = case.slow_pieces[case.slow_pieces["hops"] > 0]
-    awaited = {task.pid for tid in np.unique(followed["tid"]).tolist() if (task := case.task(tid))}
-    loaders = [
-        t
-        for t in tasks
-        if t.pid in awaited and t.parent_pid in case.span_pids and t.started_ns < case.slow.start_ns
-    ]
-    if case.helpers_excess_ns < 0.05 * case.total_ns:
-        return []
+    """Takes from `holders` the job's own loaders, as one with more to do also keeps the trainer
+    from a core that they share. A loader is a child that the trainer hands work to."""
+
+    def is_loader(task: Task) -> bool:
+        if task.parent_pid not in case.span_pids or task.started_ns > case.normal.start_ns:
+            return False
+        rows = case.scene.timelines[task.tid]
+        waits = rows[(rows["state"] == State.THREAD) & (case.normal.shares(rows) > 0)]
+        wakers = filter(None, map(case.task, np.unique(waits["who"]).tolist()))
+        ours = [waker.tid for waker in wakers if waker.pid in case.span_pids]
+        return bool(np.isin(waits["who"], ours).sum() >= len(case.normal_spans) / 20)
+
+    loaders = list(filter(is_loader, filter(None, map(case.task, holders))))
     excess_ns = sum(holders.pop(task.tid, 0) for task in loaders)
     return [
         Share(

@@ -54,6 +54,7 @@ class _Queue:
     own_packets: float
     other_bytes: float
     drops: float
+    is_hidden: bool  # pfifo_fast counts by CPU, so only what is in the NIC shows
 
 
 def _queue(case: Case, link: int, window: Window, pids: list[int]) -> _Queue:
@@ -70,6 +71,7 @@ def _queue(case: Case, link: int, window: Window, pids: list[int]) -> _Queue:
         window.total(sent[is_own], "count"),
         window.total(sent[~is_own], "amount"),
         window.total(drops, "amount"),
+        bool(len(arrivals)) and not arrivals["peak"].any(),
     )
 
 
@@ -102,7 +104,11 @@ def _queueing(case: Case, link: int, slow: _Queue, pids: list[int], waited: str)
         other_share > 0.5 and slow.delay_ns > 1.5 * normal.delay_ns
     )
     # Even if each of the job's packets had waited in turn, a short queue cannot explain much.
-    could_explain = slow.drops > 0 or slow.delay_ns * max(slow.own_packets, 1) > 0.25 * excess_ns
+    could_explain = (
+        slow.drops > 0
+        or (slow.is_hidden and is_crowded)
+        or slow.delay_ns * max(slow.own_packets, 1) > 0.25 * excess_ns
+    )
     if slow.backlog_bytes < _STANDING_QUEUE_BYTES or not could_explain:
         return None
     evidence = [
@@ -159,7 +165,8 @@ def _unseen_congestion(case: Case, path: list[int], pids: list[int], waited: str
         capacity = int(label.detail) * 1e6 / 8 if label and label.detail else None
         evidence = [
             waited,
-            f"{case.telemetry.label('link', link)} received {size(rate)}/s of other traffic from elsewhere",
+            f"{case.telemetry.label('link', link)} received {size(rate)}/s of "
+            "other traffic from elsewhere",
         ]
         if capacity is None:
             return unknown(excess_ns, *evidence, advice="compare that rate with the link's limit")
@@ -179,4 +186,19 @@ def _late_peer(case: Case, path: list[int], waited: str) -> Share:
         suspect = None
     if suspect:
         evidence.append(f"the late replies came from {suspect}")
+        if not _was_late_by_itself(case, suspect.task.pid, excess_ns):
+            evidence.append("it may itself have been held up, by a busy or slower CPU")
+            return Share("peer", excess_ns, LIKELY, evidence)
     return Share("peer", excess_ns, MEASURED if suspect else LIKELY, evidence, suspect)
+
+
+def _was_late_by_itself(case: Case, pid: int, excess_ns: float) -> bool:
+    """A local peer has a ledger too, and is no culprit if it was a victim."""
+    tasks = filter(None, map(case.task, case.scene.timelines.tids))
+    slow, normal = case.ledgers_of(
+        {task.tid: case.scene.timelines.row_count(task.tid) for task in tasks if task.pid == pid}
+    )
+    grown = np.maximum(slow - normal, 0).sum(axis=0)
+    held_up_ns = grown[[State.RUNNABLE, State.THROTTLED, State.STOLEN, State.SOFTIRQ_NET]].sum()
+    slower_core_ns = min(grown[State.RUNNING], 1.3 * normal[:, State.RUNNING].sum())
+    return bool(held_up_ns + slower_core_ns < 0.35 * excess_ns)

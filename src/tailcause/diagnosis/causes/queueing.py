@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tailcause.diagnosis.case import Case
-from tailcause.diagnosis.causes.share import LIKELY, MEASURED, PLAUSIBLE, Share
+from tailcause.diagnosis.causes.share import LIKELY, MEASURED, MIN_BLAME_NS, PLAUSIBLE, Share
 from tailcause.diagnosis.scene import Scene
 from tailcause.diagnosis.window import Window
 from tailcause.model.advice import ADVICE
@@ -45,9 +45,8 @@ def settle(case: Case, shares: list[Share]) -> list[Share]:
         behind_ns = queued_ns + _total_ns(crowding)
     if not behind_ns:
         return shares
-    # Time on the CPU varies by itself, so it takes less of anything else to be convincing.
-    outside = [share for share in slower if share.cause not in ("application", "unknown")]
-    if _total_ns(slower) + _total_ns(outside) >= _SLOWER * _usual_service_ns(case):
+    weighty_ns = sum(share.excess_ns * _weight(case, share) for share in slower)
+    if weighty_ns >= _SLOWER * _usual_service_ns(case):
         return [_with_pile_up(share, behind_ns / _total_ns(slower)) for share in slower]
     locks = [share for share in crowding if share.cause == "lock_contention"]
     behind_ns -= _total_ns(locks)
@@ -61,6 +60,17 @@ def _total_ns(shares: list[Share]) -> float:
     return sum(share.excess_ns for share in shares)
 
 
+def _weight(case: Case, share: Share) -> float:
+    """The job's own work varies by itself, and any burst makes its threads compete."""
+    if (
+        share.cause == "cpu_contention"
+        and share.suspect
+        and share.suspect.task.pid in case.span_pids
+    ):
+        return 0.3
+    return 1 if share.cause in ("application", "unknown") else 2
+
+
 def _usual_service_ns(case: Case) -> float:
     pieces = case.normal_pieces
     return float(pieces["dur_ns"][pieces["state"] != State.QUEUED].sum())
@@ -69,7 +79,13 @@ def _usual_service_ns(case: Case) -> float:
 def _with_pile_up(share: Share, ratio: float) -> Share:
     added_ns = share.excess_ns * ratio
     evidence = [f"other requests then waited {duration(added_ns)} behind these"] * (ratio > 0.05)
-    return replace(share, excess_ns=share.excess_ns + added_ns, evidence=share.evidence + evidence)
+    suspect = share.suspect if share.excess_ns >= MIN_BLAME_NS else None
+    return replace(
+        share,
+        suspect=suspect,
+        excess_ns=share.excess_ns + added_ns,
+        evidence=share.evidence + evidence,
+    )
 
 
 def _surge(case: Case) -> str | None:
@@ -79,16 +95,16 @@ def _surge(case: Case) -> str | None:
         case.slow_ns / SECOND / case.slow.length_s,
         normal_ns / SECOND / case.normal.length_s,
     )
-    starts_ns = np.sort(case.all_spans["start_ns"])
     if in_flight < _SURGE * usual_in_flight:
         return None
+    starts_ns = np.sort(case.all_spans["start_ns"])
     gaps_ns = np.diff(starts_ns)[
         np.searchsorted(starts_ns, case.normal_spans["start_ns"]).clip(0, len(starts_ns) - 2)
     ]
     usual_per_s = SECOND / max(float(gaps_ns.mean()), 1)
     # Over the stretches in which requests were slow: between bursts the rate falls back.
     window = case.slow.padded(10 * MS, 10 * MS)
-    count = float((window.overlap_ns(starts_ns, starts_ns + 1) > 0).sum())
+    count = window.count(starts_ns)
     expected = usual_per_s * window.length_s
     if count < max(_SURGE * expected, expected + 3 * np.sqrt(expected)):
         return None
@@ -115,7 +131,8 @@ def from_times(scene: Scene, spans: Table, excess_ns: float) -> Cause:
     """From the server's own queue times, with no ledger."""
     share = spans["queue_ns"].sum() / max((spans["end_ns"] - spans["start_ns"]).sum(), 1)
     evidence = [
-        f"the queue was {share:.0%} of the latency, and the longest wait {duration(spans['queue_ns'].max())}"
+        f"the queue was {share:.0%} of the latency, "
+        f"and the longest wait {duration(spans['queue_ns'].max())}"
     ]
     window = Window(spans["start_ns"], spans["end_ns"])
     for signal, text in _SERVER_SIGNALS.items():

@@ -51,7 +51,7 @@ def loop(
                     check=True,
                 )
             with log.timed("step"):
-                work.read(2, 16)
+                work.read(2, 32)
                 if mounted is not None:
                     os.pread(mounted, 4096, 0)
                 compute(4)
@@ -87,7 +87,7 @@ def server(folder: str, scratch: str, peer: str | None) -> None:
             tokens, arrived = requests.get()
             with log.timed("request", tokens, time.monotonic() - arrived):
                 work.exchange(16_000, 32_000)
-                work.read(2, 32)
+                work.read(2, 48)
                 for _ in range(tokens):
                     hashlib.sha256(weights)
                 work.obey_knobs()

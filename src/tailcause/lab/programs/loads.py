@@ -24,15 +24,13 @@ def _in_threads(count: int, function: object, *arguments: object) -> None:
     function(*arguments)
 
 
-def cpu(threads: int, is_polite: bool = False) -> None:
+def cpu(threads: int) -> None:
     import hashlib
 
     def spin(data: bytes) -> None:
         while True:
             hashlib.sha256(data)  # it releases the GIL
 
-    if is_polite:
-        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     data = bytes(8 << 20)
     ready_then_pause()
     _in_threads(threads, spin, data)

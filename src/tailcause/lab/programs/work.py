@@ -124,6 +124,7 @@ class Work:
                     file.write(bytes(1 << 20))
                     file.flush()
                     os.fdatasync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class Log:

@@ -45,7 +45,9 @@ API int cudaSetDevice(int index) {
     return SUCCESS;
 }
 
-API int cuDevicePrimaryCtxRetain(void *context, int index) { return wait_until(now_ns() + 300 * MS); }
+API int cuDevicePrimaryCtxRetain(void *context, int index) {
+    return wait_until(now_ns() + 300 * MS);
+}
 
 API int cudaSetDeviceFlags(unsigned flags) {
     blocks = flags & BLOCKING_SYNC;

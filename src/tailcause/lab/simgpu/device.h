@@ -78,5 +78,4 @@ static inline struct process *context(struct gpu **gpu) {
     abort();
 }
 
-
 #define API __attribute__((visibility("default"), noinline))

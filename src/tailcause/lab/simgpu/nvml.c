@@ -65,7 +65,9 @@ API int nvmlInitWithFlags(unsigned flags) { return OK; }
 API int nvmlShutdown(void) { return OK; }
 API const char *nvmlErrorString(int error) { return "simulated error"; }
 API int nvmlDeviceGetCount_v2(unsigned *count) { return *count = GPUS, OK; }
-API int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t *out) { return *out = index + 1, OK; }
+API int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t *out) {
+    return *out = index + 1, OK;
+}
 API int nvmlDeviceGetIndex(intptr_t handle, unsigned *index) { return *index = handle - 1, OK; }
 
 API int nvmlDeviceGetUUID(intptr_t handle, char *text, unsigned size) {

@@ -4,6 +4,8 @@
 #pragma once
 #include "identity.h"
 
+#define STALE_NS 10000000000ULL // no runtime call takes this long to reach the driver
+
 struct gpu_call {
     u64 start_ns, end_ns, count, stream;
     u32 tid;
@@ -13,12 +15,12 @@ struct gpu_call {
 // The attach cookie says which function was hit and where its arguments are (1-based, 0: none).
 struct cookie {
     u16 function;
-    u8 count_at, datatype_at, stream_at, awaits_return, layer, unused;
+    u8 count_at, datatype_at, stream_at, awaits_return, layer, generation;
 };
 
 struct open_call {
     struct gpu_call call;
-    u64 layer;
+    u32 layer, generation; // a call left open by an earlier attachment is stale
 };
 
 MAP(open_calls, MAP_LRU, u32, struct open_call, 4096, 0);
@@ -42,12 +44,18 @@ INLINE u64 argument(void *context, u32 position) {
         return value;
     }
     switch (position) {
-    case 1: return READ(x86->di);
-    case 2: return READ(x86->si);
-    case 3: return READ(x86->dx);
-    case 4: return READ(x86->cx);
-    case 5: return READ(x86->r8);
-    case 6: return READ(x86->r9);
+    case 1:
+        return READ(x86->di);
+    case 2:
+        return READ(x86->si);
+    case 3:
+        return READ(x86->dx);
+    case 4:
+        return READ(x86->cx);
+    case 5:
+        return READ(x86->r8);
+    case 6:
+        return READ(x86->r9);
     }
     read_user(&value, sizeof(value), (void *)READ(x86->sp) + (position - 6) * sizeof(u64));
     return value;
@@ -60,7 +68,7 @@ INLINE void send_gpu_call(struct gpu_call *call) {
 
 SEC("uprobe") int on_gpu_entry(void *context) {
     struct cookie cookie = cookie_of(context);
-    struct open_call open = {.layer = cookie.layer};
+    struct open_call open = {.layer = cookie.layer, .generation = cookie.generation};
     struct gpu_call *call = &open.call;
     call->start_ns = call->end_ns = monotonic_ns();
     call->tid = tid_of(current_task());
@@ -74,7 +82,7 @@ SEC("uprobe") int on_gpu_entry(void *context) {
     }
     // The runtime calls the driver: only the outer call counts.
     struct open_call *outer = map_lookup(&open_calls, &call->tid);
-    if (!outer || outer->layer >= open.layer)
+    if (!outer || outer->layer >= open.layer || outer->call.start_ns + STALE_NS < call->start_ns)
         map_update(&open_calls, &call->tid, &open, ANY);
     return 0;
 }
@@ -82,7 +90,8 @@ SEC("uprobe") int on_gpu_entry(void *context) {
 SEC("uretprobe") int on_gpu_return(void *context) {
     u32 tid = tid_of(current_task());
     struct open_call *open = map_lookup(&open_calls, &tid);
-    if (!open || open->call.function != cookie_of(context).function)
+    struct cookie cookie = cookie_of(context);
+    if (!open || open->call.function != cookie.function || open->generation != cookie.generation)
         return 0;
     open->call.end_ns = monotonic_ns();
     send_gpu_call(&open->call);

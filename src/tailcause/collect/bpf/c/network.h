@@ -102,14 +102,14 @@ SEC("tp_btf/qdisc_enqueue") int on_enqueue(u64 *args) {
     add_usage(&key, qdisc->qstats.backlog + bytes_in_nic(queue), qdisc->q.qlen);
     u32 drops = qdisc->qstats.drops;
     u64 id = args[0];
-    u32 *seen = drops ? map_lookup(&drops_seen, &id) : 0;
+    u32 *seen = map_lookup(&drops_seen, &id);
     if (seen && drops > *seen) {
         key.kind = LINK_DROPS;
         add_usage(&key, drops - *seen, 0);
     }
     if (seen)
         *seen = drops;
-    else if (drops)
+    else
         map_update(&drops_seen, &id, &drops, ANY);
     return 0;
 }

@@ -197,9 +197,13 @@ SEC("tp_btf/sched_waking") int on_waking(u64 *args) {
     u32 state = thread->state == ASLEEP ? woken_by : thread->state;
     if (state == NETWORK && woken_by != NETWORK)
         who = 0;
-    if (woken_by == THREAD && now_ns - thread->since_ns >= LONG_WAIT_NS) {
-        if (state == THREAD && thread->depth < MAX_WAKER_DEPTH && !(waker->flags & PF_EXITING) &&
-            pid_of(waker) != settings.recorder_pid && !map_lookup(&threads, &who))
+    // A local peer's packet is usually delivered while the peer is still in its send call.
+    bool is_sender = state == NETWORK && who && who == pid_of(waker);
+    if ((woken_by == THREAD || is_sender) && now_ns - thread->since_ns >= LONG_WAIT_NS) {
+        u32 waker_tid = tid_of(waker);
+        if ((state == THREAD || is_sender) && thread->depth < MAX_WAKER_DEPTH &&
+            !(waker->flags & PF_EXITING) && pid_of(waker) != settings.recorder_pid &&
+            !map_lookup(&threads, &waker_tid))
             watch(waker, thread->depth + 1, RUNNING);
         name_task(waker);
     }
@@ -220,6 +224,16 @@ SEC("tp_btf/sched_migrate_task") int on_migrate(u64 *args) {
         thread->quota_queue = 0;
     }
     thread->cpu = args[1];
+    return 0;
+}
+
+// A wake-up may move the thread, and only now is its new queue known, with that queue's quota.
+SEC("tp_btf/sched_wakeup") int on_wakeup(u64 *args) {
+    struct task_struct *task = (void *)args[0];
+    u32 tid = tid_of(task);
+    struct thread *thread = map_lookup(&threads, &tid);
+    if (thread && is_queueing(thread) && !thread->quota_queue)
+        start_queueing(thread, task);
     return 0;
 }
 
