@@ -143,6 +143,7 @@ def simulated(ebpf, tmp_path_factory):
 def test_simulated_causes_under_a_standing_power_cap(simulated, name):
     cause = simulated.incident(name).causes[0]
     assert simulated.findings.simulated
+    assert "for power" not in " ".join(cause.evidence)
     assert cause.cause == FAULTS[name].cause, cause
     assert (cause.culprit and cause.culprit.pid) == simulated.trials[name].culprits[0]
     assert cause.gpu_uuid == (None if name in ("cpu_hog", "longer_kernel") else "GPU-simulated-0")

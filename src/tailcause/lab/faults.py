@@ -72,8 +72,15 @@ def _tool(stage: Stage, command: str, *others: Process, **where: Any) -> Armed:
 
 
 def _cpu_hog(stage: Stage, strength: float, name: str) -> Armed:
+    """Where the kernel shares a CPU among groups, more threads take no more of it: weight does."""
+    groups, weight = [], _between(1, 5, strength)
+    with suppress(Unavailable):
+        group = stage.rig.cgroup("cpu", "hog")
+        file, usual = ("cpu.weight", 100) if group.is_v2 else ("cpu.shares", 1024)
+        (group.folder / file).write_text(str(int(usual * weight)))
+        groups.append(group.folder)
     return _load(
-        stage, name, "loads.cpu", {"threads": 1 + int(strength * 3.99)}, cpus=[stage.rig.job_cpu]
+        stage, name, "loads.cpu", {"threads": int(weight)}, cpus=[stage.rig.job_cpu], groups=groups
     )
 
 

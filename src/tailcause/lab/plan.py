@@ -51,7 +51,7 @@ WORKLOADS = {
 # A job that mostly waits needs little CPU. So that in a pair both faults bite, those on the CPU
 # are drawn strong and the waits mild.
 _PAIRED = {
-    "cpu_hog": (0.7, 1),
+    "cpu_hog": (0.4, 0.8),
     "quota": (0.9, 1),
     "bridged_flood": (0, 0.24),
     "disk_reader": (0.3, 0.7),

@@ -27,7 +27,7 @@ class Names:
 
     def add(self, records: Table) -> list[Task]:
         found = []
-        paths: dict[int, list[str]] = {}
+        paths: dict[tuple[int, int, int], list[str]] = {}
         for record in records:
             if not record["tid"]:
                 self._label_link(int(record["link"]), _text(record["comm"]))
@@ -44,10 +44,11 @@ class Names:
                 is_target=bool(record["is_target"]),
                 started_ns=int(record["started_ns"]),
             )
-            if task.pid not in paths:
+            key = (task.pid, int(record["cgroup_id"]), int(record["cpu_cgroup_id"]))
+            if key not in paths:
                 alive = cgroups.memberships(task.pid) if procfs.is_alive(task.pid) else {}
-                paths[task.pid] = list(alive.values()) or self._paths_after_exit(record)
-            found.append(tasks.with_cgroup(task, paths[task.pid]))
+                paths[key] = list(alive.values()) or self._paths_after_exit(record)
+            found.append(tasks.with_cgroup(task, paths[key]))
             self._sink.note(found[-1])
         return found
 

@@ -111,6 +111,7 @@ def _throttling(gpu: _Gpu, excess_ns: float) -> Share | None:
     if clock is None or clock[0] > 0.96 * clock[1]:
         return None
     drop = 1 - clock[0] / clock[1]
+    found = []
     for reason, bits in _REASONS.items():
         seen = [gpu.levels(Signal.GPU_REASONS, bits)]
         seen += [gpu.levels(_VIOLATIONS[reason])] if reason in _VIOLATIONS else []
@@ -121,13 +122,9 @@ def _throttling(gpu: _Gpu, excess_ns: float) -> Share | None:
             evidence = [
                 f"its clock fell to {clock[0]:.0f} MHz (normally {clock[1]:.0f}) for {reason}"
             ]
-            return Share(
-                "gpu_throttling",
-                gpu.case.slow_ns * drop,
-                MEASURED if is_new else PLAUSIBLE,
-                evidence,
-            )
-    return None
+            strength = MEASURED if is_new else PLAUSIBLE
+            found.append(Share("gpu_throttling", gpu.case.slow_ns * drop, strength, evidence))
+    return max(found, key=lambda share: share.strength, default=None)
 
 
 def _contention(gpu: _Gpu, excess_ns: float) -> Share | None:
