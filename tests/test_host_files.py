@@ -86,3 +86,9 @@ def test_a_step_of_the_wall_clock_does_no_harm(step_s):
     clock = Clock(table(CLOCK, len(samples_ns), t_ns=samples_ns, wall_ns=wall_ns(samples_ns)))
     assert np.array_equal(clock.monotonic_ns(wall_ns(logged_ns)), logged_ns)
     assert clock.unix_seconds(15 * SECOND) == 1_800_000_015 + step_s
+
+
+def test_a_pod_is_named_from_the_kubelets_log_folders(tmp_path, monkeypatch):
+    (tmp_path / f"serving_llm-7d9c_{UID}").mkdir()
+    monkeypatch.setattr(owners, "POD_LOGS", tmp_path)
+    assert owners.owner(f"/kubepods/pod{UID}/{ID}") == "Kubernetes pod serving/llm-7d9c"

@@ -84,6 +84,8 @@ def test_options_settle_what_the_file_does_not_say(tmp_path):
         ("", "is empty"),
         ("start,end\n", "no rows"),
         ("a,b\n1,2\n", "--column"),
+        (f"start;duration;pid\n{T0};1;4.312\n", "whole number"),
+        (f'{{"start": {T0}, "duration": 1}}\n{{"start": 1,}}\n', "line 2: this is not a JSON"),
         (f"timestamp,latency\n{T0},5\n", "--unit"),
         ("start,end\n0.5,0.7\n", "line 2: start is '0.5', which is not a Unix time"),
         (f"start,duration\n{T0},1\n{T0},fast\n", "line 3: duration is 'fast'"),

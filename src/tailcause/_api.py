@@ -28,6 +28,7 @@ def diagnose(
     *recordings: PathLike,
     latency: PathLike | Iterable[PathLike] = (),
     method: Method = "auto",
+    slo_ms: float = 0,
     columns: Mapping[str, str] | None = None,
     unit: str | None = None,
     timezone: str | None = None,
@@ -43,14 +44,15 @@ def diagnose(
     logs = [latency_files.read(Path(path), hints) for path in paths]
     if not recordings and not logs:
         raise InputError("There is nothing to diagnose; give a recording or --latency FILE.")
-    hosts = [reader.read(Path(path)) for path in recordings]
+    runs = _runs(recordings)
+    hosts = list(runs.values())
     for log in logs if hosts else ():
         _check_overlap(log, hosts)
     nothing = Telemetry({}, [Unobserved("host", "no recording was given, so causes are unknown")])
     found, problems = [], []
-    for path, host in zip(recordings or [""], hosts or [nothing], strict=True):
+    for path, host in zip(runs or [""], hosts or [nothing], strict=True):
         try:
-            found.append(pipeline.diagnose(_with_logs(host, logs), method))
+            found.append(pipeline.diagnose(_with_logs(host, logs), method, slo_ms))
         except InputError as error:
             problems.append(error)
             found.append(Findings(spans=0, unobserved=(f"{path}: {error}",)))
@@ -65,6 +67,20 @@ def diagnose(
         unobserved=tuple(dict.fromkeys(text for part in found for text in part.unobserved)),
         simulated=any(part.simulated for part in found),
     )
+
+
+def _runs(recordings: Iterable[PathLike]) -> dict[str, Telemetry]:
+    """The parts of one rolling recording are joined again, under the first one's path."""
+    parts: dict[str, dict[str, Telemetry]] = {}
+    for path in (os.fspath(recording) for recording in recordings):
+        part = reader.read(Path(path))
+        parts.setdefault(part.origin.run or path, {})[path] = part
+    return {
+        next(iter(run)): Telemetry.join(
+            sorted(run.values(), key=lambda part: part["clock"]["t_ns"][0])
+        )
+        for run in parts.values()
+    }
 
 
 def _covered(log: LatencyLog, host: Telemetry) -> Table:

@@ -49,6 +49,13 @@ def handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator
                 signal.signal(number, action)
 
 
+def allow_many_files() -> None:
+    """Each uprobe takes two descriptors."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 class Recorder:
     def __init__(self, path: Path, targets: Targets, say: Say, options: Options) -> None:
         self.collector = Collector(targets, options)
@@ -59,10 +66,7 @@ class Recorder:
             say(f"No eBPF: {self.collector.sink.blind_spots['eBPF']}.")
 
     def run(self, is_done: Callable[[], bool], sleep: Sleep, until_ns: int = 2**63) -> None:
-        # Each uprobe takes two descriptors. A job that we started keeps its own limit.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        allow_many_files()  # only now, so that a job that we started keeps its own limit
         next_chunk_ns = 0
         while not is_done() and not self.writer.error and time.monotonic_ns() < until_ns:
             due_ns = self.collector.poll()

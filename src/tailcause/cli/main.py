@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import os
 import sys
 import time
@@ -11,6 +12,7 @@ import typer
 from typer import Argument, Option
 
 from tailcause.cli import lab
+from tailcause.cli import settings as settings_file
 from tailcause.cli.output import print_json, say
 from tailcause.model.errors import InputError, TailcauseError
 
@@ -39,6 +41,15 @@ Scrape = Annotated[str | None, Option(metavar="URL", help="A server's Prometheus
 ScrapeMetric = Annotated[
     str | None, Option(metavar="NAME", help="Its latency histogram, if not vLLM, SGLang or Triton.")
 ]
+
+
+SloMs = Annotated[
+    float, Option(min=0, metavar="MS", help="Hide incidents in which no span took longer.")
+]
+Pids = Annotated[
+    list[int] | None, Option("--pid", metavar="PID", help="A process, with its descendants.")
+]
+Cgroups = Annotated[list[str] | None, Option(metavar="PATH", help="A cgroup, with those below it.")]
 
 
 class Method(str, Enum):
@@ -121,10 +132,8 @@ def run(
 @app.command()
 def record(
     output: Annotated[Path, Option("-o", "--output", metavar="REC", help="A new folder.")],
-    pid: Annotated[list[int] | None, Option(help="A process, with its descendants.")] = None,
-    cgroup: Annotated[
-        list[str] | None, Option(metavar="PATH", help="A cgroup, with those below it.")
-    ] = None,
+    pid: Pids = None,
+    cgroup: Cgroups = None,
     duration: Annotated[
         float | None, Option(metavar="SECONDS", help="Default: until Ctrl-C or the target exits.")
     ] = None,
@@ -157,6 +166,7 @@ def diagnose(
         Method, Option(help="`auto` uses the ledger where there is one.")
     ] = Method.auto,
     as_json: AsJson = False,
+    slo_ms: SloMs = 0,
     column: Annotated[
         list[str] | None,
         Option(metavar="ROLE=NAME", help="Name a log's column, as in duration=took_ms."),
@@ -177,6 +187,7 @@ def diagnose(
         latency=latency or (),
         method=method.value,
         columns=dict(text.partition("=")[::2] for text in column or ()),
+        slo_ms=slo_ms,
         unit=unit,
         timezone=timezone,
     )
@@ -186,7 +197,56 @@ def diagnose(
         show(findings, sys.stdout)
 
 
+@app.command(context_settings={"auto_envvar_prefix": "TAILCAUSE"})
+def watch(
+    config: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            is_eager=True,
+            callback=settings_file.load,
+            help="A TOML file of these options.",
+        ),
+    ] = None,
+    pid: Pids = None,
+    cgroup: Cgroups = None,
+    as_json: Annotated[
+        bool, Option("--json", envvar="TAILCAUSE_JSON", help="Print JSON lines.")
+    ] = False,
+    listen: Annotated[
+        str | None, Option(metavar="[HOST:]PORT", help="Serve /metrics and /healthz.")
+    ] = None,
+    webhook: Annotated[
+        str | None, Option(metavar="URL", help="Post each line there, as JSON.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="DIR", help="Keep a rolling recording.")
+    ] = None,
+    otlp_logs: Annotated[
+        str | None, Option(metavar="URL", help="Post each line there, as an OTLP log.")
+    ] = None,
+    max_disk_mb: Annotated[
+        int, Option(min=1, metavar="MB", help="The most that it may take.")
+    ] = 1000,
+    slo_ms: SloMs = 0,
+    no_ebpf: NoEbpf = False,
+) -> None:
+    """Report incidents as they happen. With no target, follow every process that uses a GPU."""
+    from tailcause.agent import watcher
+    from tailcause.collect.targets import Targets
+    from tailcause.report import lines
+
+    line = lines.as_json if as_json else lines.as_text
+    targets = Targets(pid or (), cgroup or ()) if pid or cgroup else None
+    settings = watcher.Settings(
+        listen, webhook, otlp_logs, output, max_disk_mb * 10**6, slo_ms, not no_ebpf
+    )
+    watcher.watch(targets, settings, lambda update: print(line(update), flush=True), say)
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the locale
     try:
         app(prog_name="tailcause")
     except TailcauseError as error:

@@ -36,7 +36,12 @@ class Collector:
         self.probes = self._load_probes(options.use_ebpf)
         has_probes = self.probes is not None
         sink.note(
-            Origin(socket.gethostname(), "ebpf" if has_probes else "procfs", os.cpu_count() or 1)
+            Origin(
+                socket.gethostname(),
+                "ebpf" if has_probes else "procfs",
+                os.cpu_count() or 1,
+                os.urandom(8).hex(),
+            )
         )
         self.spans = Spans(sink, targets, time.monotonic_ns())
         self.nvml = Nvml(sink)

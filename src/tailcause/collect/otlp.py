@@ -1,15 +1,13 @@
 """Receives OTLP traces over HTTP and gRPC."""
 
-import socket
-import threading
 import time
 import zlib
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
+from tailcause._http import Handler, Server, parse_address
 from tailcause.collect import traces
 from tailcause.collect.sink import Sink
 from tailcause.model.errors import InputError
@@ -18,15 +16,6 @@ from tailcause.model.tables import MS, SECOND
 
 _MAX_BODY_BYTES, _MAX_PENDING, _MAX_NAMES = 16 << 20, 100_000, 1024
 _MAX_AGE_NS = 86_400 * SECOND
-_TIMEOUT_S = 10
-
-
-def parse_address(text: str) -> tuple[str, int]:
-    """A bare port means loopback."""
-    host, _, port = text.rpartition(":")
-    if not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
-        raise InputError(f"{text!r} is not an address; give PORT or HOST:PORT.")
-    return host.strip("[]") or "127.0.0.1", int(port)
 
 
 class Otlp:
@@ -40,21 +29,21 @@ class Otlp:
         self._dropped = self._reported = 0
         self._names: set[str] = set()
         self._since_ns = time.monotonic_ns()
-        self._http: ThreadingHTTPServer | None = None
+        self._http: Server | None = None
         self._grpc: Any = None
         try:
             from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
 
             self._messages = trace_service_pb2
             if http_address:
-                self._serve_http(*parse_address(http_address))
+                self._serve_http(http_address)
             if grpc_address:
                 self._serve_grpc(*parse_address(grpc_address))
         except ImportError:
             raise InputError(
                 "Receiving OTLP needs more packages; install the `otlp` extra."
             ) from None
-        except (OSError, RuntimeError) as error:
+        except RuntimeError as error:
             raise InputError(f"Cannot listen for OTLP ({error}); choose another address.") from None
         sink.unobserved("OTLP", "no request's span arrived; check the server's exporter endpoint")
 
@@ -65,7 +54,7 @@ class Otlp:
             else:
                 self._dropped += 1
 
-    def _receive(self, handler: BaseHTTPRequestHandler) -> HTTPStatus:
+    def _receive(self, handler: Handler) -> HTTPStatus:
         from google.protobuf.message import DecodeError
 
         length = handler.headers.get("Content-Length", "")
@@ -86,29 +75,14 @@ class Otlp:
             return HTTPStatus.BAD_REQUEST
         return HTTPStatus.OK
 
-    def _serve_http(self, host: str, port: int) -> None:
+    def _serve_http(self, address: str) -> None:
         receive = self._receive
 
-        class Handler(BaseHTTPRequestHandler):
-            timeout = _TIMEOUT_S
-
+        class Routes(Handler):
             def do_POST(self) -> None:
-                self.send_response(receive(self))
-                self.send_header("Content-Type", "application/x-protobuf")
-                self.send_header("Content-Length", "0")
-                self.end_headers()
+                self.reply(receive(self), "application/x-protobuf")
 
-            def log_message(self, *arguments: object) -> None:
-                pass
-
-        class Server(ThreadingHTTPServer):
-            address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-
-            def handle_error(self, *arguments: object) -> None:
-                pass  # a sender that hangs up will try again
-
-        self._http = Server((host, port), Handler)
-        threading.Thread(target=self._http.serve_forever, args=[1], daemon=True).start()
+        self._http = Server(address, Routes)
 
     def _serve_grpc(self, host: str, port: int) -> None:
         import grpc
@@ -149,8 +123,7 @@ class Otlp:
 
     def close(self) -> None:
         if self._http:
-            self._http.shutdown()
-            self._http.server_close()
+            self._http.close()
         if self._grpc:
             self._grpc.stop(1).wait()
         self.poll(time.monotonic_ns())

@@ -1,7 +1,11 @@
 """Turns a cgroup path into the name that people use for its owner."""
 
+import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+
+POD_LOGS = "/var/log/pods"
 
 # The first match wins: pods and Slurm jobs also sit inside containers and systemd units.
 _OWNERS = [
@@ -17,9 +21,18 @@ _OWNERS = [
 def owner(path: str) -> str | None:
     for pattern, text in _OWNERS:
         if match := re.search(pattern, path):
-            # systemd writes the dashes of a pod's UID as underscores.
-            return text.format(match[1].replace("_", "-") if "kubepods" in pattern else match[1])
+            return text.format(_pod_name(match[1]) if "kubepods" in pattern else match[1])
     return None
+
+
+def _pod_name(uid: str) -> str:
+    """The kubelet keeps each pod's logs in a folder called NAMESPACE_NAME_UID."""
+    uid = uid.replace("_", "-")  # systemd writes its dashes as underscores
+    with suppress(OSError):
+        for folder in os.listdir(POD_LOGS):
+            if folder.endswith(f"_{uid}"):
+                return "/".join(folder.split("_")[:2])
+    return uid
 
 
 def most_telling(paths: Iterable[str]) -> str | None:

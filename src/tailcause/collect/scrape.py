@@ -7,12 +7,11 @@ import urllib.request
 from collections import Counter, deque
 from dataclasses import dataclass
 from http.client import HTTPException
-from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tailcause._http import host_of
 from tailcause.collect.sink import Sink
-from tailcause.model.errors import InputError
 from tailcause.model.signals import Signal
 from tailcause.model.tables import MS, SECOND
 
@@ -144,14 +143,8 @@ class Scrape:
     period_ns = 250 * MS
 
     def __init__(self, sink: Sink, url: str, metric: str | None) -> None:
-        try:
-            parts = urlsplit(url)
-        except ValueError:
-            parts = urlsplit("")
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise InputError(f"{url!r} is not a URL to scrape; try http://localhost:8000/metrics.")
         self._sink, self._url = sink, url
-        self._intervals = Intervals(sink, parts.hostname, metric)
+        self._intervals = Intervals(sink, host_of(url), metric)
         self._results: deque[tuple[int, dict[str, float] | str]] = deque(maxlen=1000)
         self._has_answered = False
         self._stop = threading.Event()

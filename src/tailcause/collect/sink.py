@@ -10,6 +10,8 @@ from tailcause.model.signals import Signal
 from tailcause.model.tables import SECOND, SIGNALS, SPANS, TABLES, Table, table
 from tailcause.model.telemetry import Telemetry
 
+_MAX_TEXTS = 16_384  # jobs choose them, so there must be an end
+
 
 class Source(Protocol):
     period_ns: int
@@ -52,6 +54,8 @@ class Sink:
     def number(self, kind: str, text: str) -> int:
         """The label for a span's name or a stack."""
         numbers = self._numbers[kind]
+        if text not in numbers and len(numbers) >= _MAX_TEXTS:
+            text = "(other names)"
         self.label(kind, numbers.setdefault(text, len(numbers)), text)
         return numbers[text]
 

@@ -18,7 +18,7 @@ from tailcause.model.telemetry import Telemetry
 from tailcause.model.units import counted
 
 
-def diagnose(telemetry: Telemetry, method: Method = "auto") -> Findings:
+def diagnose(telemetry: Telemetry, method: Method = "auto", slo_ms: float = 0) -> Findings:
     if not len(telemetry["spans"]):
         telemetry = Telemetry.join([telemetry, steps.infer(telemetry)])
     scene = Scene(telemetry)
@@ -26,7 +26,12 @@ def diagnose(telemetry: Telemetry, method: Method = "auto") -> Findings:
     series = split(spans, telemetry)
     sparse = [name for name, rows in series.items() if len(rows) < MIN_SPANS]
     found = [Series(scene, name, rows) for name, rows in series.items() if name not in sparse]
-    incidents = [incident for one in found for incident in one.incidents(method)]
+    incidents = [
+        incident
+        for one in found
+        for incident in one.incidents(method)
+        if incident.worst_ms > slo_ms
+    ]
     incidents += _gpu_faults(scene, incidents)
     if len(sparse) == len(series) and not incidents:
         raise InputError(_too_few(len(spans)))

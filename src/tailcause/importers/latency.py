@@ -169,11 +169,7 @@ def _log(sheet: Sheet, roles: dict[str, str], hints: Hints) -> LatencyLog:
         end_ns=edges["end"],
         name=[names[label] for label in labels],
         size=numbers(sheet, roles["size"]) if "size" in roles else np.nan,
-        **{
-            role: _ids(numbers(sheet, roles[role]))
-            for role in ("pid", "tid", "tokens")
-            if role in roles
-        },
+        **{role: _ids(sheet, roles[role]) for role in ("pid", "tid", "tokens") if role in roles},
     )
     for role in ("queue", "first_token"):
         if role in roles:
@@ -198,6 +194,11 @@ def _durations_ns(sheet: Sheet, column: str, hints: Hints) -> Floats:
     return dur_ns
 
 
-def _ids(values: Floats) -> Ints:
+def _ids(sheet: Sheet, column: str) -> Ints:
     """`threading.get_ident()` is an address, not a thread id, and counts as not given."""
+    values = numbers(sheet, column)
+    if len(odd := np.flatnonzero(values % 1 > 0)):
+        raise sheet.error(
+            int(odd[0]), f"{column} is {sheet.columns[column][odd[0]]}; make it a whole number."
+        )
     return np.where((values > 0) & (values < 2**22 + 1), values, 0).astype(np.int64)

@@ -154,7 +154,7 @@ def _json(path: Path, text: str) -> Sheet:
         except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict):
-            if "\n" in text[gap.end() :].strip() or not records:
+            if "\n" in text[gap.end() :] or not records:
                 raise InputError(
                     f"{path}, line {line}: this is not a JSON object; fix or remove it."
                 )

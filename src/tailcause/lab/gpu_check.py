@@ -47,7 +47,15 @@ def run(
     say(f"[1/2] Injecting {len(faults)} faults beside the workload.")
     session = folder / "faults"
     runner.run_session(
-        Session(workload, [Trial([name], 3, quiet_s=4) for name in faults]), session, say
+        Session(
+            workload,
+            [
+                Trial([name], 2 if simulated else 3, quiet_s=2 if simulated else 4)
+                for name in faults
+            ],
+        ),
+        session,
+        say,
     )
     say("[2/2] Measuring what NVML polling costs the job.")
     cost = _polling_cost(workload, folder, pairs=rounds * (3 if simulated else 15))

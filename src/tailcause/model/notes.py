@@ -68,6 +68,7 @@ class Origin:
     host: str
     ledger_source: str  # "ebpf" or "procfs"
     cpus: int
+    run: str = ""  # the same in all that one collector wrote
 
 
 Note = Task | Label | Series | Unobserved | Loss | GpuFault | Origin

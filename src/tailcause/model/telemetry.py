@@ -33,6 +33,10 @@ class Telemetry:
     def __getitem__(self, name: str) -> Table:
         return self.tables[name] if name in self.tables else np.zeros(0, TABLES[name])
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(rows.nbytes for rows in self.tables.values())
+
     def all(self, kind: type[_N]) -> list[_N]:
         return [note for note in self.notes if isinstance(note, kind)]
 

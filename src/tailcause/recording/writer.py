@@ -65,7 +65,7 @@ class Writer:
             self._held_notes.append(Loss(times[0], times[-1], "chunks, as the disk was slow", 1))
             self.dropped_chunks += 1
             return
-        self._queued_bytes += _size_bytes(chunk)
+        self._queued_bytes += chunk.size_bytes
         self._queue.put(Telemetry(chunk.tables, self._held_notes))
         self._held_notes = []
 
@@ -81,7 +81,7 @@ class Writer:
             with self._files:
                 while (chunk := self._queue.get()) is not None:
                     self._write(chunk)
-                    self._written_bytes += _size_bytes(chunk)
+                    self._written_bytes += chunk.size_bytes
             (self.path / format.FINISHED).touch(0o600)
         except OSError as error:
             self.error = error.strerror or str(error)
@@ -107,7 +107,3 @@ class Writer:
             stream = pa.ipc.new_stream(file, batch.schema, options=options)
             self._streams[name] = self._files.enter_context(stream)
         self._streams[name].write_batch(batch)
-
-
-def _size_bytes(chunk: Telemetry) -> int:
-    return sum(rows.nbytes for rows in chunk.tables.values())

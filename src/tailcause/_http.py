@@ -1,0 +1,62 @@
+"""What our two small HTTP servers, and our clients, have in common."""
+
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+from tailcause.model.errors import InputError
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    """A bare port means loopback."""
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
+        raise InputError(f"{text!r} is not an address; give PORT or HOST:PORT.")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def host_of(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname:
+            return parts.hostname
+    except ValueError:
+        pass
+    raise InputError(f"{url!r} is not an HTTP URL; write it like http://localhost:8000/path.")
+
+
+class Handler(BaseHTTPRequestHandler):
+    timeout = 10
+
+    def reply(self, status: int, content_type: str, body: bytes = b"") -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments: object) -> None:
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    """Serves from a thread of its own until it is closed."""
+
+    def __init__(self, address: str, handler: type[Handler]) -> None:
+        host, port = parse_address(address)
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            super().__init__((host, port), handler)
+        except OSError as error:
+            raise InputError(
+                f"Cannot listen on {address} ({error.strerror}); choose another address."
+            ) from None
+        threading.Thread(target=self.serve_forever, args=[1], daemon=True).start()
+
+    def handle_error(self, *arguments: object) -> None:
+        pass  # a client that hangs up will try again
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()

@@ -1,0 +1,148 @@
+"""Runs the offline diagnosis over the recent past, and follows each incident until it closes."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tailcause.agent import tenants
+from tailcause.agent.memory import Memory
+from tailcause.diagnosis import pipeline
+from tailcause.model.errors import InputError
+from tailcause.model.findings import Incident
+from tailcause.model.notes import GpuFault
+from tailcause.model.tables import MS, SECOND, Floats, groups
+from tailcause.model.telemetry import Telemetry
+from tailcause.model.updates import Update
+
+_MIN_HISTORY_NS, _MAX_HISTORY_NS = 60 * SECOND, 1800 * SECOND
+_HISTORY_SPANS = 30
+_CLOSE_AFTER_S = 2.5  # slow stretches up to a second apart are one incident, and sensors lag
+_ROUTINE_NS = 5 * SECOND
+_TYPICAL_SPANS = 500
+
+
+@dataclass
+class _Known:
+    incident: Incident
+    is_announced: bool = False
+    is_closed: bool = False
+
+
+@dataclass
+class Job:
+    active_ns: int
+    durations_ns: dict[int, Floats] = field(default_factory=dict)  # the latest, by span name
+    known: list[_Known] = field(default_factory=list)
+    is_suspect: bool = False
+    diagnosed_ns: int = 0
+
+
+class Live:
+    def __init__(self, slo_ms: float = 0) -> None:
+        self.memory = Memory()
+        self.jobs: dict[str, Job] = {}
+        self._slo_ms = slo_ms
+
+    def add(self, now_ns: int, chunk: Telemetry) -> list[tuple[str, int, Floats]]:
+        """Returns the new durations, each with its job and its name's number."""
+        self.memory.add(now_ns, chunk)
+        spans, added = chunk["spans"], []
+        for key, rows in groups(spans["pid"].astype(np.int64) << 32 | spans["name"]).items():
+            if name := self._job(key >> 32, now_ns):
+                dur_ns = (spans["end_ns"] - spans["start_ns"])[rows].astype(float)
+                _screen(self.jobs[name], key & 0xFFFFFFFF, dur_ns)
+                added.append((name, key & 0xFFFFFFFF, dur_ns))
+        # Steps are inferred inside the diagnosis, so there is no cheap way to screen them.
+        for tid in np.unique(chunk["gpu_calls"]["tid"]).tolist():
+            if (name := self._job(tid, now_ns)) and not self.jobs[name].durations_ns:
+                self.jobs[name].is_suspect = True
+        for job in self.jobs.values() if chunk.all(GpuFault) else ():
+            job.is_suspect = True
+        self._forget(now_ns)
+        return added
+
+    def _job(self, tid: int, now_ns: int) -> str | None:
+        if (task := self.memory.task(tid)) is None:
+            return None
+        name = tenants.job_of(task)
+        self.jobs.setdefault(name, Job(now_ns)).active_ns = now_ns
+        return name
+
+    def _forget(self, now_ns: int) -> None:
+        longest_ns = max(
+            (ns[-1] for job in self.jobs.values() for ns in job.durations_ns.values()), default=0
+        )
+        history_ns = int(np.clip(_HISTORY_SPANS * longest_ns, _MIN_HISTORY_NS, _MAX_HISTORY_NS))
+        self.jobs = {
+            name: job for name, job in self.jobs.items() if now_ns - job.active_ns < history_ns
+        }
+        # An open incident needs the calm before it.
+        if all(known.is_closed for job in self.jobs.values() for known in job.known):
+            self.memory.forget(now_ns - history_ns)
+        else:
+            self.memory.forget(now_ns - _MAX_HISTORY_NS)
+
+    def updates(self, now_ns: int, now_unix: float, *, is_last: bool = False) -> list[Update]:
+        due = [name for name, job in self.jobs.items() if is_last or _is_due(job, now_ns)]
+        telemetry = self.memory.telemetry() if due else Telemetry()
+        updates = []
+        for name in due:
+            job = self.jobs[name]
+            job.is_suspect, job.diagnosed_ns = False, now_ns
+            try:
+                found = pipeline.diagnose(
+                    tenants.view(telemetry, name), slo_ms=self._slo_ms
+                ).incidents
+            except InputError:  # too few spans so far
+                found = ()
+            for incident in found:
+                _follow(job, incident, now_unix)
+            updates += _news(name, job, np.inf if is_last else now_unix)
+            job.known = [
+                k for k in job.known if now_unix - k.incident.end < _MAX_HISTORY_NS / SECOND
+            ][-200:]
+        return updates
+
+
+def _screen(job: Job, name: int, dur_ns: Floats) -> None:
+    """A quick look, which only decides how soon the real diagnosis runs."""
+    earlier_ns = job.durations_ns.get(name, dur_ns)
+    typical_ns = float(np.median(earlier_ns))
+    job.is_suspect |= bool(dur_ns.mean() > 1.2 * typical_ns or dur_ns.max() > typical_ns + 30 * MS)
+    job.durations_ns[name] = np.r_[earlier_ns, dur_ns][-_TYPICAL_SPANS:]
+
+
+def _is_due(job: Job, now_ns: int) -> bool:
+    is_routine = job.active_ns > job.diagnosed_ns and now_ns - job.diagnosed_ns > _ROUTINE_NS
+    return job.is_suspect or is_routine or not all(known.is_closed for known in job.known)
+
+
+def _follow(job: Job, incident: Incident, now_unix: float) -> None:
+    """An incident's edges move as it grows, so it is recognised by overlap and keeps its id."""
+    same = [
+        known
+        for known in job.known
+        if known.incident.name == incident.name
+        and known.incident.start <= incident.end
+        and incident.start <= known.incident.end
+    ]
+    if not same:
+        # A shifting baseline may turn up something old. That is for `diagnose`, not for a page.
+        if now_unix - incident.end < 3 * _ROUTINE_NS / SECOND:
+            job.known.append(_Known(incident))
+    elif not same[-1].is_closed:
+        same[-1].incident = replace(incident, id=same[-1].incident.id)
+
+
+def _news(name: str, job: Job, now_unix: float) -> list[Update]:
+    updates = []
+    for known in job.known:
+        incident = known.incident
+        is_over = now_unix - incident.end > _CLOSE_AFTER_S + 2 * incident.worst_ms / 1000
+        if not known.is_announced and (is_over or incident.causes[0].cause != "unknown"):
+            known.is_announced = True
+            updates.append(Update(name, "open", incident))
+        if is_over and not known.is_closed:
+            known.is_closed = True
+            updates.append(Update(name, "closed", incident))
+    return updates

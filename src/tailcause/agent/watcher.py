@@ -1,0 +1,178 @@
+"""The always-on loop: collect, keep, diagnose, publish."""
+
+import signal
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tailcause.agent.live import Live
+from tailcause.agent.recorder import Say, allow_many_files, handling
+from tailcause.collect import procfs
+from tailcause.collect.collector import Collector
+from tailcause.collect.options import Options
+from tailcause.collect.targets import Targets
+from tailcause.model.notes import Label, Loss, Unobserved
+from tailcause.model.tables import HIDDEN_ID, MS, SECOND, Use
+from tailcause.model.telemetry import Telemetry
+from tailcause.model.updates import Update
+from tailcause.recording.rolling import Rolling
+from tailcause.report import metrics
+from tailcause.report.lines import as_json
+from tailcause.report.otlp_logs import as_otlp
+from tailcause.report.poster import Poster
+
+_TICK_NS, _STORE_EVERY_TICKS = 250 * MS, 4
+_SWEEP_NS, _STALLED_NS = 20 * SECOND, 10 * SECOND
+_MAX_DIAGNOSIS_SHARE = 0.2  # of one core, however many jobs are in trouble
+
+
+@dataclass(frozen=True)
+class Settings:
+    listen: str | None = None
+    webhook: str | None = None
+    otlp_logs: str | None = None
+    folder: Path | None = None
+    cap_bytes: int = 10**9
+    slo_ms: float = 0
+    use_ebpf: bool = True
+
+
+class Watcher:
+    """With `targets` None, it follows whatever uses a GPU."""
+
+    def __init__(
+        self,
+        targets: Targets | None,
+        settings: Settings,
+        show: Callable[[Update], None],
+        say: Say,
+        cleanup: ExitStack,
+    ) -> None:
+        self._finds_targets, self._say = targets is None, say
+        self._live, self._metrics = Live(settings.slo_ms), metrics.Metrics()
+        self._publishers = [show, self._metrics.publish]
+        self._ticked_ns = time.monotonic_ns()
+        self._next_diagnosis_ns = self._next_sweep_ns = 0
+        self._unstored: list[Telemetry] = []
+        self._span_names: dict[int, str] = {}
+        self._said: set[str] = set()
+        if settings.listen:
+            cleanup.callback(metrics.serve(self._metrics, settings.listen, self._is_healthy).close)
+        for what, url, encode in (
+            ("webhook posts", settings.webhook, as_json),
+            ("OTLP logs", settings.otlp_logs, as_otlp),
+        ):
+            if url:
+                poster = Poster(url, encode, self._metrics.dropped.labels(what).inc)
+                cleanup.callback(poster.close)
+                self._publishers.append(poster.publish)
+        self._rolling = None
+        if settings.folder:
+            self._rolling = Rolling(
+                settings.folder, settings.cap_bytes, lambda: self._live.memory.notes
+            )
+            cleanup.callback(self._rolling.close)
+        self._collector = Collector(targets or Targets(), Options(settings.use_ebpf))
+        cleanup.callback(self._finish)
+
+    @property
+    def is_done(self) -> bool:
+        return not self._finds_targets and self._collector.targets.are_gone
+
+    def _is_healthy(self) -> bool:
+        return time.monotonic_ns() - self._ticked_ns < _STALLED_NS
+
+    def poll(self) -> int:
+        """Returns when it wants to be called again."""
+        due_ns, now_ns = self._collector.poll(), time.monotonic_ns()
+        if now_ns // _TICK_NS == self._ticked_ns // _TICK_NS:
+            return due_ns
+        self._ticked_ns = now_ns
+        self._take(now_ns, self._collector.take())
+        if now_ns >= self._next_diagnosis_ns:
+            cpu_before_ns = time.thread_time_ns()
+            self._diagnose(now_ns, is_last=False)
+            self._next_diagnosis_ns = now_ns + int(
+                (time.thread_time_ns() - cpu_before_ns) / _MAX_DIAGNOSIS_SHARE
+            )
+        if now_ns >= self._next_sweep_ns:
+            self._next_sweep_ns = now_ns + _SWEEP_NS
+            self._live.memory.forget_the_dead(
+                now_ns, lambda tid: tid < HIDDEN_ID and procfs.is_alive(tid)
+            )
+        return due_ns
+
+    def _take(self, now_ns: int, chunk: Telemetry) -> None:
+        self._read_notes(chunk)
+        for job, name, dur_ns in self._live.add(now_ns, chunk):
+            self._metrics.observe(job, self._span_names[name], dur_ns)
+        if self._finds_targets:
+            users = np.unique(chunk["usage"]["pid"][chunk["usage"]["kind"] == Use.GPU_MEMORY])
+            for pid in filter(procfs.is_alive, set(users.tolist()) - self._collector.targets.pids):
+                self._collector.targets.add(pid)
+        self._unstored.append(chunk)
+        if len(self._unstored) >= _STORE_EVERY_TICKS:
+            self._store()
+
+    def _read_notes(self, chunk: Telemetry) -> None:
+        for note in chunk.notes:
+            if isinstance(note, Loss):
+                self._metrics.dropped.labels(note.what).inc(note.count)
+            elif isinstance(note, Unobserved) and note.text:
+                self._say_once(note.topic, f"Not observed: {note.topic}: {note.text}.")
+            elif isinstance(note, Label) and note.kind == "span":
+                self._span_names[note.id] = note.text
+            elif isinstance(note, Label) and note.kind == "gpu":
+                self._metrics.gpus.append(note.text)
+
+    def _say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            self._say(text)
+
+    def _store(self) -> None:
+        chunks, self._unstored = self._unstored, []
+        if self._rolling is None or not chunks:
+            return
+        if not self._rolling.append(Telemetry.join(chunks)):
+            self._metrics.dropped.labels("seconds of recording").inc()
+        if self._rolling.error:
+            self._say_once("disk", f"Recording failed ({self._rolling.error}); watching goes on.")
+
+    def _diagnose(self, now_ns: int, *, is_last: bool) -> None:
+        try:
+            updates = self._live.updates(now_ns, time.time(), is_last=is_last)
+        except Exception as error:  # spans are the tenants' own, and must not end the agent
+            self._metrics.dropped.labels("diagnoses").inc()
+            self._say_once("diagnosis", f"A diagnosis failed ({error!r}); watching goes on.")
+            return
+        for update in updates:
+            if self._rolling:
+                self._rolling.keep()
+            for publish in self._publishers:
+                publish(update)
+
+    def _finish(self) -> None:
+        self._take(time.monotonic_ns(), self._collector.close())
+        self._diagnose(time.monotonic_ns(), is_last=True)
+        self._store()
+
+
+def watch(
+    targets: Targets | None, settings: Settings, show: Callable[[Update], None], say: Say
+) -> None:
+    allow_many_files()
+    received: list[int] = []
+    stopping = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    with handling(stopping, received.append) as sleep, ExitStack() as cleanup:
+        watcher = Watcher(targets, settings, show, say, cleanup)
+        say(
+            f"Watching {'the targets' if targets else 'every process that uses a GPU'}; "
+            "Ctrl-C stops."
+        )
+        while not received and not watcher.is_done:
+            sleep((watcher.poll() - time.monotonic_ns()) / SECOND)

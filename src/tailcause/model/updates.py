@@ -1,0 +1,22 @@
+"""What `watch` publishes."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tailcause.model.findings import Findings, Incident
+
+
+@dataclass(frozen=True)
+class Update:
+    job: str
+    state: Literal["open", "closed"]
+    incident: Incident
+
+    def to_dict(self) -> dict[str, Any]:
+        findings = Findings(spans=0, incidents=(self.incident,)).to_dict()
+        return {
+            "schema": findings["schema"],
+            "job": self.job,
+            "state": self.state,
+            **findings["incidents"][0],
+        }

@@ -1,0 +1,23 @@
+"""An update as one line, for a log."""
+
+import json
+from datetime import datetime
+
+from tailcause.model.tables import MS
+from tailcause.model.units import duration
+from tailcause.model.updates import Update
+from tailcause.report.terminal import plain
+
+
+def as_json(update: Update) -> str:
+    return json.dumps(update.to_dict(), allow_nan=False)
+
+
+def as_text(update: Update) -> str:
+    incident, cause = update.incident, update.incident.causes[0]
+    when = datetime.fromtimestamp(incident.start).astimezone().isoformat(timespec="seconds")
+    return plain(
+        f"{when} {update.state} {incident.id} {update.job}: {incident.name} lost "
+        f"{duration(incident.excess_ms * MS)} to {cause.cause} ({'; '.join(cause.evidence)}). "
+        f"Try: {cause.advice}"
+    )

@@ -1,0 +1,119 @@
+"""Prometheus metrics and a health check. Every label has a bounded set of values."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tailcause._http import Handler, Server
+from tailcause.model.tables import SECOND, Floats
+from tailcause.model.updates import Update
+
+_MAX_JOBS, _MAX_SERIES, _OTHER = 100, 200, "(other)"
+_BUCKETS_S = np.array([0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, np.inf])
+_RECENT_S = 300
+# What moving to another node or GPU could cure.
+_INTERFERENCE = {
+    "cpu_contention",
+    "cpu_steal",
+    "network_contention",
+    "io_pressure",
+    "memory_pressure",
+    "pcie_pressure",
+    "gpu_throttling",
+    "gpu_contention",
+}
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(namespace="tailcause", registry=registry)
+        labels = ["workload", "cause"]  # Prometheus keeps `job` for the scrape target
+        self._incidents = Counter(
+            "tailcause_incidents", "Incidents, by their first verdict.", labels, registry=registry
+        )
+        self._lost = Counter(
+            "tailcause_lost_seconds", "Latency lost in closed incidents.", labels, registry=registry
+        )
+        self.dropped = Counter(
+            "tailcause_dropped_events", "What the agent lost.", ["what"], registry=registry
+        )
+        self.gpus: list[str] = []
+        self._jobs: set[str] = set()
+        self._histograms: dict[tuple[str, str], tuple[Floats, float]] = {}
+        self._recent: deque[tuple[float, str | None, float]] = deque(maxlen=10_000)
+        registry.register(self)
+
+    def _job(self, job: str) -> str:
+        if len(self._jobs) < _MAX_JOBS:
+            self._jobs.add(job)
+        return job if job in self._jobs else _OTHER
+
+    def observe(self, job: str, name: str, dur_ns: Floats) -> None:
+        key = (self._job(job), name)
+        if key not in self._histograms and len(self._histograms) >= _MAX_SERIES:
+            key = (_OTHER, _OTHER)
+        counts, total_s = self._histograms.get(key, (np.zeros(len(_BUCKETS_S)), 0))
+        added = np.bincount(np.searchsorted(_BUCKETS_S, dur_ns / SECOND), minlength=len(_BUCKETS_S))
+        self._histograms[key] = (counts + added, total_s + float(dur_ns.sum()) / SECOND)
+
+    def publish(self, update: Update) -> None:
+        job, causes = self._job(update.job), update.incident.causes
+        if update.state == "open":
+            self._incidents.labels(job, causes[0].cause).inc()
+            return
+        for cause in causes:
+            lost_s = max(cause.excess_ms or 0, 0) / 1000
+            self._lost.labels(job, cause.cause).inc(lost_s)
+            if cause.cause in _INTERFERENCE:
+                self._recent.append((time.monotonic(), cause.gpu_uuid, lost_s))
+
+    def collect(self) -> Iterable[Metric]:
+        latency = HistogramMetricFamily(
+            "tailcause_span_seconds", "Spans' durations.", labels=["workload", "name"]
+        )
+        for key, (counts, total_s) in self._histograms.copy().items():
+            edges = (f"{edge:g}".replace("inf", "+Inf") for edge in _BUCKETS_S)
+            latency.add_metric(
+                key, list(zip(edges, counts.cumsum().tolist(), strict=True)), total_s
+            )
+        return [latency, *self._interference()]
+
+    def _interference(self) -> Iterator[Metric]:
+        recent = [entry for entry in self._recent.copy() if time.monotonic() - entry[0] < _RECENT_S]
+        text = "Seconds lost to neighbours or hardware, per second, over five minutes."
+        yield GaugeMetricFamily(
+            "tailcause_node_interference", text, sum(entry[2] for entry in recent) / _RECENT_S
+        )
+        by_gpu = GaugeMetricFamily("tailcause_gpu_interference", text, labels=["gpu_uuid"])
+        for uuid in self.gpus:
+            by_gpu.add_metric(
+                [uuid], sum(lost_s for _, gpu, lost_s in recent if gpu == uuid) / _RECENT_S
+            )
+        yield by_gpu
+
+
+def serve(metrics: Metrics, address: str, is_healthy: Callable[[], bool]) -> Server:
+    class Routes(Handler):
+        def do_GET(self) -> None:
+            if self.path == "/metrics":
+                self.reply(200, CONTENT_TYPE_LATEST, generate_latest(metrics.registry))
+            elif self.path != "/healthz":
+                self.reply(404, "text/plain", b"try /metrics or /healthz\n")
+            elif is_healthy():
+                self.reply(200, "text/plain", b"ok\n")
+            else:
+                self.reply(503, "text/plain", b"collection has stalled\n")
+
+    return Server(address, Routes)

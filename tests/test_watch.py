@@ -1,0 +1,204 @@
+import json
+import os
+import signal
+import sys
+import time
+import urllib.request
+
+import numpy as np
+import pytest
+from google.protobuf import json_format
+from made_up import NEIGHBOUR, WALL_NS, WORK, Story
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from prometheus_client import generate_latest
+from support import TAILCAUSE, cli, free_port, wait_for
+
+import tailcause
+from tailcause._http import Handler, Server
+from tailcause.agent.live import Live
+from tailcause.lab.simgpu import SimulatedGpus
+from tailcause.model.tables import MS, SECOND, State
+from tailcause.recording import reader, rolling
+from tailcause.report import metrics
+from tailcause.report.otlp_logs import as_otlp
+from tailcause.report.poster import Poster
+
+SLOW = (WORK, (State.RUNNABLE, 20, NEIGHBOUR))
+
+
+def play(live, story, seconds, *parts):
+    """Feeds quarter seconds, and returns each update with the time at which it came."""
+    updates = []
+    for _ in range(int(seconds * 4)):
+        story.steps(round(250 / sum(part[1] for part in parts)), *parts)
+        live.add(story.now_ns, story.telemetry())
+        now = (WALL_NS + story.now_ns) / SECOND
+        updates += [(now, update) for update in live.updates(story.now_ns, now)]
+    return updates
+
+
+def one_incident(live):
+    story = Story()
+    return [u for phase in ((8, WORK), (3, *SLOW), (12, WORK)) for u in play(live, story, *phase)]
+
+
+def test_an_incident_is_announced_early_and_closed_under_the_same_id():
+    (opened_at, opened), (_, closed) = one_incident(Live())
+    assert (opened.state, closed.state, opened.incident.id) == (
+        "open",
+        "closed",
+        closed.incident.id,
+    )
+    assert opened_at - opened.incident.start < 0.6
+    assert opened.incident.causes[0].culprit.pid == NEIGHBOUR
+    assert closed.incident.excess_ms == pytest.approx(96 * 20, rel=0.05)
+
+
+def test_an_objective_hides_what_stays_within_it():
+    assert one_incident(Live(slo_ms=40)) == []
+    assert len(one_incident(Live(slo_ms=25))) == 2
+
+
+def test_tenants_with_the_same_span_name_have_their_own_baselines():
+    live, story = Live(), Story()
+    story.task(300, "job", is_target=True, owner="Slurm job 2")
+    assert play(live, story, 8, WORK) == []
+    for _ in range(20):
+        for end_ns in story.now_ns + np.arange(1, 4) * 80 * MS:
+            story.sink.add_span("step", end_ns - 80 * MS, end_ns, pid=300, tid=300)
+        assert play(live, story, 0.25, WORK) == []
+    assert live.updates(story.now_ns, 0, is_last=True) == []
+    assert set(live.jobs) == {"job", "job in Slurm job 2"}
+
+
+def test_memory_lets_go_of_old_tables_and_dead_tasks():
+    live, story = Live(), Story()
+    for _ in range(100):
+        live.add(story.steps(100, WORK).now_ns, story.telemetry())
+        live.memory.forget_the_dead(story.now_ns, lambda tid: tid != NEIGHBOUR)
+    assert len(live.memory.telemetry()["spans"]) == pytest.approx(6000, abs=200)
+    assert live.memory.task(NEIGHBOUR) is None
+    assert live.memory.task(100)
+
+
+def test_the_rolling_recording_holds_its_cap_and_keeps_incidents_over_a_restart(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(rolling, "_PART_S", 0)
+    story, cap_bytes = Story(), 150_000
+    names = story.steps(1, WORK).telemetry().notes
+    (tmp_path / "notes.txt").write_text("the user's own")
+
+    def run(parts, has_incident):
+        out = rolling.Rolling(tmp_path, cap_bytes, lambda: names)
+        monkeypatch.setattr(out, "_keep_until", np.inf if has_incident else 0)
+        for _ in range(parts):
+            assert out.append(story.steps(50, WORK).telemetry())
+        out.close()
+
+    run(1, True)
+    (first,) = tmp_path.glob("*.rec")
+    run(60, False)
+    kept = sorted(tmp_path.glob("*.rec"))
+    assert 3 < len(kept) < 40
+    assert kept[0] == first
+    assert sum(file.stat().st_size for file in tmp_path.glob("*/*")) <= cap_bytes
+    assert (tmp_path / "notes.txt").exists()
+    assert reader.read(kept[-1]).task(NEIGHBOUR, 0).comm == "neighbour"
+
+
+def test_metric_labels_are_bounded_and_stay_text():
+    gauges = metrics.Metrics()
+    for number in range(500):
+        gauges.observe(f'job "{number}"\n', "step", np.array([5.0 * MS]))
+    page = generate_latest(gauges.registry).decode()
+    assert page.count("tailcause_span_seconds_count") == 101
+    assert r'tailcause_span_seconds_count{name="step",workload="job \"7\"\n"} 1.0' in page
+
+
+def test_a_dead_webhook_costs_a_bounded_queue():
+    drops, (_, update) = [], one_incident(Live())[0]
+    webhook = Poster(f"http://127.0.0.1:{free_port()}/", as_otlp, lambda: drops.append(1))
+    for _ in range(1000):
+        webhook.publish(update)
+    assert 790 < len(drops) <= 800
+
+
+def test_otlp_logs_parse_with_the_protocols_own_definitions():
+    request = json_format.Parse(as_otlp(one_incident(Live())[0][1]), ExportLogsServiceRequest())
+    (record,) = request.resource_logs[0].scope_logs[0].log_records
+    values = {pair.key: pair.value.string_value for pair in record.attributes}
+    assert (values["tailcause.cause"], values["tailcause.culprit"]) == (
+        "cpu_contention",
+        "neighbour",
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "environment", "flags", "message"),
+    [
+        ("pid = 4194001", {}, [], "process 4194001"),
+        ("pid = [4194001]", {"TAILCAUSE_PID": "4194002"}, [], "process 4194002"),
+        ("pid = 4194001", {"TAILCAUSE_PID": "4194002"}, ["--pid", "4194003"], "process 4194003"),
+        ("pids = 1", {}, [], "no setting 'pids'"),
+        ("pid =", {}, [], "not valid TOML"),
+        ("listen = 'nowhere'", {}, [], "not an address"),
+    ],
+)
+def test_flags_beat_the_environment_which_beats_the_file(
+    tmp_path, content, environment, flags, message
+):
+    (tmp_path / "c.toml").write_text(content)
+    result = cli("watch", "--config", tmp_path / "c.toml", *flags, env=os.environ | environment)
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
+@pytest.mark.live
+def test_watch_finds_a_gpu_process_and_publishes_everywhere(ebpf, rig):
+    rig.environment |= SimulatedGpus(rig.folder, rig.scratch).environment
+    posts, port, hook_port = [], free_port(), free_port()
+
+    class Hook(Handler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.reply(200, "text/plain")
+
+    def get(path):
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}") as response:
+            return response.read().decode()
+
+    rig.cleanup.callback(Server(str(hook_port), Hook).close)
+    options = [
+        "--listen",
+        str(port),
+        "--webhook",
+        f"http://127.0.0.1:{hook_port}/",
+        "--slo-ms",
+        "150",
+    ]
+    agent = rig.start([*TAILCAUSE, "watch", "--json", "-o", str(rig.scratch / "kept"), *options])
+    wait_for(lambda: "Watching" in agent.errors.read_text())
+    code = f"""
+import ctypes, os, time, tailcause
+ctypes.CDLL("libcudart.so.12").cudaSetDevice(0)
+while True:
+    with tailcause.span("step"): time.sleep(0.2 if os.path.exists("{rig.scratch}/slow") else 0.01)
+"""
+    rig.start([sys.executable, "-c", code], cpus=[rig.job_cpu])
+    wait_for(lambda: 'name="step"' in get("/metrics"))
+    time.sleep(2)
+    (rig.scratch / "slow").touch()
+    time.sleep(1.5)
+    (rig.scratch / "slow").unlink()
+    wait_for(lambda: any(post["state"] == "closed" and post["slow_spans"] > 3 for post in posts))
+    assert 'tailcause_incidents_total{cause="application"' in get("/metrics")
+    assert 'tailcause_gpu_interference{gpu_uuid="GPU-simulated-0"} 0.0' in get("/metrics")
+    assert get("/healthz") == "ok\n"
+    agent.signal(signal.SIGTERM)
+    assert agent.popen.wait(30) == 0
+    assert [json.loads(line) for line in agent.popen.stdout] == posts
+    (part,) = (rig.scratch / "kept").iterdir()
+    assert (part / "incident").exists()
+    worst = max(tailcause.diagnose(part).incidents, key=lambda incident: incident.excess_ms)
+    assert worst.excess_ms == pytest.approx(max(post["excess_ms"] for post in posts), rel=0.1)
