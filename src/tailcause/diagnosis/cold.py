@@ -1,7 +1,6 @@
 """Splits a process's first call, and the start-up before it, into phases."""
 
 import re
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from tailcause.diagnosis import ledger
 from tailcause.diagnosis.causes.first_use import COMPILERS
 from tailcause.diagnosis.causes.share import LIKELY, MEASURED
 from tailcause.diagnosis.detect import MIN_EXCESS_NS
+from tailcause.diagnosis.incidents import Extent
 from tailcause.diagnosis.scene import Scene
 from tailcause.diagnosis.window import Window
 from tailcause.model.advice import ADVICE
@@ -37,15 +37,9 @@ _MAX_START_NS = 20 * 60 * 10**9
 _IDLE = (State.NETWORK, State.TIMER, State.ASLEEP, State.THREAD, State.STOPPED)
 
 
-@dataclass(frozen=True)
-class ColdStart:
-    start_ns: int
-    cause: Cause
-
-
 def explain(
     scene: Scene, span: Table, tid: int, expected_ns: float, *, is_one_of_many: bool
-) -> ColdStart | None:
+) -> tuple[Extent, Cause] | None:
     """A lone process's start-up is news only if its first call was slow too."""
     call_ns, end_ns = int(span["start_ns"][0]), int(span["end_ns"][0])
     slow_ns = end_ns - call_ns - expected_ns
@@ -82,7 +76,8 @@ def explain(
         evidence=(f"the first call in {task.process_comm} (pid {task.pid})", *evidence),
         advice=ADVICE["cold_start"],
     )
-    return ColdStart(task.started_ns if saw_start else call_ns, cause)
+    start_ns = task.started_ns if saw_start else call_ns
+    return Extent(start_ns, end_ns, 1, total_ns, expected_ns, end_ns - start_ns), cause
 
 
 def _phases(scene: Scene, task: Task, span: Table, rest: str) -> dict[str, float]:

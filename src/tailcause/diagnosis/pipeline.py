@@ -7,8 +7,9 @@ import numpy as np
 from tailcause.diagnosis import steps
 from tailcause.diagnosis.causes.gpu import fault_share
 from tailcause.diagnosis.detect import MIN_SPANS
+from tailcause.diagnosis.incidents import Extent, incident, requests
 from tailcause.diagnosis.scene import Scene
-from tailcause.diagnosis.series import Method, Series, new_incident
+from tailcause.diagnosis.series import Method, Series
 from tailcause.diagnosis.split import split
 from tailcause.model.advice import ADVICE
 from tailcause.model.errors import InputError
@@ -45,7 +46,7 @@ def diagnose(telemetry: Telemetry, method: Method = "auto", slo_ms: float = 0) -
         names = ", ".join(sparse[:5]) + (f" and {len(sparse) - 5} more" if sparse[5:] else "")
         unobserved.append(f"spans: fewer than {MIN_SPANS}, too few for a baseline, of {names}")
     return Findings(
-        spans=int(np.maximum(spans["count"], 1).sum()),
+        spans=int(requests(spans).sum()),
         incidents=tuple(sorted(incidents, key=lambda incident: incident.start)),
         unobserved=tuple(unobserved),
         simulated=any(
@@ -83,5 +84,7 @@ def _gpu_faults(scene: Scene, known: list[Incident]) -> list[Incident]:
                 advice=share.advice or ADVICE[share.cause],
                 gpu_uuid=share.gpu_uuid,
             )
-            incidents.append(new_incident(scene, "gpu", fault.t_ns, fault.t_ns, [cause]))
+            incidents.append(
+                incident(scene, "gpu", Extent(fault.t_ns, fault.t_ns), "event", [cause])
+            )
     return incidents

@@ -6,21 +6,11 @@ import numpy as np
 
 from tailcause.diagnosis.case import Case
 from tailcause.diagnosis.causes.share import LIKELY, MEASURED, MIN_BLAME_NS, PLAUSIBLE, Share
-from tailcause.diagnosis.scene import Scene
-from tailcause.diagnosis.window import Window
-from tailcause.model.advice import ADVICE
-from tailcause.model.findings import Cause
-from tailcause.model.signals import Signal
-from tailcause.model.tables import MS, SECOND, Ints, State, Table
+from tailcause.model.tables import MS, SECOND, State
 from tailcause.model.units import duration
 
 _SURGE = 1.5
 _SLOWER = 0.2  # of the usual time to serve a request
-_SERVER_SIGNALS = {
-    Signal.REQUESTS_WAITING: "{:.0f} requests were waiting on average",
-    Signal.PREEMPTIONS: "{:.2g} requests a second were preempted",
-    Signal.KV_CACHE_USED: "the KV cache was {:.0%} full",
-}
 
 
 def settle(case: Case, shares: list[Share]) -> list[Share]:
@@ -46,7 +36,7 @@ def settle(case: Case, shares: list[Share]) -> list[Share]:
     if not behind_ns:
         return shares
     weighty_ns = sum(share.excess_ns * _weight(case, share) for share in slower)
-    if weighty_ns >= _SLOWER * _usual_service_ns(case):
+    if weighty_ns > _SLOWER * _usual_service_ns(case):
         return [_with_pile_up(share, behind_ns / _total_ns(slower)) for share in slower]
     locks = [share for share in crowding if share.cause == "lock_contention"]
     behind_ns -= _total_ns(locks)
@@ -111,37 +101,4 @@ def _surge(case: Case) -> str | None:
     return (
         f"{count / window.length_s:.0f} requests a second came (normally {usual_per_s:.0f}), "
         f"and {in_flight:.1f} were in flight (normally {usual_in_flight:.1f})"
-    )
-
-
-def overloaded(spans: Table) -> Ints | None:
-    """The last stretch of requests, if the queue is most of their latency and keeps growing."""
-    order = np.argsort(spans["start_ns"], kind="stable")
-    queue_ns = spans["queue_ns"][order].astype(float)
-    lead_ns = 2 * queue_ns - (spans["end_ns"] - spans["start_ns"])[order]
-    # It starts where the requests from then on have most in favour of the queue.
-    rows = np.arange(int(np.argmax(np.cumsum(np.sign(lead_ns)[::-1])[::-1])), len(order))
-    if len(rows) < max(6, len(order) // 10) or lead_ns[rows].sum() <= 0:
-        return None
-    first, _, last = (float(np.median(third)) for third in np.array_split(queue_ns[rows], 3))
-    return np.sort(order[rows]) if last > max(1.3 * first, first + 100 * MS) else None
-
-
-def from_times(scene: Scene, spans: Table, excess_ns: float) -> Cause:
-    """From the server's own queue times, with no ledger."""
-    share = spans["queue_ns"].sum() / max((spans["end_ns"] - spans["start_ns"]).sum(), 1)
-    evidence = [
-        f"the queue was {share:.0%} of the latency, "
-        f"and the longest wait {duration(spans['queue_ns'].max())}"
-    ]
-    window = Window(spans["start_ns"], spans["end_ns"])
-    for signal, text in _SERVER_SIGNALS.items():
-        levels = (window.mean(samples) for samples in scene.telemetry.series(signal).values())
-        evidence += [text.format(level) for level in levels if level]
-    return Cause(
-        cause="queueing",
-        excess_ms=round(excess_ns / MS, 1),
-        confidence=LIKELY,
-        evidence=tuple(evidence),
-        advice=ADVICE["queueing"],
     )
