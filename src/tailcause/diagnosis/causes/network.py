@@ -182,7 +182,9 @@ def _late_peer(case: Case, path: list[int], waited: str) -> Share:
     links = ", ".join(sorted({case.telemetry.label("link", link) for link in path}))
     evidence = [waited, f"no queue or loss on the job's path ({links}) explains it"]
     suspect = case.suspect(case.excess_by("who", State.NETWORK))
-    if suspect and suspect.task.pid in case.pids(State.NETWORK):
+    # An event loop's waits are also ended by its clients, who are not the ones that were late.
+    is_event_loop = case.spans_overlap and len(case.span_tids) == 1
+    if is_event_loop or (suspect and suspect.task.pid in case.pids(State.NETWORK)):
         suspect = None
     if suspect:
         evidence.append(f"the late replies came from {suspect}")

@@ -21,7 +21,7 @@ def settle(case: Case, shares: list[Share]) -> list[Share]:
     behind_ns = queued_ns + _total_ns(crowding)
     if surge := _surge(case):
         # On one thread, an event loop say, the other requests' work reads as this one's own.
-        others = [share for share in slower if share.cause != "application"]
+        others = [s for s in slower if s.cause != "application" and not _is_own_cpu_use(case, s)]
         behind_ns += _total_ns(slower) - _total_ns(others)
         if (
             _total_ns(others) < _SLOWER * _usual_service_ns(case)
@@ -50,13 +50,14 @@ def _total_ns(shares: list[Share]) -> float:
     return sum(share.excess_ns for share in shares)
 
 
+def _is_own_cpu_use(case: Case, share: Share) -> bool:
+    holder = share.suspect.task.pid if share.suspect else None
+    return share.cause == "cpu_contention" and holder in case.span_pids
+
+
 def _weight(case: Case, share: Share) -> float:
     """The job's own work varies by itself, and any burst makes its threads compete."""
-    if (
-        share.cause == "cpu_contention"
-        and share.suspect
-        and share.suspect.task.pid in case.span_pids
-    ):
+    if _is_own_cpu_use(case, share):
         return 0.3
     return 1 if share.cause in ("application", "unknown") else 2
 
