@@ -95,7 +95,7 @@ def test_replayed_sessions_meet_the_targets(replayed):
     assert real["default"]["top_1"]["of"] >= 25
     assert real["default"]["top_1"]["share"] >= 0.95
     assert real["default"]["culprit"]["share"] >= 0.9
-    assert real["default"]["top_1"]["share"] > real["paper"]["top_1"]["share"] > 0.2
+    assert real["default"]["top_1"]["right"] > real["paper"]["top_1"]["right"] >= 4
     assert simulated["default"]["top_1"]["share"] >= 0.9
 
 

@@ -32,7 +32,8 @@ def check(result, name, *, culprit=True):
 @pytest.fixture(scope="module")
 def plain(ebpf, tmp_path_factory):
     planned = trials(*MAIN, *MORE)
-    planned["both"] = Trial(["quota", "cpu_hog"], length_s=2, strength=0.5)
+    # The quota must lie below the share that the hog leaves, or it never runs out.
+    planned["both"] = Trial(["quota", "cpu_hog"], 2, strength=0.95, second_strength=0.5)
     planned["bystanders"] = Trial([], 2, bystanders=["other_link_flood", "other_core_hog"])
     return experiment(tmp_path_factory.mktemp("plain"), "loop", planned, with_mount=True)
 
