@@ -43,6 +43,7 @@ def test_cause_and_evidence(loop, name):
 
 def test_a_trainer_that_waits_for_its_loader(ebpf, tmp_path):
     trials = {name: Trial([name], 1.5, 0.9, quiet_s=2.5) for name in ("slow_loader", "disk_reader")}
+    trials["disk_reader"].strength = 1.6  # two prefetching workers hide an ordinary flood
     result = experiment(tmp_path, "training", trials)
     assert result.incident("slow_loader").causes[0].cause == "input_pipeline"
     flooded = result.incident("disk_reader").causes[0]
