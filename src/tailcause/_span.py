@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     Function = TypeVar("Function", bound=Callable[..., Any])
 
 _pack = SLOT.pack_into
-_SLOT_BYTES = SLOT.size
+_SLOT_BYTES, _LAST_SLOT = SLOT.size, SLOTS - 1
 _NOT_GIVEN = float("nan")
 _MAX_OPEN_SPANS = 65_536
 
@@ -68,7 +68,7 @@ class span:
     def __enter__(self) -> span:
         ring = holder.ring or _first_use()
         self._start_ns = now_ns = monotonic_ns()
-        if ring and now_ns < ring.header[LEASE]:
+        if ring is not None and now_ns < ring.header[LEASE]:
             ring.open_spans[self] = _thread.ids
             if now_ns > ring.pace_due_ns:
                 try:  # noqa: SIM105 - contextlib is one more import for the job
@@ -83,7 +83,7 @@ class span:
         if ring is None:
             return
         ids = ring.open_spans.pop(self, None)
-        if end_ns > ring.header[LEASE]:
+        if ids is None and end_ns > ring.header[LEASE]:
             ring.is_young = False
             return
         try:
@@ -95,7 +95,7 @@ class span:
             queued_s = _NOT_GIVEN if self.queued_s is None else float(self.queued_s)
             tid = (ids or _thread.ids)[1]
             n = next(ring.sequence)
-            at = SLOTS_AT + n % SLOTS * _SLOT_BYTES
+            at = SLOTS_AT + (n & _LAST_SLOT) * _SLOT_BYTES
             _pack(
                 ring.memory,
                 at,
