@@ -232,3 +232,23 @@ def test_an_xid_counts_only_on_the_jobs_gpu(faulty, cause):
 
 def test_a_gpu_wait_with_no_sensors_is_unknown():
     assert top(episode([(State.GPU, 10)], [(State.GPU, 30)])) == ("unknown", None)
+
+
+def test_one_trouble_that_follows_another_at_once_is_an_incident_of_its_own():
+    story = Story().steps(400, WORK)
+    story.steps(60, WORK, (State.RUNNABLE, 20, NEIGHBOUR)).steps(30, WORK, (State.THROTTLED, 20))
+    incidents = pipeline.diagnose(story.steps(200, WORK).telemetry()).incidents
+    assert [(i.causes[0].cause, i.slow_spans) for i in incidents] == [
+        ("cpu_contention", 60),
+        ("cpu_throttling", 30),
+    ]
+
+
+def test_paging_takes_its_cpu_time_along_but_not_far_more_work():
+    def causes(extra_ms):
+        slow = ((State.RUNNING, 10 + extra_ms), (State.MEMORY, 6))
+        short = {"signals": {(Signal.MEMORY_LIMIT_HITS, "/job"): 5000}}
+        return [c.cause for c in episode([WORK], slow, None, short).incident().causes]
+
+    assert causes(9)[0] == "memory_pressure"
+    assert causes(40)[:2] == ["application", "memory_pressure"]

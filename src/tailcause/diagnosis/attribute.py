@@ -59,7 +59,8 @@ _UNCLEAR = (State.UNSEEN, State.ASLEEP, State.THREAD)
 def attribute(case: Case) -> tuple[list[Cause], list[CauseName]]:
     """The causes, worst first, and what was ruled out."""
     by_cause: dict[CauseName, list[Share]] = defaultdict(list)
-    for share in queueing.settle(case, [share for rule in _RULES for share in rule.explain(case)]):
+    shares = [share for rule in _RULES for share in rule.explain(case)]
+    for share in queueing.settle(case, memory.with_paging(case, shares)):
         by_cause[share.cause].append(share)
     for name in list(by_cause):
         if name != "unknown" and _total_ns(by_cause[name]) < _MIN_SHARE * case.total_ns:
@@ -87,7 +88,9 @@ def _merge(case: Case, shares: list[Share]) -> Cause:
         loss.start_ns <= case.slow.end_ns and loss.end_ns >= case.slow.start_ns
         for loss in case.scene.losses
     )
-    is_blamed = lead.excess_ns >= max(MIN_BLAME_NS, MIN_BLAME_SHARE * case.total_ns)
+    pid = lead.suspect.task.pid if lead.suspect else None
+    blamed_ns = _total_ns([s for s in shares if s.suspect and s.suspect.task.pid == pid])
+    is_blamed = blamed_ns >= max(MIN_BLAME_NS, MIN_BLAME_SHARE * case.total_ns)
     evidence = [
         line
         for share in shares

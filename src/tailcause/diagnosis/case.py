@@ -58,7 +58,8 @@ class Case:
         self._normal_spans = spans[normal_rows], tids[normal_rows], weights
         self.slow = Window(spans["start_ns"][rows], spans["end_ns"][rows])
         self.normal = Window(spans["start_ns"][normal_rows], spans["end_ns"][normal_rows])
-        self.span_count = len(rows)
+        self.span_count, self.stride = len(rows), stride
+        self.expected_ns = detection.expected_ns[rows]
         self.all_spans, self.spans, self.normal_spans = spans, spans[rows], spans[normal_rows]
         self.slow_ns = float(dur_ns.sum())
         self.spans_overlap = self.slow_ns > 1.1e9 * self.slow.length_s

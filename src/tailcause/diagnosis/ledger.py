@@ -17,6 +17,7 @@ PIECES = np.dtype(
         ("tid", "u4"),
         ("who", "u4"),
         ("what", "u4"),
+        ("span", "u4"),
         ("state", "u1"),
         ("hops", "u1"),
         ("first_call", "u1"),
@@ -30,16 +31,10 @@ def pieces(
     """Splits the spans' weighted time into pieces that add up to it."""
     taken_ns = spans["start_ns"] + spans["queue_ns"]
     dur_ns = (spans["end_ns"] - taken_ns) * weights
-    waits = convert(
-        spans, PIECES, start_ns=taken_ns, dur_ns=dur_ns, tid=tids, who=tids, state=State.UNSEEN
-    )
+    whole = convert(spans, PIECES, tid=tids, span=np.arange(len(spans)))
+    waits = convert(whole, PIECES, start_ns=taken_ns, dur_ns=dur_ns, who=tids, state=State.UNSEEN)
     queued = convert(
-        spans,
-        PIECES,
-        end_ns=taken_ns,
-        dur_ns=spans["queue_ns"] * weights,
-        tid=tids,
-        state=State.QUEUED,
+        whole, PIECES, end_ns=taken_ns, dur_ns=spans["queue_ns"] * weights, state=State.QUEUED
     )
     done = [np.zeros(0, PIECES), queued[spans["queue_ns"] > 0]]
     for hops in range(_MAX_HOPS + 1):
@@ -71,6 +66,7 @@ def _split(waits: Table, rows: Table, hops: int) -> tuple[Table, Table]:
     found = convert(
         parts, PIECES, dur_ns=parts["dur_ns"] * scale[wait], hops=hops, first_call=first_call
     )
+    found["span"] = waits["span"][wait]
     rest = convert(waits, PIECES, dur_ns=waits["dur_ns"] * (1 - explained))
     return found, rest[explained < 0.9999]
 

@@ -7,17 +7,18 @@ from typing import Literal
 
 import numpy as np
 
-from tailcause.diagnosis import cold, pace, queue_times, slow_core, threads
+from tailcause.diagnosis import cold, pace, phases, queue_times, slow_core, threads
 from tailcause.diagnosis.attribute import attribute
 from tailcause.diagnosis.case import Case
 from tailcause.diagnosis.correlate import correlate
-from tailcause.diagnosis.detect import MIN_SPANS, Detection, detect
+from tailcause.diagnosis.detect import MIN_EXCESS_NS, MIN_SPANS, Detection, detect
 from tailcause.diagnosis.incidents import Extent, extent, incident
 from tailcause.diagnosis.scene import Scene
 from tailcause.model.findings import Cause, CauseName, Incident
 from tailcause.model.tables import Floats, Ints, Mask, Table
 
 Method = Literal["auto", "correlation"]
+_MAX_TURNS_DEEP = 3
 
 
 class Series:
@@ -56,7 +57,7 @@ class Series:
     def _against_each_other(self, cold_ns: Sequence[int] = ()) -> list[Incident]:
         detection = detect(self._spans, self._slowed_ns)
         found = self._with_overload(
-            [self._attributed(detection, rows) for rows in detection.incidents]
+            [one for rows in detection.incidents for one in self._explained(detection, rows)]
         )
         spells = slow_core.spells(self._spans, detection, cold_ns)
         return found + [self._incident(size, "ledger", [cause]) for size, cause in spells]
@@ -90,17 +91,27 @@ class Series:
             return found
         return [other for other in found if other not in during] + [overload]
 
-    def _attributed(self, detection: Detection, rows: Ints) -> Incident:
+    def _explained(self, detection: Detection, rows: Ints) -> list[Incident]:
+        if np.mean(self._threads[0][rows] > 0) >= 0.5 and not self._spans["count"].any():
+            return self._by_phase(detection, rows, _MAX_TURNS_DEEP)
+        if causes := queue_times.causes(self._scene, self._spans, detection, rows):
+            return [self._incident(extent(self._spans, detection, rows), "queue_times", causes)]
+        return [self._correlated(detection, rows)]
+
+    def _by_phase(self, detection: Detection, rows: Ints, depth: int) -> list[Incident]:
+        """One incident, or several where the first cause changed on the way."""
         tids, remark = self._threads
-        size = extent(self._spans, detection, rows)
-        if np.mean(tids[rows] > 0) < 0.5 or self._spans["count"].any():
-            if causes := queue_times.causes(self._scene, self._spans, detection, rows):
-                return self._incident(size, "queue_times", causes)
-            return self._correlated(detection, rows)
-        causes, ruled_out = attribute(Case(self._scene, self._spans, tids, detection, rows))
+        case = Case(self._scene, self._spans, tids, detection, rows)
+        if depth and (turn := phases.turning_point(case)):
+            sides = np.split(rows, [turn])
+            if all(extent(self._spans, detection, s).excess_ns >= MIN_EXCESS_NS for s in sides):
+                found = [one for s in sides for one in self._by_phase(detection, s, depth - 1)]
+                if phases.are_distinct(found):
+                    return found
+        causes, ruled_out = attribute(case)
         if remark:
             causes[0] = replace(causes[0], evidence=(*causes[0].evidence, remark))
-        return self._incident(size, "ledger", causes, ruled_out)
+        return [self._incident(extent(self._spans, detection, rows), "ledger", causes, ruled_out)]
 
     def _correlated(self, detection: Detection, rows: Ints) -> Incident:
         causes = correlate(self._scene, self._spans, detection, rows)

@@ -95,7 +95,7 @@ def _stress_ng(stage: Stage, strength: float, name: str) -> Armed:
 
 def _quota(stage: Stage, strength: float, name: str) -> Armed:
     group = stage.cgroup("cpu")
-    usual_share = {"server": 0.2, "gateway": 0.2, "all_reduce": 0.2}.get(stage.workload, 0.8)
+    usual_share = 0.2 if stage.workload in ("server", "gateway", "batcher", "all_reduce") else 0.8
     quota_us = max(int(_QUOTA_PERIOD_US * usual_share * _between(0.75, 0.2, strength)), 1000)
 
     def switch(is_on: bool) -> None:

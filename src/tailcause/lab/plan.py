@@ -35,6 +35,7 @@ WORKLOADS = {
     ],
     "server": [*_CPU, *_NETWORK, *_STORAGE, *_CODE, *_PYTHON, "overload"],
     "gateway": [*_CPU, *_NETWORK, *_STORAGE, *_CODE, *_PYTHON, "overload"],
+    "batcher": [*_CPU, *_NETWORK, *_STORAGE, *_CODE, *_PYTHON],
     "training": [
         *_CPU,
         *_NETWORK,

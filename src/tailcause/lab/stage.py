@@ -42,6 +42,7 @@ class Stage:
             "loop": self._loop,
             "server": partial(self._server, "jobs.server"),
             "gateway": partial(self._server, "gateway.server"),
+            "batcher": partial(self._server, "batcher.server"),
             "training": self._training,
             "all_reduce": self._all_reduce,
             "simulated_gpu": self._simulated_gpu,
@@ -127,6 +128,7 @@ class Stage:
         )
 
     def _server(self, function: str) -> Process:
+        self.rig.environment["OPENBLAS_NUM_THREADS"] = "1"
         job = self._start_job(function, **self._prepare())
         load = {"scratch": self.rig.scratch, "address": network.JOB, "per_s": 50, "seed": 1}
         self.rig.program("services.client", load, network=self.hosts.other).await_ready()

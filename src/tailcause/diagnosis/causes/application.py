@@ -15,7 +15,8 @@ _CACHE_STRETCH, _CORE_STRETCH = 0.5, 1.0
 
 
 def explain(case: Case) -> list[Share]:
-    return [_with_stack(case, share) for share in (*_running(case), _sleeping(case))]
+    running = (replace(share, is_own_cpu_time=True) for share in _running(case))
+    return [_with_stack(case, share) for share in (*running, _sleeping(case))]
 
 
 def _with_stack(case: Case, share: Share) -> Share:

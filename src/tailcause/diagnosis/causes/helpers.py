@@ -26,7 +26,8 @@ def explain(case: Case) -> list[Share]:
         return [Share("peer", excess_ns, LIKELY, [f"{waited} {helper}"], helper)]
     if task.pid in case.span_pids:
         share = _sibling(case, helper, slow[slow["tid"] == task.tid], waited)
-        return [replace(share, is_crowding=task.tid in case.span_tids)]
+        ran = np.average(slow["state"] == State.RUNNING, weights=slow["dur_ns"] + 1e-9) > 0.5
+        return [replace(share, is_crowding=task.tid in case.span_tids, is_own_cpu_time=bool(ran))]
     if task.started_ns > case.slow.start_ns:
         return [
             Share(

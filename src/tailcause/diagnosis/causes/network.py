@@ -15,6 +15,7 @@ from tailcause.model.units import counted, duration, size
 _STANDING_QUEUE_BYTES = 3000  # two packets
 _BURST_BYTES = 65_536  # one send of the job's own can queue this much
 _BUSY_BYTES_PER_S = 1e6
+_DISPATCH_NS = MS  # from a request's packet to the start of its span
 _RETRANSMIT_COST_NS = 400 * MS  # at most: a timeout and its first doubling
 
 
@@ -181,10 +182,11 @@ def _late_peer(case: Case, path: list[int], waited: str) -> Share:
         return stolen
     links = ", ".join(sorted({case.telemetry.label("link", link) for link in path}))
     evidence = [waited, f"no queue or loss on the job's path ({links}) explains it"]
-    suspect = case.suspect(case.excess_by("who", State.NETWORK))
-    # An event loop's waits are also ended by its clients, who are not the ones that were late.
-    is_event_loop = case.spans_overlap and len(case.span_tids) == 1
-    if is_event_loop or (suspect and suspect.task.pid in case.pids(State.NETWORK)):
+    senders = case.excess_by("who", State.NETWORK)
+    if case.spans_overlap and len(case.span_tids) == 1:
+        senders = {pid: ns for pid, ns in senders.items() if not _is_client(case, pid)}
+    suspect = case.suspect(senders)
+    if suspect and suspect.task.pid in case.pids(State.NETWORK):
         suspect = None
     if suspect:
         evidence.append(f"the late replies came from {suspect}")
@@ -192,6 +194,19 @@ def _late_peer(case: Case, path: list[int], waited: str) -> Share:
             evidence.append("it may itself have been held up, by a busy or slower CPU")
             return Share("peer", excess_ns, LIKELY, evidence)
     return Share("peer", excess_ns, MEASURED if suspect else LIKELY, evidence, suspect)
+
+
+def _is_client(case: Case, pid: int) -> bool:
+    """An event loop's waits are also ended by its clients, whose packets start new spans."""
+    (tid,) = case.span_tids
+    rows = case.scene.timelines[tid]
+    is_whole = rows["dur_ns"] == rows["end_ns"] - rows["start_ns"]
+    woken_ns = rows["end_ns"][is_whole & (rows["state"] == State.NETWORK) & (rows["who"] == pid)]
+    starts_ns = np.sort(case.all_spans["start_ns"])
+    started = np.searchsorted(starts_ns, woken_ns + _DISPATCH_NS) > np.searchsorted(
+        starts_ns, woken_ns
+    )
+    return bool(started.sum() >= len(woken_ns) / 2)
 
 
 def _was_late_by_itself(case: Case, pid: int, excess_ns: float) -> bool:

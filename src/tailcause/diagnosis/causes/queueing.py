@@ -70,7 +70,9 @@ def _usual_service_ns(case: Case) -> float:
 def _with_pile_up(share: Share, ratio: float) -> Share:
     added_ns = share.excess_ns * ratio
     evidence = [f"other requests then waited {duration(added_ns)} behind these"] * (ratio > 0.05)
-    suspect = share.suspect if share.excess_ns >= MIN_BLAME_NS else None
+    # A queue can blow up any passer-by's moment on the CPU.
+    is_slight = share.cause == "cpu_contention" and share.excess_ns < MIN_BLAME_NS
+    suspect = None if is_slight else share.suspect
     return replace(
         share,
         suspect=suspect,

@@ -26,6 +26,7 @@ class Share:
     advice: str = ""
     gpu_uuid: str | None = None
     is_crowding: bool = False  # spans that overlap got in each other's way
+    is_own_cpu_time: bool = False  # the job's threads ran for longer
 
 
 def unknown(excess_ns: float, *evidence: str, advice: str = "") -> Share:
