@@ -64,13 +64,22 @@ class Incident:
     method: str
     ruled_out: tuple[CauseName, ...]
     causes: tuple[Cause, ...]
+    rank: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Straggler:
+    """A rank that made the others wait. With `scope` "node", its whole host was slow."""
+
     rank: int
     excess_ms: float
     cause: CauseName
+    confidence: float = 0
+    culprit: Culprit | None = None
+    host: str | None = None
+    scope: Literal["rank", "node"] = "rank"
+    evidence: tuple[str, ...] = ()
+    advice: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +90,7 @@ class Findings:
     stragglers: tuple[Straggler, ...] = ()
     unobserved: tuple[str, ...] = ()
     simulated: bool = False
+    remarks: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The findings as `diagnose --json` prints them."""
