@@ -8,6 +8,7 @@ from tailcause.diagnosis import steps
 from tailcause.diagnosis.causes.gpu import fault_share
 from tailcause.diagnosis.detect import MIN_SPANS
 from tailcause.diagnosis.incidents import Extent, incident, requests
+from tailcause.diagnosis.picture import Sketch, draw
 from tailcause.diagnosis.scene import Scene
 from tailcause.diagnosis.series import Method, Series
 from tailcause.diagnosis.split import split
@@ -15,18 +16,41 @@ from tailcause.model.advice import ADVICE
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Cause, Findings, Incident
 from tailcause.model.notes import GpuFault
+from tailcause.model.picture import Picture
+from tailcause.model.tables import Table
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.units import counted
 
 
 def diagnose(telemetry: Telemetry, method: Method = "auto", slo_ms: float = 0) -> Findings:
+    return _findings(*_prepare(telemetry), method, slo_ms, None)
+
+
+def illustrate(
+    telemetry: Telemetry, method: Method = "auto", slo_ms: float = 0
+) -> tuple[Findings, Picture]:
+    """The findings of `diagnose`, and what a report draws beside them."""
+    scene, series = _prepare(telemetry)
+    sketch = Sketch()
+    findings = _findings(scene, series, method, slo_ms, sketch)
+    return findings, draw(scene, series, findings.incidents, sketch)
+
+
+def _prepare(telemetry: Telemetry) -> tuple[Scene, dict[str, Table]]:
     if not len(telemetry["spans"]):
         telemetry = Telemetry.join([telemetry, steps.infer(telemetry)])
-    scene = Scene(telemetry)
     spans = telemetry["spans"][np.argsort(telemetry["spans"]["end_ns"], kind="stable")]
-    series = split(spans, telemetry)
+    return Scene(telemetry), split(spans, telemetry)
+
+
+def _findings(
+    scene: Scene, series: dict[str, Table], method: Method, slo_ms: float, sketch: Sketch | None
+) -> Findings:
+    telemetry, spans = scene.telemetry, scene.telemetry["spans"]
     sparse = [name for name, rows in series.items() if len(rows) < MIN_SPANS]
-    found = [Series(scene, name, rows) for name, rows in series.items() if name not in sparse]
+    found = [
+        Series(scene, name, rows, sketch) for name, rows in series.items() if name not in sparse
+    ]
     incidents = [
         incident
         for one in found

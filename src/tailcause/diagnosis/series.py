@@ -13,6 +13,7 @@ from tailcause.diagnosis.case import Case
 from tailcause.diagnosis.correlate import correlate
 from tailcause.diagnosis.detect import MIN_EXCESS_NS, MIN_SPANS, Detection, detect
 from tailcause.diagnosis.incidents import Extent, extent, incident
+from tailcause.diagnosis.picture import Sketch
 from tailcause.diagnosis.scene import Scene
 from tailcause.model.findings import Cause, CauseName, Incident
 from tailcause.model.tables import Floats, Ints, Mask, Table
@@ -22,8 +23,8 @@ _MAX_TURNS_DEEP = 3
 
 
 class Series:
-    def __init__(self, scene: Scene, name: str, spans: Table) -> None:
-        self._scene, self._name, self._spans = scene, name, spans
+    def __init__(self, scene: Scene, name: str, spans: Table, sketch: Sketch | None = None) -> None:
+        self._scene, self._name, self._spans, self._sketch = scene, name, spans, sketch
 
     @cached_property
     def _threads(self) -> tuple[Ints, str]:
@@ -44,13 +45,13 @@ class Series:
         if not is_cold.any() or (~is_cold).sum() < MIN_SPANS:
             return self._against_each_other()
         # Cold calls are reported against warm ones, but each kind has its own baseline.
-        warm = Series(self._scene, self._name, self._spans[~is_cold])
+        warm = Series(self._scene, self._name, self._spans[~is_cold], self._sketch)
         found = self._cold_starts(is_cold) + warm._against_each_other(
             self._spans["end_ns"][is_cold].tolist()
         )
         if is_cold.sum() >= MIN_SPANS:
             found += Series(
-                self._scene, f"{self._name} (cold)", self._spans[is_cold]
+                self._scene, f"{self._name} (cold)", self._spans[is_cold], self._sketch
             )._against_each_other()
         return found
 
@@ -111,7 +112,10 @@ class Series:
         causes, ruled_out = attribute(case)
         if remark:
             causes[0] = replace(causes[0], evidence=(*causes[0].evidence, remark))
-        return [self._incident(extent(self._spans, detection, rows), "ledger", causes, ruled_out)]
+        whole = self._incident(extent(self._spans, detection, rows), "ledger", causes, ruled_out)
+        if self._sketch:
+            self._sketch.note(whole, case)
+        return [whole]
 
     def _correlated(self, detection: Detection, rows: Ints) -> Incident:
         causes = correlate(self._scene, self._spans, detection, rows)
@@ -120,4 +124,7 @@ class Series:
     def _incident(
         self, size: Extent, method: str, causes: list[Cause], ruled_out: Sequence[CauseName] = ()
     ) -> Incident:
-        return incident(self._scene, self._name, size, method, causes, ruled_out)
+        found = incident(self._scene, self._name, size, method, causes, ruled_out)
+        if self._sketch:
+            self._sketch.extents_ns[found] = size.start_ns, size.end_ns
+        return found
