@@ -1,6 +1,8 @@
 """Findings as text for a person."""
 
 import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TextIO
 
@@ -8,11 +10,20 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from tailcause.model.findings import Cause, Findings, Incident
+from tailcause.model.findings import Cause, CauseName, Culprit, Findings, Incident, Straggler
 from tailcause.model.tables import MS
 from tailcause.model.units import counted, duration
 
-_MAX_INCIDENTS = 10
+RELATIVE_BELOW_S = 6e8  # earlier times come from a log that counts from its own start
+_MAX_GROUPS, _MAX_STRAGGLERS = 10, 10
+_SHARED: tuple[CauseName, ...] = (
+    "cpu_contention",
+    "network_contention",
+    "io_pressure",
+    "memory_pressure",
+    "pcie_pressure",
+    "gpu_contention",
+)
 
 
 def plain(text: str) -> str:
@@ -38,40 +49,181 @@ class Page:
             self._console.print(Text(" " * indent) + text, soft_wrap=True)
 
 
+@dataclass
+class Cost:
+    """What one cause and culprit cost in all. `incidents` are those that it leads, worst first."""
+
+    example: Cause
+    excess_ms: float = 0
+    incidents: list[Incident] = field(default_factory=list)
+    is_measured: bool = False
+
+
+def is_urgent(incident: Incident) -> bool:
+    """A fault or a hang may end the job, so it comes before any loss of time."""
+    return incident.method in ("event", "hang")
+
+
+def worst_first(incidents: Sequence[Incident]) -> list[Incident]:
+    return sorted(incidents, key=lambda incident: (not is_urgent(incident), -incident.excess_ms))
+
+
+def costs(incidents: Sequence[Incident]) -> list[Cost]:
+    """Worst first. A culprit that restarts under a new pid is still the same one."""
+    found: dict[tuple[object, ...], Cost] = {}
+    for incident in worst_first(incidents):
+        for cause in incident.causes:
+            leads = cause is incident.causes[0]
+            if cause.excess_ms is None and not leads:
+                continue
+            who = cause.culprit and (cause.culprit.comm, cause.culprit.owner)
+            key = (cause.cause, who, cause.gpu_uuid, leads and is_urgent(incident))
+            cost = found.setdefault(key, Cost(cause))
+            # Correlation cannot split an incident, so its best guess stands for all of it.
+            cost.excess_ms += incident.excess_ms if cause.excess_ms is None else cause.excess_ms
+            cost.is_measured |= cause.excess_ms is not None
+            if leads:
+                cost.example = cost.example if cost.incidents else cause
+                cost.incidents.append(incident)
+    return sorted(
+        found.values(), key=lambda cost: (not any(map(is_urgent, cost.incidents)), -cost.excess_ms)
+    )
+
+
+def tally(findings: Findings) -> str:
+    """One sentence on all the incidents."""
+    spans = counted(findings.spans, "span")
+    if not findings.incidents:
+        return f"No incidents, in {spans}."
+    parts = [counted(len(findings.incidents), "incident")]
+    most = max(costs(findings.incidents), key=lambda cost: len(cost.incidents), default=None)
+    count = len(most.incidents) if most else 0
+    if most and count >= max(len(findings.incidents) / 2, 2) and most.example.cause != "unknown":
+        amount = "all" if count == len(findings.incidents) else f"{count:,}"
+        parts.append(f"{amount} from the same {_source(most.example)}")
+    if lost_ms := sum(incident.excess_ms for incident in findings.incidents):
+        parts.append(f"{duration(lost_ms * MS)} lost")
+    return f"{', '.join(parts)}, in {spans}."
+
+
+def _source(cause: Cause) -> str:
+    if not cause.culprit:
+        return "cause"
+    is_own = any("part of the job" in line for line in cause.evidence)
+    kind = "neighbour" if cause.cause in _SHARED and not is_own else "process"
+    return f"{kind} ({cause.culprit.comm})"
+
+
+def named(culprit: Culprit) -> str:
+    return f"{culprit.comm} ({culprit.owner})" if culprit.owner else culprit.comm
+
+
+def who_was_late(straggler: Straggler) -> str:
+    if straggler.scope == "node":
+        return f"Rank {straggler.rank}, like all of {straggler.host or 'its host'},"
+    return f"Rank {straggler.rank}" + (f" on {straggler.host}" if straggler.host else "")
+
+
 def show(findings: Findings, stream: TextIO) -> None:
     page = Page(stream)
     if findings.simulated:
         page.line(("The GPU in this recording is simulated.", "bold yellow"))
-    worst = sorted(
-        findings.incidents, key=lambda incident: (incident.method != "event", -incident.excess_ms)
-    )
-    lost = duration(sum(incident.excess_ms for incident in worst) * MS)
-    summary = f"{counted(len(worst), 'incident')}, {lost} lost" if worst else "No incidents"
-    page.line((f"{summary}, in {counted(findings.spans, 'span')}.", "bold"))
-    for incident in worst[:_MAX_INCIDENTS]:
+    for straggler in findings.stragglers[:_MAX_STRAGGLERS]:
+        _show_straggler(page, straggler)
+    if rest := findings.stragglers[_MAX_STRAGGLERS:]:
+        page.line(f"{counted(len(rest), 'smaller straggler')} not shown; --json lists all.")
+    for remark in findings.remarks:
+        page.line(remark)
+    if findings.stragglers or findings.remarks:
         page.line()
-        show_incident(page, incident)
-    if rest := worst[_MAX_INCIDENTS:]:
-        page.line()
-        page.line(f"{counted(len(rest), 'smaller incident')} not shown; --json lists all.")
+    page.line((tally(findings), "bold"))
+    _show_groups(page, findings.incidents)
     if findings.unobserved:
         page.line()
     for text in findings.unobserved:
         page.line((f"not observed: {text}", "dim"))
 
 
-def show_incident(page: Page, incident: Incident) -> None:
-    when = datetime.fromtimestamp(incident.start).strftime("%H:%M:%S.%f")[:-5]
-    numbers = (
+def _show_straggler(page: Page, straggler: Straggler) -> None:
+    waited = f"made the others wait {duration(straggler.excess_ms * MS)}"
+    is_known = straggler.cause != "unknown"
+    page.line(
+        (f"{who_was_late(straggler)} {waited}: ", "bold"),
+        (straggler.cause if is_known else "cause unknown", "bold red"),
+        f" from {named(straggler.culprit)}" if straggler.culprit else "",
+        (f"  (confidence {straggler.confidence:.2f})" if is_known else "", "dim"),
+    )
+    for line in straggler.evidence:
+        page.line(line, indent=8)
+    if straggler.advice:
+        page.line(("try: ", "bold"), straggler.advice, indent=3)
+
+
+def _show_groups(page: Page, incidents: Sequence[Incident]) -> None:
+    """The worst incident of each cause and culprit stands for its repeats."""
+    groups = [cost for cost in costs(incidents) if cost.incidents][:_MAX_GROUPS]
+    has_many_hosts = len({incident.host for incident in incidents}) > 1
+    for cost in groups if len(incidents) > len(groups) > 1 else ():
+        cause = cost.example
+        page.line(
+            f"{duration(cost.excess_ms * MS) if cost.excess_ms else '':>9}  ",
+            (cause.cause, "bold red"),
+            f" from {named(cause.culprit)}" if cause.culprit else "",
+            (f"  ({counted(len(cost.incidents), 'incident')})", "dim"),
+        )
+    for worst, *repeats in (cost.incidents for cost in groups):
+        page.line()
+        show_incident(page, worst, with_host=has_many_hosts)
+        if repeats:
+            page.line(_repeats(repeats, has_many_hosts), indent=3)
+    if hidden := len(incidents) - sum(len(cost.incidents) for cost in groups):
+        page.line()
+        page.line(f"{counted(hidden, 'smaller incident')} not shown; --json lists all.")
+
+
+def _repeats(repeats: list[Incident], with_hosts: bool) -> str:
+    first_s, last_s = (pick(one.start for one in repeats) for pick in (min, max))
+    parts = [f"and {len(repeats):,} more like it"]
+    if lost_ms := sum(one.excess_ms for one in repeats):
+        parts.append(f"{duration(lost_ms * MS)} lost")
+    parts.append(f"from {when(first_s)} to {when(last_s)}" if repeats[1:] else f"at {when(last_s)}")
+    if with_hosts:
+        hosts = {one.host for one in repeats}
+        parts.append(f"on {len(hosts)} hosts" if len(hosts) > 1 else f"on {hosts.pop()}")
+    return ", ".join(parts)
+
+
+def when(unix_s: float) -> str:
+    if unix_s < RELATIVE_BELOW_S:
+        return f"{unix_s:+.1f} s"
+    return datetime.fromtimestamp(unix_s).strftime("%H:%M:%S.%f")[:-5]
+
+
+def size_of(incident: Incident) -> str:
+    if not incident.slow_spans:
+        return f"{duration(incident.excess_ms * MS)} lost" if incident.excess_ms else ""
+    return (
         f"{counted(incident.slow_spans, 'slow span')}, up to {duration(incident.worst_ms * MS)} "
         f"(normally {duration(incident.normal_ms * MS)}), {duration(incident.excess_ms * MS)} lost"
     )
-    page.line(f"{when}  ", (incident.name, "bold"), f"  {numbers}" if incident.slow_spans else "")
+
+
+def show_incident(page: Page, incident: Incident, *, with_host: bool = False) -> None:
+    details = (
+        incident.host if with_host else "",
+        "" if incident.rank is None else f"rank {incident.rank}",
+        {"hang": "hung", "baseline": "against the baseline"}.get(incident.method, ""),
+        size_of(incident),
+    )
+    page.line(
+        f"{when(incident.start)}  ", (incident.name, "bold"), *(f"  {d}" for d in details if d)
+    )
     for cause in incident.causes:
         _show_cause(page, incident, cause)
     if incident.ruled_out:
         page.line((f"ruled out: {', '.join(incident.ruled_out)}", "dim"), indent=3)
-    page.line(("try: ", "bold"), incident.causes[0].advice, indent=3)
+    if incident.causes and incident.causes[0].advice:
+        page.line(("try: ", "bold"), incident.causes[0].advice, indent=3)
 
 
 def _show_cause(page: Page, incident: Incident, cause: Cause) -> None:
