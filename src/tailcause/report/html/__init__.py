@@ -1,0 +1,73 @@
+"""Findings as one HTML file that opens offline."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib import resources
+
+import jinja2
+
+from tailcause.model.findings import Findings
+from tailcause.model.picture import Picture
+from tailcause.model.ranks import RankGrid
+from tailcause.model.units import counted
+from tailcause.report import terminal
+from tailcause.report.html import charts, heat, ledgers, words
+from tailcause.report.html.times import Times
+
+_MAX_INCIDENTS, _MAX_STRAGGLERS, _MAX_COSTS = 300, 32, 12
+_SCRIPTS = ("vendor/uPlot.iife.min.js", "charts.js", "heat.js", "page.js")
+_STYLES = ("vendor/uPlot.min.css", "page.css")
+
+
+def render(findings: Findings, pictures: Sequence[Picture], grid: RankGrid | None) -> str:
+    worst = terminal.worst_first(findings.incidents)
+    listed = worst[:_MAX_INCIDENTS]
+    times = Times(worst, pictures)
+    by_id = {key: ledger for picture in pictures for key, ledger in picture.ledgers.items()}
+    costs = terminal.costs(worst)
+    total_ms = sum(cost.excess_ms for cost in costs)
+    script = "\n".join(map(_asset, _SCRIPTS))
+    return _template().render(
+        findings=findings,
+        verdict=words.verdict(findings, costs),
+        times=times,
+        hosts=sorted(
+            {one.host for one in worst if one.host} | {p.host for p in pictures if p.host}
+        ),
+        stragglers=findings.stragglers[:_MAX_STRAGGLERS],
+        costs=[cost for cost in costs if cost.excess_ms > total_ms / 200][:_MAX_COSTS],
+        total_ms=total_ms,
+        overall=ledgers.overall(worst, by_id),
+        incidents=listed,
+        ledgers={one.id: ledgers.rows(by_id[one.id]) for one in listed if one.id in by_id},
+        data={
+            "is_relative": times.is_relative,
+            "heat": None if grid is None else heat.pooled(grid, findings.stragglers),
+            **charts.data(worst, len(listed), pictures, times.origin_s),
+        },
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        style="\n".join(map(_asset, _STYLES)),
+        licence=_asset("vendor/LICENSE"),
+    )
+
+
+def _asset(name: str) -> str:
+    return resources.files(__name__).joinpath(name).read_text("utf-8")
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # Escaping lets control and bidirectional characters through. Markup is a subclass.
+        finalize=lambda value: terminal.plain(value) if type(value) is str else value,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.filters |= {"ms": words.ms, "counted": counted, "cause": words.cause_text}
+    environment.globals |= {"words": words, "terminal": terminal}
+    return environment.get_template("page.html")

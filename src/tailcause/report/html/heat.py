@@ -1,0 +1,47 @@
+"""The rank-by-step grid at the size of a screen. A cell shows the latest of those it pools."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tailcause.model.findings import Straggler
+from tailcause.model.ranks import RankGrid
+from tailcause.model.tables import Ints
+from tailcause.report.html.charts import short
+
+_MAX_ROWS, _MAX_COLUMNS = 128, 320
+
+
+def pooled(grid: RankGrid, stragglers: Sequence[Straggler]) -> dict[str, Any] | None:
+    if not grid.late_ms.size:
+        return None
+    rows, ranks = _pools(grid.ranks, _MAX_ROWS)
+    columns, steps = _pools(grid.steps, _MAX_COLUMNS)
+    late_ms = np.fmax.reduceat(np.fmax.reduceat(grid.late_ms, columns, axis=1), rows, axis=0)
+    late_ms = np.maximum(late_ms, 0)
+    seen_ms = late_ms[np.isfinite(late_ms)]
+    if not len(seen_ms):
+        return None
+    top_ms = max(float(seen_ms.max()), 0.001)
+    row_of = dict(zip(grid.ranks.tolist(), range(len(grid.ranks)), strict=True))
+    return {
+        "ranks": ranks,
+        "steps": steps,
+        "late_ms": [short(row) for row in late_ms],
+        "top_ms": top_ms,
+        # Above this the scale is logarithmic, or one stall would hide a steady straggler.
+        "knee_ms": max(10 * float(np.median(seen_ms)), top_ms / 300),
+        "stragglers": [
+            [one.rank, int(np.searchsorted(rows, row_of[one.rank], "right")) - 1]
+            for one in stragglers
+            if one.rank in row_of
+        ],
+    }
+
+
+def _pools(labels: Ints, most: int) -> tuple[Ints, Any]:
+    """Where each pool starts, and its first and last label."""
+    firsts = np.arange(0, len(labels), math.ceil(len(labels) / most))
+    return firsts, np.c_[labels[firsts], labels[np.r_[firsts[1:], len(labels)] - 1]].tolist()

@@ -1,0 +1,120 @@
+// Ties the list of incidents, the overview and the evidence together.
+
+const byId = (id) => document.getElementById(id);
+const overview = byId("overview") && new Stack(byId("overview"), (number) => {
+  select(number);
+  byId("incidents").scrollIntoView();
+});
+const evidence = byId("evidence") && new Stack(byId("evidence"));
+const hostMenu = overview?.root.querySelector("select");
+const links = [...document.querySelectorAll("nav a")];
+let selected = 1, showsAll = false;
+
+function drawOverview() {
+  const at = hostMenu.selectedIndex, { edges, latencies } = DATA.pictures[at];
+  const marks = DATA.marks.filter((mark) => mark.picture === at);
+  const titles = latencies.map((one) => one.title);
+  overview.clear(edges, [edges[0], marks.reduce((last, mark) => Math.max(last, mark.at[1]), edges.at(-1))]);
+  for (const one of latencies) {
+    const own = marks.filter((mark) => mark.name === one.title || !titles.includes(mark.name));
+    overview.envelope(one, own, { height: latencies.length > 2 ? 70 : 130, isLatency: true, mayBeLog: true });
+  }
+}
+
+// An idle link's flat line would only push the evidence off the screen.
+function moves({ low, high }, bins) {
+  const seen = bins.filter((bin) => high[bin] !== null);
+  return seen.some((bin) => high[bin] > 1.02 * low[seen[0]] || low[bin] < 0.98 * high[seen[0]]);
+}
+
+function drawEvidence() {
+  const mark = DATA.marks[selected - 1], picture = DATA.pictures[mark.picture];
+  const [note, more, zoom] = [".note", ".more", ".zoom"].map((name) => evidence.root.querySelector(name));
+  more.hidden = zoom.hidden = !picture;
+  if (!picture) {
+    note.textContent = "There is no recording of this incident's host and time to draw.";
+    return evidence.clear();
+  }
+  const [from, to] = mark.at, margin = Math.max((to - from) / 2, 1);
+  evidence.clear(picture.edges, [from - margin, Math.max(Math.min(to + margin, picture.edges.at(-1)), to)]);
+  const own = picture.latencies.filter((one) => one.title === mark.name);
+  for (const one of own.length ? own : picture.latencies.slice(0, 1)) {
+    evidence.envelope(one, [mark], { height: 90, isLatency: true });
+  }
+  for (const thread of picture.threads) {
+    if (mark.tids.includes(thread.tid)) evidence.states(thread, [mark]);
+  }
+  const related = picture.signals.filter(
+    (one) => one.causes.some((cause) => mark.causes.includes(cause)) && moves(one, evidence.bins));
+  const others = picture.signals.filter((one) => !related.includes(one));
+  for (const one of showsAll ? [...related, ...others] : related) evidence.envelope(one, [mark], { height: 52 });
+  more.hidden = !others.length;
+  more.textContent = showsAll ? "Hide the other signals" : `Show the other signals (${others.length})`;
+  note.textContent = "The incident is shaded. Drag across any chart to zoom them all." + (
+    picture.is_cut ? " Some of this host's charts were left out for size; diagnose it alone for all."
+      : picture.signals.length ? "" : " No host or GPU signals were recorded.");
+}
+
+function select(number) {
+  selected = number;
+  links.forEach((link, at) => {
+    byId(`incident-${at + 1}`).hidden = at + 1 !== number;
+    link.ariaCurrent = at + 1 === number ? "true" : null;
+  });
+  const link = links[number - 1], list = link.parentNode, offset = link.offsetTop - list.scrollTop;
+  if (offset < 0 || offset > list.clientHeight - link.offsetHeight) list.scrollTop = link.offsetTop;
+  drawEvidence();
+  const { picture } = DATA.marks[number - 1];
+  if (picture !== null && picture !== hostMenu.selectedIndex) {
+    hostMenu.selectedIndex = picture;
+    drawOverview();
+  }
+}
+
+function keepingView(stack, draw) {
+  const { view } = stack;
+  draw();
+  if (view && stack.edges) stack.zoom(view);
+}
+
+function redraw() {
+  if (DATA.heat) drawHeat(DATA.heat);
+  if (overview) keepingView(overview, drawOverview);
+  if (evidence) keepingView(evidence, drawEvidence);
+}
+
+function followAddress() {
+  const number = links.findIndex((link) => link.hash === location.hash) + 1;
+  if (number) {
+    select(number);
+    byId("incidents").scrollIntoView();
+  }
+  return number;
+}
+
+document.body.classList.add("scripted");
+DATA.pictures.forEach(({ host }, at) => {
+  const isShared = DATA.pictures.filter((other) => other.host === host).length > 1;
+  element(hostMenu, "option", `${host || "log"}${isShared ? ` (${at + 1})` : ""}`);
+});
+if (overview) hostMenu.onchange = drawOverview;
+redraw();
+if (evidence) {
+  links.forEach((link, at) => (link.onclick = (event) => {
+    event.preventDefault();
+    history.replaceState(null, "", link.hash);
+    select(at + 1);
+  }));
+  evidence.root.querySelector(".more").onclick = () => {
+    showsAll = !showsAll;
+    keepingView(evidence, drawEvidence);
+  };
+  if (!followAddress()) select(1);
+  addEventListener("hashchange", followAddress);
+}
+let drawnWidth = document.body.clientWidth;
+addEventListener("resize", () => {
+  if (drawnWidth !== document.body.clientWidth) redraw();
+  drawnWidth = document.body.clientWidth;
+});
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);

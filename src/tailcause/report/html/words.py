@@ -1,0 +1,98 @@
+"""The findings in plain words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tailcause.model.findings import Cause, CauseName, Findings, Straggler
+from tailcause.model.tables import MS
+from tailcause.model.units import counted, duration
+from tailcause.report.terminal import Cost, is_urgent, named, tally, who_was_late
+
+_CAUSES: dict[CauseName, str] = {
+    "cpu_contention": "CPU contention",
+    "cpu_throttling": "CPU quota throttling",
+    "cpu_steal": "CPU steal by the hypervisor",
+    "network_contention": "network contention",
+    "io_pressure": "disk pressure",
+    "memory_pressure": "memory pressure",
+    "pcie_pressure": "PCIe pressure",
+    "gpu_throttling": "GPU throttling",
+    "gpu_contention": "GPU contention",
+    "gpu_fault": "a GPU fault",
+    "peer": "a late rank or remote service",
+    "python_gc": "Python garbage collection",
+    "lock_contention": "lock or GIL contention",
+    "input_pipeline": "a late data loader",
+    "cold_start": "a cold start",
+    "queueing": "queueing behind other requests",
+    "application": "the job's own work",
+    "unknown": "unexplained",
+}
+METHODS = {
+    "ledger": "Measured from where the job's own threads spent their time.",
+    "correlation": "By correlation only: what rose with the latency, which need not be its cause.",
+    "queue_times": "From the queue times that the server reported.",
+    "event": "An event that was reported, whether or not a span was slow.",
+    "baseline": "Measured against the baseline recording.",
+    "hang": "The job stopped making progress.",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    summary: str
+    evidence: Sequence[str] = ()
+    advice: str = ""
+
+
+def ms(value_ms: float) -> str:
+    return duration(value_ms * MS) if abs(value_ms) >= 0.001 else "0 ms"
+
+
+def cause_text(name: CauseName) -> str:
+    return _CAUSES[name]
+
+
+def blame(cause: Cause | Straggler) -> str:
+    if not cause.culprit:
+        return _CAUSES[cause.cause]
+    what = "late replies" if cause.cause == "peer" else _CAUSES[cause.cause]
+    return f"{what} from {named(cause.culprit)}"
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def verdict(findings: Findings, costs: Sequence[Cost]) -> Verdict:
+    if findings.stragglers:
+        worst, *others = findings.stragglers
+        why = "" if worst.cause == "unknown" else f", because of {blame(worst)}"
+        more = f"{counted(len(others), 'other rank')} also ran late. " if others else ""
+        headline = f"{who_was_late(worst)} made the others wait {ms(worst.excess_ms)}{why}."
+        return Verdict(headline, more + tally(findings), worst.evidence, worst.advice)
+    if not costs:
+        return Verdict("No stretch of spans was slower than usual.", tally(findings))
+    top = costs[0]
+    return Verdict(_headline(top, costs), tally(findings), top.example.evidence, top.example.advice)
+
+
+def _headline(top: Cost, costs: Sequence[Cost]) -> str:
+    cause, total_ms = top.example, sum(cost.excess_ms for cost in costs)
+    if top.incidents and is_urgent(first := top.incidents[0]):
+        where = "" if first.rank is None else f" at rank {first.rank}"
+        where += f" on {first.host}" if first.host else ""
+        if first.method == "event":
+            return f"{capital(blame(cause))} was reported{where}."
+        why = "" if cause.cause == "unknown" else f", because of {blame(cause)}"
+        return f"The job hung{where}{why}."
+    lost = f"the {ms(total_ms)} lost"
+    amount = f"{ms(top.excess_ms)} of {lost}" if top.excess_ms < 0.995 * total_ms else lost
+    if cause.cause == "unknown":
+        return f"The evidence does not explain {amount}."
+    if not top.is_measured:
+        return f"{capital(blame(cause))} may explain {amount}, going by correlation alone."
+    if top.excess_ms < total_ms / 2:
+        return f"The largest cause was {blame(cause)}: {amount}."
+    return f"{capital(blame(cause))} caused {amount}."

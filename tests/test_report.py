@@ -1,0 +1,232 @@
+"""The HTML report, as text and in a browser."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from made_up import JOB, NEIGHBOUR, WORK, Story, episode
+from playwright.sync_api import sync_playwright
+from support import ROOT, cannot_run
+
+from tailcause.diagnosis import pipeline
+from tailcause.model.findings import Cause, Findings, Straggler
+from tailcause.model.notes import Label, Origin
+from tailcause.model.ranks import RankGrid
+from tailcause.model.signals import Signal
+from tailcause.model.tables import LEDGER, MS, SECOND, SPANS, State, table
+from tailcause.model.telemetry import Telemetry
+from tailcause.recording import reader
+from tailcause.report import html
+
+HOSTILE = "</script><img src=x onerror=alert(1)>\x1b[2J\u202e<!--\udc80"
+SPELLED_OUT = r"</script><img src=x onerror=alert(1)>\x1b[2J\u202e<!--\udc80"
+CONTENDED = [WORK, (State.RUNNABLE, 20, NEIGHBOUR)]
+
+
+def data_of(text):
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', text)[1])
+
+
+def headline(findings):
+    return re.search("<h1>(.*)</h1>", html.render(findings, [], None))[1]
+
+
+@pytest.fixture(scope="module")
+def contended():
+    return pipeline.illustrate(episode([WORK], CONTENDED).telemetry())
+
+
+@pytest.fixture(scope="module")
+def hour():
+    """360,000 steps, 400 stalls and every signal. One sample of each is 77, and one is 1."""
+    story, noise = Story(), np.random.default_rng(0)
+    own_ns = (noise.uniform(9.7, 10.3, 360_000) * MS).astype(np.int64)
+    wait_ns = np.zeros_like(own_ns)
+    wait_ns[450::900] = 100 * MS
+    wait_ns[200_250] = 890 * MS
+    end_ns = SECOND + np.cumsum(own_ns + wait_ns)
+    start_ns, ran_ns = end_ns - own_ns - wait_ns, end_ns - wait_ns
+    name = story.sink.number("span", "step")
+    columns = {"start_ns": start_ns, "end_ns": end_ns, "name": name, "pid": JOB, "tid": JOB}
+    story.sink.add("spans", table(SPANS, len(end_ns), size=np.nan, **columns))
+    for state, a_ns, b_ns in ((State.RUNNING, start_ns, ran_ns), (State.RUNNABLE, ran_ns, end_ns)):
+        columns = {"start_ns": a_ns, "end_ns": b_ns, "dur_ns": b_ns - a_ns, "state": state}
+        rows = table(LEDGER, len(a_ns), tid=JOB, who=NEIGHBOUR * (state > 0), **columns)
+        story.sink.add("ledger", rows[rows["dur_ns"] > 0])
+    for signal in Signal:
+        values = noise.uniform(20, 40, 36_000)
+        values[[12_345, 23_456]] = 77, 1
+        story.sink.gauges(signal, end_ns[::10], values)
+    story.now_ns = int(end_ns[-1])
+    return pipeline.illustrate(story.telemetry())
+
+
+@pytest.mark.parametrize("hosts", [1, 128])
+def test_an_hour_stays_under_5_mb_and_keeps_its_spikes(hour, hosts):
+    findings, picture = hour
+    text = html.render(findings, [picture] * hosts, None)
+    assert len(findings.incidents) == 400
+    assert len(text.encode()) < 5e6
+    assert "100 smaller incidents not listed" in text
+    drawn = data_of(text)["pictures"]
+    assert len(drawn) == hosts
+    for one in drawn:
+        assert max(one["latencies"][0]["high"]) == 900
+        signal = one["signals"][0]
+        assert (min(filter(None, signal["low"])), max(filter(None, signal["high"]))) == (1, 77)
+
+
+def test_the_verdict_names_the_worst_news(contended):
+    findings = contended[0]
+    (slow,) = findings.incidents
+    assert re.fullmatch(
+        r"CPU contention from neighbour caused the 1\.\d+ s lost.", headline(findings)
+    )
+
+    def instead(cause, **changes):
+        causes = (Cause(cause=cause, excess_ms=None, confidence=0.5),)
+        return replace(slow, causes=causes, **changes)
+
+    fault = instead("gpu_fault", method="event", excess_ms=0, slow_spans=0)
+    hang = instead("unknown", method="hang", excess_ms=1, rank=0)
+    for incidents, words in [
+        ((slow, fault), "A GPU fault was reported on node."),
+        ((slow, hang), "The job hung at rank 0 on node."),
+        ((instead("io_pressure", method="correlation"),), "by correlation alone"),
+        ((instead("unknown", method="baseline"),), "does not explain"),
+        ((), "No stretch of spans was slower"),
+    ]:
+        assert words in headline(replace(findings, incidents=incidents))
+    late = Straggler(rank=5, excess_ms=290, cause="gpu_throttling", host="n7")
+    assert headline(replace(findings, stragglers=(late,))) == (
+        "Rank 5 on n7 made the others wait 290 ms, because of GPU throttling."
+    )
+
+
+def test_a_dropped_incident_leaves_no_ledger_or_mark(contended):
+    findings, picture = contended
+    row = "<td>waiting for a CPU</td>"
+    assert row in html.render(findings, [picture], None)
+    other = replace(findings.incidents[0], id="other", method="baseline")
+    text = html.render(replace(findings, incidents=(other,)), [picture], None)
+    assert row not in text
+    assert [mark["picture"] for mark in data_of(text)["marks"]] == [0]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        cannot_run("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens a report offline. Any console message, dialog or request fails the test."""
+    page, trouble, path = browser.new_page(offline=True), [], tmp_path / "report.html"
+    page.set_default_timeout(10_000)
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, trouble.append)
+    page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request))
+
+    def open_report(findings, pictures=(), grid=None):
+        path.write_text(html.render(findings, pictures, grid), "utf-8")
+        page.goto(path.as_uri())
+        return page
+
+    yield open_report
+    page.close()
+    assert not trouble
+
+
+def views(page, stack):
+    return page.evaluate(f"{stack}.plots.map(plot => [plot.scales.x.min, plot.scales.x.max])")
+
+
+def test_a_reader_selects_an_incident_and_zooms_all_its_charts(visit):
+    findings, picture = pipeline.illustrate(
+        reader.read(ROOT / "tests/sessions/simulated_gpu/ebpf.rec")
+    )
+    first, second = sorted(findings.incidents, key=lambda one: -one.excess_ms)[:2]
+    page = visit(findings, [picture])
+    assert "simulated" in page.inner_text("header .banner")
+    page.click("nav a:nth-child(2)")
+    assert second.id in page.inner_text("article:visible")
+    assert "PCIe traffic" in page.inner_text("#evidence")
+    before = views(page, "evidence")
+
+    chart = page.locator("#evidence .u-over").nth(1)
+    chart.hover(position={"x": 200, "y": 20})
+    page.mouse.down()
+    chart.hover(position={"x": 300, "y": 20})
+    page.mouse.up()
+    after = views(page, "evidence")
+    assert len(after) > 2
+    assert after == [after[0]] * len(after)
+    assert before[0][0] < after[0][0] < after[0][1] < before[0][1]
+    chart.dblclick()
+    assert views(page, "evidence") == before
+
+    share = ((first.start + first.end) / 2 - picture.edges_s[0]) / np.ptp(picture.edges_s)
+    chart = page.locator("#overview .u-over")
+    chart.click(position={"x": share * chart.bounding_box()["width"], "y": 30})
+    assert first.id in page.inner_text("article:visible")
+    page.set_viewport_size({"width": 380, "height": 800})
+    page.click("#evidence .more")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_names_stay_text(visit):
+    story = Story()
+    story.task(NEIGHBOUR, HOSTILE, cgroup=HOSTILE, owner=HOSTILE)
+    story.task(JOB, HOSTILE, is_target=True)
+    story.sink.unobserved(HOSTILE, HOSTILE)
+    signals = {(Signal.THROTTLED, HOSTILE): 0}
+    story.steps(400, WORK, name=HOSTILE, signals=signals).steps(60, *CONTENDED, name=HOSTILE)
+    telemetry = story.telemetry()
+    telemetry.notes.insert(0, Origin(HOSTILE, "ebpf", 2))
+    findings, picture = pipeline.illustrate(telemetry)
+    page = visit(replace(findings, remarks=(HOSTILE,)), [picture])
+    page.click("#evidence .more")
+    assert page.locator("img").count() == 0
+    for part in ("h1", ".remark", "option", "#overview figure", "article", "#unobserved"):
+        assert SPELLED_OUT in page.text_content(part)
+    assert page.inner_text("#evidence").count(SPELLED_OUT) == 3
+
+
+def test_a_log_with_relative_times_shows_seconds_and_no_ledger(visit):
+    spans = episode([WORK], CONTENDED).telemetry()["spans"]
+    spans["pid"] = spans["tid"] = 0
+    findings, picture = pipeline.illustrate(Telemetry({"spans": spans}, [Label("span", 0, "step")]))
+    page = visit(findings, [picture])
+    page.hover("#overview .u-over")
+    assert re.match(r"\d\.\d\d s ", page.inner_text("#overview figcaption span"))
+    assert "step at +5.0 s" in page.inner_text("article")
+    assert "1970" not in page.inner_text("body")
+    assert "Not measured" in page.inner_text("#costs")
+
+
+def test_the_heat_map_keeps_one_late_step_among_millions(visit, contended):
+    late_ms = np.zeros((1024, 10_000))
+    late_ms[517, 5003], late_ms[:8] = 250, np.nan
+    grid = RankGrid(np.arange(1024), np.arange(10_000), late_ms)
+    late = Straggler(rank=517, excess_ms=250, cause="unknown")
+    page = visit(replace(contended[0], stragglers=(late,)), [], grid)
+    assert "no recording" in page.inner_text("#evidence")
+    width = page.locator("#heat").bounding_box()["width"] - 80
+    page.hover("#heat", position={"x": 72 + width / 2, "y": 6 + 64.5 * 3})
+    assert page.inner_text("#heat-value") == "Rank 512 to 519, step 4992 to 5023: 250 ms late"
+    page.hover("#heat", position={"x": 200, "y": 7})
+    assert "not seen" in page.inner_text("#heat-value")
+
+
+def test_a_quiet_run_has_a_chart_for_each_host_and_no_list(visit, contended):
+    quiet = pipeline.illustrate(Story().steps(50, WORK, name="calm").telemetry())[1]
+    page = visit(Findings(spans=50), [contended[1], replace(quiet, host="other")])
+    page.select_option("#overview select", "other")
+    assert "Latency of calm" in page.inner_text("#overview")
+    assert page.locator("#incidents").count() == 0
