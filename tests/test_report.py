@@ -13,10 +13,10 @@ from support import ROOT, cannot_run
 
 from tailcause.diagnosis import pipeline
 from tailcause.model.findings import Cause, Findings, Straggler
-from tailcause.model.notes import Label, Origin
+from tailcause.model.notes import GpuFault, Label, Origin
 from tailcause.model.ranks import RankGrid
 from tailcause.model.signals import Signal
-from tailcause.model.tables import LEDGER, MS, SECOND, SPANS, State, table
+from tailcause.model.tables import LEDGER, MS, SECOND, SPANS, State, Use, table
 from tailcause.model.telemetry import Telemetry
 from tailcause.recording import reader
 from tailcause.report import html
@@ -217,8 +217,8 @@ def test_the_heat_map_keeps_one_late_step_among_millions(visit, contended):
     late = Straggler(rank=517, excess_ms=250, cause="unknown")
     page = visit(replace(contended[0], stragglers=(late,)), [], grid)
     assert "no recording" in page.inner_text("#evidence")
-    width = page.locator("#heat").bounding_box()["width"] - 80
-    page.hover("#heat", position={"x": 72 + width / 2, "y": 6 + 64.5 * 3})
+    width = page.locator("#heat").bounding_box()["width"] - 88
+    page.hover("#heat", position={"x": 80 + width / 2, "y": 6 + 64.5 * 3})
     assert page.inner_text("#heat-value") == "Rank 512 to 519, step 4992 to 5023: 250 ms late"
     page.hover("#heat", position={"x": 200, "y": 7})
     assert "not seen" in page.inner_text("#heat-value")
@@ -230,3 +230,17 @@ def test_a_quiet_run_has_a_chart_for_each_host_and_no_list(visit, contended):
     page.select_option("#overview select", "other")
     assert "Latency of calm" in page.inner_text("#overview")
     assert page.locator("#incidents").count() == 0
+
+
+def test_a_fault_with_no_spans_and_a_hang_past_the_end_can_be_opened(visit):
+    story = Story()
+    story.sink.label("gpu", 0, "GPU-0")
+    story.sink.add_row("usage", 0, SECOND, Use.GPU_MEMORY, 0, JOB, 0, 1, 1, 1)
+    story.sink.note(GpuFault(SECOND, 0, 79))
+    findings, picture = pipeline.illustrate(story.telemetry())
+    (fault,) = findings.incidents
+    hang = replace(fault, id="hang", method="hang", end=fault.end + 600, rank=3)
+    page = visit(replace(findings, incidents=(fault, hang)), [picture])
+    assert "Xid 79" in page.inner_text("article:visible")
+    page.click("nav a:nth-child(2)")
+    assert "rank 3" in page.inner_text("article:visible")

@@ -94,7 +94,7 @@ def tally(findings: Findings) -> str:
     """One sentence on all the incidents."""
     spans = counted(findings.spans, "span")
     if not findings.incidents:
-        return f"No incidents, in {spans}."
+        return f"No {'other ' * bool(findings.stragglers)}incidents, in {spans}."
     parts = [counted(len(findings.incidents), "incident")]
     most = max(costs(findings.incidents), key=lambda cost: len(cost.incidents), default=None)
     count = len(most.incidents) if most else 0

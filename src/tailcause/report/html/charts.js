@@ -1,7 +1,7 @@
 // Charts that share one time axis. Names only ever reach the page as text.
 
 const FONT = "12px system-ui, sans-serif";
-const GUTTER_PX = 52, AXIS_PX = 24, LANE_PX = 38, LABELS_PX = 18, MIN_VIEW_S = 0.05;
+const GUTTER_PX = 52, AXIS_PX = 24, LANE_PX = 38, LABELS_PX = 18, MIN_VIEW_S = 0.05, MAX_NUMBERS = 20;
 const TICKS_S = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900,
   1800, 3600, 7200, 21600, 43200, 86400, 604800];
 
@@ -74,10 +74,13 @@ class Stack {
     const paths = (plot) => {
       const stroke = new Path2D(), fill = new Path2D();
       const y = (value) => plot.valToPos(Math.max(value, least), "y", true);
+      let before;
       this.columns(plot, (bin, left, right) => {
         if (high[bin] === null) return;
-        const top = y(high[bin]), isJoined = high[bin - 1] != null;
-        stroke.moveTo(left, isJoined ? y(high[bin - 1]) : y(low[bin]));
+        // Rises from the last value even across a gap, or a lone spike would be a mere dot.
+        const top = y(high[bin]);
+        stroke.moveTo(left, before ?? top);
+        before = top;
         stroke.lineTo(left, top);
         stroke.lineTo(right, top);
         fill.rect(left, top, right - left, y(low[bin]) - top);
@@ -182,8 +185,8 @@ class Stack {
   // Marks come worst first, so the worst get their numbers where there is no room for all.
   shade(plot, marks, isNumbered) {
     const { ctx, bbox } = plot, px = uPlot.pxRatio, taken = [];
-    for (const { at, number } of marks) {
-      if (at[1] < this.view[0] || at[0] > this.view[1]) continue;
+    const inView = marks.filter(({ at }) => at[1] >= this.view[0] && at[0] <= this.view[1]);
+    for (const [place, { at, number }] of inView.entries()) {
       const left = Math.max(plot.valToPos(at[0], "x", true), bbox.left);
       const right = Math.min(plot.valToPos(at[1], "x", true), bbox.left + bbox.width);
       const width = Math.max(right - left, 2 * px), middle = left + width / 2;
@@ -191,7 +194,8 @@ class Stack {
       ctx.fillRect(left, bbox.top, width, bbox.height);
       ctx.fillStyle = colour("mark");
       ctx.fillRect(left, bbox.top - 3 * px, width, 3 * px);
-      if (isNumbered && number && taken.every((other) => Math.abs(other - middle) > 26 * px)) {
+      const hasRoom = taken.every((other) => Math.abs(other - middle) > 26 * px);
+      if (isNumbered && number && place < MAX_NUMBERS && hasRoom) {
         taken.push(middle);
         ctx.textAlign = "center";
         ctx.fillText(number, middle, bbox.top - 6 * px);

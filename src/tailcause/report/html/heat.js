@@ -2,7 +2,7 @@
 
 function drawHeat({ ranks, steps, late_ms, top_ms, knee_ms, stragglers }) {
   const canvas = document.getElementById("heat"), ctx = canvas.getContext("2d");
-  const left = 72, top = 6, width = canvas.clientWidth - left - 8;
+  const left = 80, top = 6, width = canvas.clientWidth - left - 8;
   const rowPx = Math.min(22, Math.max(3, Math.floor(384 / ranks.length))), height = rowPx * ranks.length;
   const x = (column) => left + Math.round((column * width) / steps.length);
   const y = (row) => top + row * rowPx;
@@ -52,7 +52,8 @@ function drawHeat({ ranks, steps, late_ms, top_ms, knee_ms, stragglers }) {
   }
   write("late by", left - 6, keyY + 5, "right");
   for (const [share, align] of [[0, "left"], [0.5, "center"], [1, "right"]]) {
-    write(`${brief(knee_ms * Math.expm1(share * whole))} ms`, left + share * keyPx, keyY + 21, align);
+    const text = `${share === 1 ? "≥ " : ""}${brief(knee_ms * Math.expm1(share * whole))} ms`;
+    write(text, left + share * keyPx, keyY + 21, align);
   }
 
   canvas.onpointermove = ({ offsetX, offsetY }) => {

@@ -24,15 +24,16 @@ def pooled(grid: RankGrid, stragglers: Sequence[Straggler]) -> dict[str, Any] | 
     seen_ms = late_ms[np.isfinite(late_ms)]
     if not len(seen_ms):
         return None
-    top_ms = max(float(seen_ms.max()), 0.001)
+    # The scale tops out below the rarest stalls, or one would wash out a steady straggler.
+    noise_ms, most_ms = 10 * float(np.median(seen_ms)), max(float(seen_ms.max()), 0.001)
+    top_ms = min(max(float(np.quantile(seen_ms, 0.998)), noise_ms), most_ms) or most_ms
     row_of = dict(zip(grid.ranks.tolist(), range(len(grid.ranks)), strict=True))
     return {
         "ranks": ranks,
         "steps": steps,
         "late_ms": [short(row) for row in late_ms],
         "top_ms": top_ms,
-        # Above this the scale is logarithmic, or one stall would hide a steady straggler.
-        "knee_ms": max(10 * float(np.median(seen_ms)), top_ms / 300),
+        "knee_ms": max(noise_ms, top_ms / 300),  # above this the scale is logarithmic
         "stragglers": [
             [one.rank, int(np.searchsorted(rows, row_of[one.rank], "right")) - 1]
             for one in stragglers

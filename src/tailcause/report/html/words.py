@@ -72,6 +72,8 @@ def verdict(findings: Findings, costs: Sequence[Cost]) -> Verdict:
         more = f"{counted(len(others), 'other rank')} also ran late. " if others else ""
         headline = f"{who_was_late(worst)} made the others wait {ms(worst.excess_ms)}{why}."
         return Verdict(headline, more + tally(findings), worst.evidence, worst.advice)
+    if not costs and findings.remarks:
+        return Verdict("No one rank or stretch of time stands out.", tally(findings))
     if not costs:
         return Verdict("No stretch of spans was slower than usual.", tally(findings))
     top = costs[0]
