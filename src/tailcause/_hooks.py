@@ -138,6 +138,7 @@ def _sample(ring: Ring) -> None:
         while ring.is_recorded(last_ns):
             sleep(_SAMPLE_PERIOD_S)
             start_ns, last_ns = last_ns, monotonic_ns()
+            ring.report_long_open(start_ns, last_ns)
             for tid, stack in _stacks(set(ring.open_spans.copy().values())):
                 number = numbers.get(stack)
                 if number is None and (number := ring.add_stack(" < ".join(map(_place, stack)))):

@@ -18,6 +18,7 @@ from time import monotonic_ns
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
+    from typing import Any
 
 MEMFD_NAME = "tailcause-spans-v1"
 SOCKET_VARIABLE = "TAILCAUSE_SOCKET"
@@ -37,6 +38,8 @@ STACKS, STACK_BYTES = 4096, 256
 # which exposes a torn copy.
 SLOT = struct.Struct("<qqqffIHHq")
 FIRST = 0x8000  # set in the name of a process's first span of that name
+OPEN = 0x2000  # set in the name of a span that has begun; a negative `queued_s` takes that back
+LONG_OPEN_NS = 200 * 10**6
 IMPORT, STACK = 0x4001, 0x4002  # in place of a name; for a stack, `size` holds its number
 # Collections have a ring of their own: sequence number, time, thread and generation. Odd
 # numbers mark a start.
@@ -76,7 +79,7 @@ class Ring:
         self.sequence = count(1)
         self.pace_ns = self.pace_due_ns = 0
         self.name_ids: dict[str, int] = {}
-        self.open_spans: dict[object, tuple[int, int]] = {}  # with their threads' two ids
+        self.open_spans: dict[Any, tuple[int, int]] = {}  # with their threads' two ids
         self.has_sampler = False
         self.is_young = True  # no span has gone unwritten yet
         self._name_numbers, self._stack_numbers = count(), count(1)
@@ -119,11 +122,24 @@ class Ring:
     def report_stack(self, start_ns: int, end_ns: int, number: int, tid: int) -> None:
         self.write_event(STACK, start_ns, end_ns, number, tid)
 
-    def write_event(self, kind: int, start_ns: int, end_ns: int, value: float, tid: int) -> None:
+    def report_long_open(self, from_ns: int, until_ns: int) -> None:
+        """Reports the spans that grew long between the two times."""
+        for span, (_, tid) in self.open_spans.copy().items():
+            if from_ns < span._start_ns + LONG_OPEN_NS <= until_ns:
+                self.report_open(span, tid)
+
+    def report_open(self, span: Any, tid: int, *, is_over: bool = False) -> None:
+        if (name_id := self.name_ids.get(span._name)) is not None:
+            size = span.size if isinstance(span.size, (int, float)) else float("nan")
+            self.write_event(OPEN | name_id, span._start_ns, span._start_ns, size, tid, -is_over)
+
+    def write_event(
+        self, kind: int, start_ns: int, end_ns: int, value: float, tid: int, flag: int = 0
+    ) -> None:
         if end_ns < self.header[LEASE]:
             n = next(self.sequence)
             at = SLOTS_AT + n % SLOTS * SLOT.size
-            SLOT.pack_into(self.memory, at, n, start_ns, end_ns, value, 0, tid, kind, 0, n)
+            SLOT.pack_into(self.memory, at, n, start_ns, end_ns, value, flag, tid, kind, 0, n)
             self.header[HEAD] = n
 
     def measure_pace(self, now_ns: int) -> None:

@@ -38,14 +38,24 @@ def _first_use() -> Ring | None:
         return None
 
 
-def _tend(ring: Ring, now_ns: int) -> None:
+def _tend(ring: Ring, now_ns: int, begun: span) -> None:
     """The chores that need not be done for every span."""
     ring.measure_pace(now_ns)
+    # The sampler reports the other long ones, but only if it gets to run.
+    ring.report_open(begun, _thread.ids[1])
     if len(ring.open_spans) > _MAX_OPEN_SPANS:  # entered and never left
         ring.open_spans.clear()
     if not ring.has_sampler and ring.is_recorded(now_ns):
         ring.has_sampler = True
         _hooks.start_sampler(ring)
+
+
+def _withdraw(ring: Ring, ended: span) -> None:
+    """A span that could not be written must not look stuck."""
+    try:  # noqa: SIM105
+        ring.report_open(ended, 0, is_over=True)
+    except Exception:
+        pass
 
 
 class span:
@@ -72,7 +82,7 @@ class span:
             ring.open_spans[self] = _thread.ids
             if now_ns > ring.pace_due_ns:
                 try:  # noqa: SIM105 - contextlib is one more import for the job
-                    _tend(ring, now_ns)
+                    _tend(ring, now_ns, self)
                 except Exception:
                     pass
         return self
@@ -111,7 +121,7 @@ class span:
             )
             ring.header[HEAD] = n
         except Exception:
-            pass
+            _withdraw(ring, self)
 
     def __call__(self, function: Function) -> Function:
         return wrap(function, lambda: span(self._name, size=self.size, queued_s=self.queued_s))

@@ -1,30 +1,42 @@
 """Runs a command and records it. Whatever happens to the recording, the command goes on."""
 
 import os
-import shutil
 import signal
+import socket
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 
+from tailcause.agent.node_post import Post, with_ours
 from tailcause.agent.recorder import Recorder, Say, Sleep, handling
 from tailcause.collect.options import Options
-from tailcause.collect.steplines import StepLines, checked_pattern
+from tailcause.collect.steplines import StepLines
 from tailcause.collect.targets import Targets
 from tailcause.model.errors import InputError, TailcauseError
 
+_LINGER_NS = 10**9
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def run(
-    path: Path, command: list[str], step_pattern: str | None, say: Say, options: Options
+    path: Path,
+    command: list[str],
+    pattern: str | None,
+    say: Say,
+    options: Options,
+    listener: socket.socket | None = None,
 ) -> int:
-    """Returns the command's exit status, as a shell would report it."""
-    if shutil.which(command[0]) is None:
-        raise InputError(f"Cannot run {command[0]}; check that it exists and is executable.")
-    pattern = None if step_pattern is None else checked_pattern(step_pattern)
-    recorder = Recorder(path, Targets(), say, options)
+    """Returns the command's exit status, as a shell would. Other ranks join through `listener`."""
+    recorder, ours = Recorder(path, Targets(), say, options), {}
+    with suppress(OSError):  # with no writable temporary folder, rings are found through /proc
+        ours = recorder.collector.spans.open_mailbox()
+    joined: set[int] = set()
+    if listener:
+        post = Post(listener, ours, recorder.collector.targets.add)
+        recorder.collector.add(post)
+        joined = post.joined
     recorder.collector.poll()
     job: subprocess.Popen[bytes] | None = None
     early: list[int] = []
@@ -35,12 +47,14 @@ def run(
             return
         if job:
             job.send_signal(number)
+            if job.returncode is not None:
+                joined.clear()  # we were only staying for them
         else:
             early.append(number)
 
     with handling((*_PASSED_ON, signal.SIGCHLD), pass_on) as sleep:
         try:
-            job = _start(recorder, command, pattern)
+            job = _start(recorder, command, with_ours(ours), pattern)
         except OSError as error:
             recorder.finish()
             raise InputError(
@@ -48,15 +62,14 @@ def run(
             ) from None
         for number in early:
             job.send_signal(number)
-        _record(recorder, job, sleep, say)
+        _record(recorder, job, joined, sleep, say)
         status = job.wait()
     return status if status >= 0 else 128 - status
 
 
-def _start(recorder: Recorder, command: list[str], pattern: str | None) -> subprocess.Popen[bytes]:
-    environment = dict(os.environ)
-    with suppress(OSError):  # with no writable temporary folder, rings are found through /proc
-        environment |= recorder.collector.spans.open_mailbox()
+def _start(
+    recorder: Recorder, command: list[str], environment: dict[str, str], pattern: str | None
+) -> subprocess.Popen[bytes]:
     if pattern is None:
         return subprocess.Popen(command, env=environment, close_fds=False)
     lines = StepLines(recorder.collector.sink, pattern)
@@ -74,12 +87,19 @@ def _start(recorder: Recorder, command: list[str], pattern: str | None) -> subpr
         lines.handed_over()
 
 
-def _record(recorder: Recorder, job: subprocess.Popen[bytes], sleep: Sleep, say: Say) -> None:
+def _record(
+    recorder: Recorder, job: subprocess.Popen[bytes], joined: set[int], sleep: Sleep, say: Say
+) -> None:
     try:
         try:
             recorder.collector.targets.add(job.pid)
             recorder.collector.poll(everything=True)
             recorder.run(lambda: job.poll() is not None, sleep)
+            # The launcher waits for the node's other ranks anyway, but must hear of a failure.
+            until_ns = time.monotonic_ns() + _LINGER_NS if job.returncode else 2**63
+            recorder.run(
+                lambda: joined.isdisjoint(recorder.collector.targets.pids), sleep, until_ns
+            )
         finally:
             say(recorder.finish())
     except TailcauseError as error:

@@ -17,11 +17,12 @@ from tailcause.model.updates import Update
 _MIN_HISTORY_NS, _MAX_HISTORY_NS = 60 * SECOND, 1800 * SECOND
 _HISTORY_SPANS = 30
 _CLOSE_AFTER_S = 2.5  # slow stretches up to a second apart are one incident, and sensors lag
-_ROUTINE_NS = 5 * SECOND
+_UNKNOWN_AFTER_S = 2  # a hang is news, with or without a cause
+_ROUTINE_NS, _NEWS_S = 5 * SECOND, 15
 _TYPICAL_SPANS = 500
 
 
-@dataclass
+@dataclass(eq=False)
 class _Known:
     incident: Incident
     is_announced: bool = False
@@ -52,6 +53,11 @@ class Live:
                 dur_ns = (spans["end_ns"] - spans["start_ns"])[rows].astype(float)
                 _screen(self.jobs[name], key & 0xFFFFFFFF, dur_ns)
                 added.append((name, key & 0xFFFFFFFF, dur_ns))
+        long = chunk["open_spans"]
+        for pid, number, start_ns in long[["pid", "name", "start_ns"]].tolist():
+            if (name := self._job(pid, now_ns)) and number in self.jobs[name].durations_ns:
+                usual_ns = np.median(self.jobs[name].durations_ns[number])
+                self.jobs[name].is_suspect |= bool(now_ns - start_ns > 3 * usual_ns)
         # Steps are inferred inside the diagnosis, so there is no cheap way to screen them.
         for tid in np.unique(chunk["gpu_calls"]["tid"]).tolist():
             if (name := self._job(tid, now_ns)) and not self.jobs[name].durations_ns:
@@ -74,7 +80,9 @@ class Live:
         )
         history_ns = int(np.clip(_HISTORY_SPANS * longest_ns, _MIN_HISTORY_NS, _MAX_HISTORY_NS))
         self.jobs = {
-            name: job for name, job in self.jobs.items() if now_ns - job.active_ns < history_ns
+            name: job
+            for name, job in self.jobs.items()
+            if now_ns - job.active_ns < history_ns or not all(k.is_closed for k in job.known)
         }
         # An open incident needs the calm before it.
         if all(known.is_closed for job in self.jobs.values() for known in job.known):
@@ -95,8 +103,9 @@ class Live:
                 ).incidents
             except InputError:  # too few spans so far
                 found = ()
+            unclaimed = list(job.known)
             for incident in found:
-                _follow(job, incident, now_unix)
+                _follow(job, unclaimed, incident, now_unix)
             updates += _news(name, job, np.inf if is_last else now_unix)
             job.known = [
                 k for k in job.known if now_unix - k.incident.end < _MAX_HISTORY_NS / SECOND
@@ -117,29 +126,39 @@ def _is_due(job: Job, now_ns: int) -> bool:
     return job.is_suspect or is_routine or not all(known.is_closed for known in job.known)
 
 
-def _follow(job: Job, incident: Incident, now_unix: float) -> None:
+def _follow(job: Job, unclaimed: list[_Known], incident: Incident, now_unix: float) -> None:
     """An incident's edges move as it grows, so it is recognised by overlap and keeps its id."""
-    same = [
-        known
-        for known in job.known
-        if known.incident.name == incident.name
-        and known.incident.start <= incident.end
-        and incident.start <= known.incident.end
-    ]
-    if not same:
-        # A shifting baseline may turn up something old. That is for `diagnose`, not for a page.
-        if now_unix - incident.end < 3 * _ROUTINE_NS / SECOND:
-            job.known.append(_Known(incident))
-    elif not same[-1].is_closed:
-        same[-1].incident = replace(incident, id=same[-1].incident.id)
+
+    def overlap_s(known: _Known) -> float:
+        return min(known.incident.end, incident.end) - max(known.incident.start, incident.start)
+
+    same = [k for k in unclaimed if k.incident.name == incident.name and overlap_s(k) >= 0]
+    if same:
+        # One that has split in two keeps its id for the first part.
+        known = max(
+            same,
+            key=lambda k: (
+                k.incident.causes[0].cause == incident.causes[0].cause,
+                not k.is_closed,
+                overlap_s(k),
+            ),
+        )
+        unclaimed.remove(known)
+        if not known.is_closed:
+            known.incident = replace(incident, id=known.incident.id)
+    # A shifting baseline may turn up something old. That is for `diagnose`, not for a page.
+    elif now_unix - incident.end < _NEWS_S:
+        job.known.append(_Known(incident))
 
 
 def _news(name: str, job: Job, now_unix: float) -> list[Update]:
     updates = []
     for known in job.known:
         incident = known.incident
-        is_over = now_unix - incident.end > _CLOSE_AFTER_S + 2 * incident.worst_ms / 1000
-        if not known.is_announced and (is_over or incident.causes[0].cause != "unknown"):
+        next_span_s = min(incident.worst_ms, 5 * incident.normal_ms + 1000) / 1000
+        is_over = now_unix - incident.end > _CLOSE_AFTER_S + 2 * next_span_s
+        is_ripe = is_over or incident.end - incident.start > _UNKNOWN_AFTER_S
+        if not known.is_announced and (is_ripe or incident.causes[0].cause != "unknown"):
             known.is_announced = True
             updates.append(Update(name, "open", incident))
         if is_over and not known.is_closed:

@@ -3,10 +3,22 @@
 from collections import deque
 from collections.abc import Callable, Hashable
 
-from tailcause.model.notes import GpuFault, Label, Loss, Note, Origin, Series, Task, Unobserved
+import numpy as np
+
+from tailcause.model.notes import (
+    GpuFault,
+    Label,
+    Loss,
+    Note,
+    Origin,
+    Rank,
+    Series,
+    Task,
+    Unobserved,
+)
 from tailcause.model.telemetry import Telemetry
 
-_MAX_BYTES = 32 << 20
+_MAX_BYTES, _MAX_LINKS = 16 << 20, 8192
 
 
 def _subject(note: Note) -> Hashable | None:
@@ -14,6 +26,8 @@ def _subject(note: Note) -> Hashable | None:
     match note:
         case Task():
             return Task, note.tid
+        case Rank():
+            return Rank, note.pid
         case Label():
             return Label, note.kind, note.id
         case Series():
@@ -62,6 +76,17 @@ class Memory:
         for tid, dead_ns in self._dead_since_ns.items():
             if dead_ns < oldest_ns:
                 del self._lasting[Task, tid]
+                self._lasting.pop((Rank, tid), None)
 
-    def telemetry(self) -> Telemetry:
-        return Telemetry.join([Telemetry({}, self.notes), *(chunk for _, chunk in self._chunks)])
+    def forget_the_unused(self, series_in_use: set[int]) -> None:
+        """Containers come and go, and with them cgroups and links."""
+        held = [chunk["signals"]["series"] for _, chunk in self._chunks]
+        needed = series_in_use.union(*(np.unique(ids).tolist() for ids in held))
+        links: list[Note] = [n for n in self.notes if isinstance(n, Label) and n.kind == "link"]
+        unused: list[Note] = [n for n in self.notes if isinstance(n, Series) and n.id not in needed]
+        for note in (*unused, *links[:-_MAX_LINKS]):
+            del self._lasting[_subject(note)]
+
+    def telemetry(self, since_ns: int = 0) -> Telemetry:
+        chunks = (chunk for t_ns, chunk in self._chunks if t_ns >= since_ns)
+        return Telemetry.join([Telemetry({}, self.notes), *chunks])

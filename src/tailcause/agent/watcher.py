@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tailcause.agent import status
 from tailcause.agent.live import Live
 from tailcause.agent.recorder import Say, allow_many_files, handling
 from tailcause.collect import procfs
@@ -18,7 +19,7 @@ from tailcause.collect.targets import Targets
 from tailcause.model.notes import Label, Loss, Unobserved
 from tailcause.model.tables import HIDDEN_ID, MS, SECOND, Use
 from tailcause.model.telemetry import Telemetry
-from tailcause.model.updates import Update
+from tailcause.model.updates import Status, Update
 from tailcause.recording.rolling import Rolling
 from tailcause.report import metrics
 from tailcause.report.lines import as_json
@@ -27,6 +28,8 @@ from tailcause.report.poster import Poster
 
 _TICK_NS, _STORE_EVERY_TICKS = 250 * MS, 4
 _SWEEP_NS, _STALLED_NS = 20 * SECOND, 10 * SECOND
+_MOST_SPANS_PER_S = 80_000
+_STATUS_NS = 5 * SECOND
 _MAX_DIAGNOSIS_SHARE = 0.2  # of one core, however many jobs are in trouble
 
 
@@ -39,6 +42,7 @@ class Settings:
     cap_bytes: int = 10**9
     slo_ms: float = 0
     use_ebpf: bool = True
+    show_status: Callable[[list[Status]], None] | None = None
 
 
 class Watcher:
@@ -57,6 +61,7 @@ class Watcher:
         self._publishers = [show, self._metrics.publish]
         self._ticked_ns = time.monotonic_ns()
         self._next_diagnosis_ns = self._next_sweep_ns = 0
+        self._show_status, self._next_status_ns = settings.show_status, 0
         self._unstored: list[Telemetry] = []
         self._span_names: dict[int, str] = {}
         self._said: set[str] = set()
@@ -76,7 +81,9 @@ class Watcher:
                 settings.folder, settings.cap_bytes, lambda: self._live.memory.notes
             )
             cleanup.callback(self._rolling.close)
-        self._collector = Collector(targets or Targets(), Options(settings.use_ebpf))
+        self._collector = Collector(
+            targets or Targets(), Options(settings.use_ebpf, most_spans_per_s=_MOST_SPANS_PER_S)
+        )
         cleanup.callback(self._finish)
 
     @property
@@ -104,6 +111,12 @@ class Watcher:
             self._live.memory.forget_the_dead(
                 now_ns, lambda tid: tid < HIDDEN_ID and procfs.is_alive(tid)
             )
+            self._live.memory.forget_the_unused(self._collector.sink.series_in_use)
+            self._metrics.forget_idle_jobs()
+        if self._show_status and now_ns >= self._next_status_ns:
+            self._next_status_ns = now_ns + SECOND - _TICK_NS // 2
+            recent = self._live.memory.telemetry(now_ns - _STATUS_NS)
+            self._show_status(status.of(recent, list(self._live.jobs)))
         return due_ns
 
     def _take(self, now_ns: int, chunk: Telemetry) -> None:

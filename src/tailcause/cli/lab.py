@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from tailcause.cli.options import AsJson, NoEbpf
 from tailcause.cli.output import print_json, say
 from tailcause.model.errors import InputError
 
@@ -17,7 +18,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Output = Annotated[
     Path | None, Option("-o", "--output", metavar="DIR", help="Default: a new folder here.")
 ]
@@ -47,6 +47,9 @@ def run(
     ] = 20,
     workload: Annotated[list[str] | None, Option(help="Only these workloads.")] = None,
     cause: Annotated[list[str] | None, Option(help="Only these causes.")] = None,
+    live: Annotated[
+        bool, Option("--live", help="Also run `watch`, and time its verdicts.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Inject faults, save the recordings, and score them. Needs root for most faults."""
@@ -61,7 +64,7 @@ def run(
                 f"The lab has no {min(unknown)!r}; choose from {', '.join(sorted(known))}."
             )
     folder = _new_folder(output)
-    Campaign(folder, seed, say).run(
+    Campaign(folder, seed, say, live).run(
         workload or list(plan.WORKLOADS), cause or [], trials, pairs, control_minutes * 60
     )
     score([folder], as_json)
@@ -72,8 +75,14 @@ def score(
     folders: Annotated[list[Path], Argument(metavar="DIR...")], as_json: AsJson = False
 ) -> None:
     """Score saved recordings again. Writes results.json and accuracy.png into the first DIR."""
-    from tailcause.lab import score, summary, tables
+    from tailcause.lab import ranks, score, summary, tables
 
+    if (folders[0] / ranks.LABELS).exists():
+        found = ranks.score(folders[0])
+        print(
+            json.dumps(found, indent=2) if as_json else tables.ranks_markdown(found, ranks.CLOCKS)
+        )
+        return
     figures = summary.summarise(score.score(folders))
     if as_json:
         print_json(figures)
@@ -87,6 +96,23 @@ def score(
         say("There is no plot, as matplotlib is missing; install the `lab` extra.")
     except OSError as error:
         say(f"The results were not saved in {folders[0]} ({error.strerror}).")
+
+
+@app.command()
+def ranks(
+    output: Output = None,
+    seed: Annotated[int, Option(help="Draws each fault's rank, length and strength.")] = 1,
+    trials: Annotated[int, Option(min=0, max=100, help="For each of the four faults.")] = 10,
+    controls: Annotated[int, Option(min=0, max=100, help="Stretches with no fault.")] = 10,
+    no_ebpf: NoEbpf = False,
+    as_json: AsJson = False,
+) -> None:
+    """Inject a CPU, disk, link or collector fault on one of four ranks. Needs root."""
+    from tailcause.lab import ranks
+
+    folder = _new_folder(output)
+    ranks.run(folder, seed, trials, controls, ["--no-ebpf"] * no_ebpf, say)
+    score([folder], as_json)
 
 
 @app.command()

@@ -1,8 +1,14 @@
 """Results go to standard output, and everything else to standard error."""
 
 import json
+import os
+import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tailcause.model.errors import InputError
 
 
 def say(text: str) -> None:
@@ -14,3 +20,40 @@ def say(text: str) -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A status line for a person who is waiting. A pipe gets nothing."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+
+    def show(text: str) -> None:
+        from tailcause.report.terminal import plain
+
+        width = shutil.get_terminal_size().columns - 1
+        print(f"\r{plain(text)[:width]:{width}}\r", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        show("")
+
+
+def check_writable(path: Path, our_start: bytes) -> None:
+    """Only an earlier file of the same kind is replaced, never a log that was named by mistake."""
+    if not os.access(path.parent, os.W_OK) or path.is_dir():
+        raise InputError(f"Cannot write {path}; choose a file in a folder that you can write to.")
+    if path.is_file() and os.access(path, os.R_OK):
+        with open(path, "rb") as file:
+            if file.read(len(our_start)).lower() not in (our_start, b""):
+                raise InputError(f"{path} exists and is no report; choose another path.")
+
+
+def write_private(path: Path, text: str) -> None:
+    try:
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(text.encode(errors="replace"))
+    except OSError as error:
+        raise InputError(f"Cannot write {path} ({error.strerror}); choose another path.") from None

@@ -12,6 +12,8 @@ from tailcause.collect.bpf.uprobes import Uprobes
 from tailcause.collect.counters import Counters
 from tailcause.collect.nvml import Nvml
 from tailcause.collect.options import Options
+from tailcause.collect.ranks import Ranks
+from tailcause.collect.rdma import Rdma
 from tailcause.collect.sampler import Sampler
 from tailcause.collect.sink import Sink, Source
 from tailcause.collect.spans import Spans
@@ -28,6 +30,12 @@ _WITHOUT_PROBES = (
 )
 
 
+def host_name() -> str:
+    """The name that the scheduler uses, where it says."""
+    names = (os.environ.get(variable) for variable in ("TAILCAUSE_HOST", "SLURMD_NODENAME"))
+    return next(filter(None, names), socket.gethostname())
+
+
 class Collector:
     def __init__(self, targets: Targets, options: Options = _DEFAULTS) -> None:
         self.targets = targets
@@ -37,19 +45,21 @@ class Collector:
         has_probes = self.probes is not None
         sink.note(
             Origin(
-                socket.gethostname(),
+                host_name(),
                 "ebpf" if has_probes else "procfs",
                 os.cpu_count() or 1,
                 os.urandom(8).hex(),
             )
         )
-        self.spans = Spans(sink, targets, time.monotonic_ns())
+        self.spans = Spans(sink, targets, time.monotonic_ns(), options.most_spans_per_s)
         self.nvml = Nvml(sink)
         self._sources: list[Source] = [
             self.probes or Sampler(sink, targets),
             self.spans,
             Counters(sink, targets, _TICK_NS if has_probes else 100 * MS, has_probes=has_probes),
             self.nvml,
+            Ranks(sink, targets),
+            *([rdma] if (rdma := Rdma(sink)).ports else []),
             *from_servers,
         ]
         self.uprobes = None

@@ -8,7 +8,7 @@ from tailcause.model.tables import SECOND, Activity
 
 _PRESSURE = {"cpu": Signal.CPU_PRESSURE, "io": Signal.IO_PRESSURE, "memory": Signal.MEMORY_PRESSURE}
 _NET_RX_COLUMN = 4
-_STEAL_COLUMN = 7
+_IDLE_COLUMN, _STEAL_COLUMN = 3, 7
 
 
 class Counters:
@@ -45,6 +45,10 @@ class Counters:
         if len(times) > _STEAL_COLUMN:
             steal_s = int(times[_STEAL_COLUMN]) * procfs.TICK_NS / SECOND
             self._sink.counter(Signal.PROC_STEAL, now_ns, steal_s)
+            idle_s = (
+                (int(times[_IDLE_COLUMN]) + int(times[_IDLE_COLUMN + 1])) * procfs.TICK_NS / SECOND
+            )
+            self._sink.counter(Signal.CPU_IDLE, now_ns, idle_s)
         for name, signal in _PRESSURE.items():
             if some := procfs.field(procfs.read(f"/proc/pressure/{name}"), "some "):
                 self._sink.counter(signal, now_ns, int(some.rpartition("=")[2]) / 10**6)
@@ -59,12 +63,15 @@ class Counters:
     def _survey(self, now_ns: int) -> None:
         """Processes move between cgroups, and limits change."""
         self._next_survey_ns = now_ns + SECOND
+        before = {group.path for group in self._cpu_groups | self._memory_groups}
         self._cpu_groups, self._memory_groups, self._freezers = set(), set(), set()
         for text in {procfs.read(f"/proc/{pid}/cgroup") for pid in self._targets.pids}:
             paths = cgroups.parse_memberships(text)
             self._cpu_groups.update(self._hierarchy.lineage(paths, "cpu"))
             self._memory_groups.update(self._hierarchy.lineage(paths, "memory"))
             self._freezers.update(self._hierarchy.lineage(paths, "freezer")[:-1][:1])
+        for path in before - {group.path for group in self._cpu_groups | self._memory_groups}:
+            self._sink.retire(path)
         for group in self._cpu_groups:
             if (cores := group.quota_cores()) is not None:
                 self._sink.gauge(Signal.CPU_QUOTA, now_ns, cores, group.path)

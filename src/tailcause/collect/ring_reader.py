@@ -12,6 +12,7 @@ import numpy as np
 
 from tailcause import _ring as ring
 from tailcause.collect import procfs
+from tailcause.collect.open_spans import OpenSpans
 from tailcause.collect.sink import Sink
 from tailcause.model.notes import Loss
 from tailcause.model.tables import ACTIVITIES, SECOND, SPANS, Activity, Table, convert
@@ -42,25 +43,40 @@ class RingReader:
         self._offset_ns = procfs.monotonic_offset_ns(pid) - procfs.monotonic_offset_ns(os.getpid())
         self._labels: dict[int, int] = {}
         self.has_spans = False
+        self._open, self._uid = OpenSpans(_SLOT), os.fstat(fd).st_uid
         self._next = 1
         self._stuck_at = self._last_collection = 0
         self._polled_ns = 0
 
-    def poll(self, now_ns: int) -> None:
+    def waiting(self) -> int:
+        """How many slots the next poll would take."""
+        return min(max(self._head() - self._next + 1, 0), ring.SLOTS)
+
+    def poll(self, now_ns: int, most_slots: int = ring.SLOTS) -> None:
+        """Of more than `most_slots`, it takes the newest and counts the rest as lost."""
         with suppress(OSError, struct.error):
             lease = struct.pack("<q", now_ns + self._offset_ns + _LEASE_NS)
             os.pwrite(self._fd, lease, ring.LEASE * 8)
         self._read_collections(now_ns)
-        slots = self._take(now_ns)
+        slots = self._take(now_ns, most_slots)
         self._polled_ns = now_ns
-        if not len(slots):
-            return
+        if len(slots):
+            self._add(slots, now_ns)
+        if len(long := self._open.oldest(now_ns)):
+            name = self._label("span", long["name"] ^ ring.OPEN, ring.HEADER_BYTES, ring.NAME_BYTES)
+            rows = convert(long, SPANS, name=name, pid=self.pid, end_ns=now_ns)
+            self._sink.add("open_spans", rows)
+
+    def _add(self, slots: Table, now_ns: int) -> None:
         for edge in ("start_ns", "end_ns"):
             slots[edge] -= self._offset_ns
         is_sane = (slots["start_ns"] <= slots["end_ns"]) & (slots["end_ns"] < now_ns + 60 * SECOND)
         slots = slots[is_sane & (slots["start_ns"] >= self._since_ns)]
-        self._add_spans(slots[slots["name"] & ring.FIRST - 1 < ring.NAMES])
-        self._add_events(slots[np.isin(slots["name"], (ring.IMPORT, ring.STACK))])
+        kind = slots["name"]
+        ended = slots[kind & ring.FIRST - 1 < ring.NAMES]
+        self._add_spans(ended)
+        self._open.update(slots[kind ^ ring.OPEN < ring.NAMES], ended)
+        self._add_events(slots[(kind == ring.IMPORT) | (kind == ring.STACK)])
 
     def _add_spans(self, slots: Table) -> None:
         if not len(slots):
@@ -118,11 +134,14 @@ class RingReader:
             pauses[is_sane & (pauses["end_ns"] >= pauses["start_ns"] + _SHORTEST_PAUSE_NS)],
         )
 
-    def _take(self, now_ns: int) -> Table:
-        head = int.from_bytes(os.pread(self._fd, 8, ring.HEAD * 8), "little", signed=True)
+    def _head(self) -> int:
+        return int.from_bytes(os.pread(self._fd, 8, ring.HEAD * 8), "little", signed=True)
+
+    def _take(self, now_ns: int, most_slots: int) -> Table:
+        head = self._head()
         if not self._next - _RACING_THREADS <= head < 1 << 62:
             return np.zeros(0, _SLOT)
-        first = max(self._next, head - ring.SLOTS + 1)
+        first = max(self._next, head - min(most_slots, ring.SLOTS) + 1)
         wanted = min(head + _RACING_THREADS - first + 1, ring.SLOTS)
         slots = self._copy(first, wanted)
         numbers = first + np.arange(wanted)
@@ -136,6 +155,8 @@ class RingReader:
             written = int(holes[0])
             self._stuck_at = first + written
         lost = first - self._next + int((~is_whole[:written]).sum())
+        if lost:
+            self._open.clear()
         # On a first read, what was overwritten is lost only if the rest is from our time.
         oldest_ns = int(slots["start_ns"][0]) - self._offset_ns
         if lost and (self._polled_ns or oldest_ns >= self._since_ns):
@@ -157,7 +178,7 @@ class RingReader:
         for at in places:
             if at not in self._labels:
                 text = os.pread(self._fd, entry_bytes, at).partition(b"\0")[0]
-                self._labels[at] = self._sink.number(kind, text.decode(errors="replace"))
+                self._labels[at] = self._sink.number(kind, text.decode(errors="replace"), self._uid)
         return np.array([self._labels[at] for at in places], np.uint32)[positions]
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Where sources put what they measured, and what a source looks like."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from itertools import count
 from typing import Protocol
 
 import numpy as np
@@ -33,6 +34,8 @@ class Sink:
         self._counters: dict[tuple[Signal, str], tuple[int, float]] = {}
         self._labels: dict[tuple[str, int], Label] = {}
         self._numbers: dict[str, dict[str, int]] = defaultdict(dict)
+        self._texts_by_user: Counter[tuple[str, int]] = Counter()
+        self._series_ids = count()
         self.blind_spots: dict[str, str] = {}
 
     def add(self, table_name: str, rows: Table) -> None:
@@ -51,11 +54,13 @@ class Sink:
             self._labels[kind, number] = label
             self.note(label)
 
-    def number(self, kind: str, text: str) -> int:
-        """The label for a span's name or a stack."""
+    def number(self, kind: str, text: str, uid: int = 0) -> int:
+        """The label for a span's name or a stack. No one user can use them all up."""
         numbers = self._numbers[kind]
-        if text not in numbers and len(numbers) >= _MAX_TEXTS:
-            text = "(other names)"
+        if text not in numbers:
+            self._texts_by_user[kind, uid] += 1
+            if len(numbers) >= _MAX_TEXTS or self._texts_by_user[kind, uid] > _MAX_TEXTS // 4:
+                text = "(other names)"
         self.label(kind, numbers.setdefault(text, len(numbers)), text)
         return numbers[text]
 
@@ -99,9 +104,19 @@ class Sink:
 
     def _series_id(self, signal: Signal, resource: str) -> int:
         if (signal, resource) not in self._series:
-            self._series[signal, resource] = len(self._series)
-            self.note(Series(len(self._series) - 1, signal.value, resource))
+            self._series[signal, resource] = number = next(self._series_ids)
+            self.note(Series(number, signal.value, resource))
         return self._series[signal, resource]
+
+    @property
+    def series_in_use(self) -> set[int]:
+        return set(self._series.values())
+
+    def retire(self, resource: str) -> None:
+        """Forgets a resource's series. Should it come back, it gets new ones."""
+        for signal in Signal:
+            self._series.pop((signal, resource), None)
+            self._counters.pop((signal, resource), None)
 
     def take(self) -> Telemetry:
         for name, rows in self._rows.items():

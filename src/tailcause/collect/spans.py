@@ -53,8 +53,9 @@ def _open_ring(path: str) -> int | None:
 class Spans:
     period_ns = 250 * MS
 
-    def __init__(self, sink: Sink, targets: Targets, since_ns: int) -> None:
+    def __init__(self, sink: Sink, targets: Targets, since_ns: int, most_per_s: int) -> None:
         self._sink, self._targets, self._since_ns = sink, targets, since_ns
+        self._most_slots = most_per_s * self.period_ns // SECOND
         self._readers: dict[int, RingReader] = {}  # by inode
         self._first_seen_ns: dict[int, int] = {}
         self._next_search_ns = self._polled_ns = since_ns
@@ -64,17 +65,21 @@ class Spans:
         """The environment that makes a child report on itself, however briefly it lives."""
         self._mailbox = Mailbox()
         inject = os.path.join(os.path.dirname(__file__), "inject")
-        search_path = os.pathsep.join(filter(None, [inject, os.environ.get("PYTHONPATH")]))
-        return {ring.SOCKET_VARIABLE: self._mailbox.path, "PYTHONPATH": search_path}
+        return {ring.SOCKET_VARIABLE: self._mailbox.path, "PYTHONPATH": inject}
 
     def poll(self, now_ns: int) -> None:
         self._polled_ns = now_ns
         for fd, pid in self._mailbox.receive() if self._mailbox else ():
             self._adopt(fd, pid)
         self._search(now_ns)
-        for inode, reader in list(self._readers.items()):
+        # The quietest go first, so that a flood costs only its sender.
+        waiting = sorted((reader.waiting(), inode) for inode, reader in self._readers.items())
+        left = self._most_slots
+        for done, (count, inode) in enumerate(waiting):
+            reader, share = self._readers[inode], max(left // (len(waiting) - done), 1)
             is_last = reader.pid not in self._targets.pids
-            reader.poll(now_ns)
+            reader.poll(now_ns, share)
+            left -= min(count, share)
             if is_last:
                 self._readers.pop(inode).close()
 

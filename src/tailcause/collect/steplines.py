@@ -12,12 +12,10 @@ from contextlib import suppress
 from tailcause.collect import relay
 from tailcause.collect.sink import Sink
 from tailcause.model.errors import InputError
+from tailcause.model.launch import MEGATRON_STEP
 from tailcause.model.tables import MS
 
-PRESETS = {
-    "megatron": r"iteration\s+(?P<step>\d+)/\s*\d+ \|.*?"
-    r"elapsed time per iteration \((?:ms\): (?P<ms>[\d.]+)|s\): (?P<s>[\d.]+))"
-}
+PRESETS = {"megatron": MEGATRON_STEP}
 _MAX_STEP_MS = 1e9
 
 

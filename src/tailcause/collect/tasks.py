@@ -9,7 +9,14 @@ from tailcause.model.notes import Task
 
 def with_cgroup(task: Task, paths: list[str]) -> Task:
     path = owners.most_telling(paths)
-    return replace(task, cgroup=path, owner=owners.owner(path) if path else None)
+    owner = owners.owner(path) if path else None
+    return replace(task, cgroup=path, owner=owner, uid=_uid(task) if task.is_target else None)
+
+
+def _uid(task: Task) -> int | None:
+    """A process that has already gone is taken to have been its parent's user's."""
+    statuses = (procfs.read(f"/proc/{pid}/status") for pid in (task.pid, task.parent_pid))
+    return procfs.number(next(filter(None, statuses), ""), "Uid:")
 
 
 def describe(pid: int, tid: int, now_ns: int, *, is_target: bool) -> Task | None:

@@ -8,6 +8,7 @@ from tailcause.diagnosis.causes import (
     collector,
     cpu,
     disk,
+    fabric,
     first_use,
     gpu,
     helpers,
@@ -60,7 +61,9 @@ def attribute(case: Case) -> tuple[list[Cause], list[CauseName]]:
     """The causes, worst first, and what was ruled out."""
     by_cause: dict[CauseName, list[Share]] = defaultdict(list)
     shares = [share for rule in _RULES for share in rule.explain(case)]
-    for share in queueing.settle(case, memory.with_paging(case, shares)):
+    for settle in (memory.with_paging, fabric.with_congestion, queueing.settle):
+        shares = settle(case, shares)
+    for share in shares:
         by_cause[share.cause].append(share)
     for name in list(by_cause):
         if name != "unknown" and _total_ns(by_cause[name]) < _MIN_SHARE * case.total_ns:
@@ -102,7 +105,10 @@ def _merge(case: Case, shares: list[Share]) -> Cause:
         excess_ms=round(excess_ns / MS, 1),
         confidence=round(confidence * (0.7 if overlaps_loss else 1), 2),
         culprit=lead.suspect.culprit if lead.suspect and is_blamed else None,
-        evidence=(*evidence, *(["some events were lost during this incident"] * overlaps_loss)),
+        evidence=(
+            *dict.fromkeys(evidence),
+            *(["some events were lost during this incident"] * overlaps_loss),
+        ),
         advice=lead.advice or ADVICE[lead.cause],
         gpu_uuid=lead.gpu_uuid,
     )
@@ -113,6 +119,8 @@ def _is_ruled_out(case: Case, name: CauseName) -> bool:
     states = _SHOWS_IN[name]
     if case.excess_ns(*states, *_UNCLEAR) >= _MIN_SHARE * case.total_ns:
         return False
+    if name == "network_contention" and case.telemetry.series(Signal.RDMA_TX):
+        return case.scene.has_probes and case.excess_ns(State.GPU) < _MIN_SHARE * case.total_ns
     if State.GPU in states:
         return len(case.pieces(State.GPU)[0]) > 0
     if name == "memory_pressure":

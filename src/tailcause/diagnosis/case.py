@@ -47,7 +47,13 @@ class Case:
     """`slow_pieces` less `normal_pieces` is the latency lost; the normal ones are weighted so."""
 
     def __init__(
-        self, scene: Scene, spans: Table, tids: Ints, detection: Detection, rows: Ints
+        self,
+        scene: Scene,
+        spans: Table,
+        tids: Ints,
+        detection: Detection,
+        rows: Ints,
+        lost_ns: float | None = None,
     ) -> None:
         self.scene, self.telemetry = scene, scene.telemetry
         normal_rows, weights = _comparable(detection, rows)
@@ -63,7 +69,9 @@ class Case:
         self.all_spans, self.spans, self.normal_spans = spans, spans[rows], spans[normal_rows]
         self.slow_ns = float(dur_ns.sum())
         self.spans_overlap = self.slow_ns > 1.1e9 * self.slow.length_s
-        self.total_ns = float(detection.dur_ns[rows].sum() - detection.expected_ns[rows].sum())
+        self.total_ns = lost_ns or float(
+            detection.dur_ns[rows].sum() - detection.expected_ns[rows].sum()
+        )
         slowed_ns = detection.slowed_ns
         self.knows_pace = slowed_ns is not None
         self._slowed_ns = (

@@ -10,7 +10,7 @@ from tailcause.diagnosis.scene import Scene
 from tailcause.diagnosis.window import Window
 from tailcause.model.advice import ADVICE
 from tailcause.model.findings import Cause, CauseName
-from tailcause.model.signals import Signal
+from tailcause.model.signals import THROTTLE_REASONS, Signal
 from tailcause.model.tables import BIN_NS, MS, SECOND, Floats, Ints, Mask, Table, Use
 
 _WINDOW_NS, _BASELINE_NS, _MAX_LAG_NS = 5 * SECOND, 30 * SECOND, 200 * MS
@@ -38,6 +38,8 @@ _SIGNALS = {
     Signal.STEAL: _Metric("cpu_steal", "steal", 0.03),
     Signal.NET_RX_RATE: _Metric("network_contention", "NET_RX softirqs", 100),
     Signal.NET_RX_SHARE: _Metric("network_contention", "NET_RX time", 0.005),
+    Signal.RDMA_WAIT: _Metric("network_contention", "RDMA transmit waits", 3e4),
+    Signal.RDMA_CONGESTION: _Metric("network_contention", "RDMA congestion notices", 30),
     Signal.DISK_BYTES: _Metric("io_pressure", "disk throughput", 2e6),
     Signal.IO_PRESSURE: _Metric("io_pressure", "I/O pressure", 0.02),
     Signal.MEMORY_PRESSURE: _Metric("memory_pressure", "memory pressure", 0.005),
@@ -79,6 +81,10 @@ def correlate(scene: Scene, spans: Table, detection: Detection, rows: Ints) -> l
 
     best: dict[CauseName, Cause] = {}
     for metric, resource, raw in _metrics(scene, edges_ns):
+        if scene.telemetry.origin.ledger_source == "none" and not _could_show(
+            scene, metric, resource, slow
+        ):
+            continue
         values = _smooth(-raw if metric.falls else raw, width)
         sigmas = _spike(values, is_slow, detection.is_normal[span], metric.noise)
         if sigmas < _SIGMAS:
@@ -110,6 +116,23 @@ def correlate(scene: Scene, spans: Table, detection: Detection, rows: Ints) -> l
             advice=ADVICE["unknown"],
         )
     ]
+
+
+def _could_show(scene: Scene, metric: _Metric, gpu: str, slow: Window) -> bool:
+    """Guards for nvidia-smi's logs, which are coarse and have no ledger to correct them."""
+    signals = (Signal.GPU_REASONS, Signal.GPU_UTIL, Signal.GPU_SM_CLOCK, Signal.GPU_MEMORY_USED)
+    reasons, use, *_ = found = [scene.telemetry.series(signal).get(gpu) for signal in signals]
+    gaps_ns = [np.median(np.diff(s["t_ns"])) for s in found if s is not None and len(s) > 1]
+    if gaps_ns and min(gaps_ns) > slow.end_ns - slow.start_ns:
+        return False
+    if metric.cause != "gpu_throttling":
+        return True
+    # A GPU that waits for its host lowers its clock too.
+    if reasons is not None:
+        is_throttled = reasons["value"].astype(np.int64) & sum(THROTTLE_REASONS.values()) > 0
+        return (slow.mean(reasons, is_throttled) or 0) > 0.1
+    during = slow.mean(use)
+    return use is None or during is None or during > 0.7 * float(np.median(use["value"]))
 
 
 def _metrics(scene: Scene, edges_ns: Ints) -> Iterator[tuple[_Metric, str, Floats]]:

@@ -67,6 +67,16 @@ def detect(spans: Table, slowed_ns: Floats | None = None) -> Detection:
     )
 
 
+def against(spans: Table, normal_count: int, slowed_ns: Floats | None) -> Detection:
+    """Takes the first spans for the normal ones, and all the rest for one incident."""
+    dur_ns = (spans["end_ns"] - spans["start_ns"]).astype(float)
+    dur_ns = np.maximum(dur_ns if slowed_ns is None else dur_ns - slowed_ns, 1)
+    classes, is_normal = _size_classes(spans["size"]), np.arange(len(spans)) < normal_count
+    expected_ns = _expected(spans["size"], dur_ns, classes, is_normal)
+    slow = [np.flatnonzero(~is_normal)]
+    return Detection(dur_ns, expected_ns, classes, is_normal, ~is_normal, slow, slowed_ns)
+
+
 def rough_ratio(size: Floats, dur_ns: Floats) -> Floats:
     """Each duration over the usual one for its size, before it is known which spans are calm."""
     return dur_ns / _expected(size, dur_ns, _size_classes(size), np.zeros(len(size), bool))

@@ -13,7 +13,7 @@ class Scene:
         self.telemetry = telemetry
         self.timelines = Timelines(telemetry)
         self.has_probes = telemetry.origin.ledger_source == "ebpf"
-        self.gpus = _gpus_of_job(telemetry)
+        self.gpus = gpus_of_job(telemetry)
         self.losses = telemetry.all(Loss)
         usage = telemetry["usage"][np.argsort(telemetry["usage"]["start_ns"], kind="stable")]
         self._usage = {kind: usage[rows] for kind, rows in groups(usage["kind"]).items()}
@@ -28,7 +28,7 @@ class Scene:
         return self.has_probes and topic not in self.telemetry.unobserved
 
 
-def _gpus_of_job(telemetry: Telemetry) -> list[int]:
+def gpus_of_job(telemetry: Telemetry) -> list[int]:
     """The GPUs that list one of the job's processes."""
     usage = telemetry["usage"]
     is_listed = (usage["kind"] == Use.GPU_MEMORY) & np.isin(

@@ -2,11 +2,15 @@
 
 import numpy as np
 
+from tailcause.diagnosis import stuck
 from tailcause.model.tables import SPANS, Activity, Call, State, Table, convert, groups
 from tailcause.model.telemetry import Telemetry
 
 
 def split(spans: Table, telemetry: Telemetry) -> dict[str, Table]:
+    if len(overdue := stuck.overdue(telemetry)):
+        spans = np.concatenate([spans, overdue])
+        spans = spans[np.argsort(spans["end_ns"], kind="stable")]
     spans = spans[~_were_frozen(spans, telemetry)]
     series = {}
     for number, rows in groups(spans["name"]).items():

@@ -10,7 +10,6 @@ from tailcause.model.tables import (
     Call,
     State,
     Table,
-    groups,
 )
 from tailcause.model.telemetry import Telemetry
 
@@ -25,9 +24,9 @@ class Timelines:
     def __init__(self, telemetry: Telemetry) -> None:
         self._telemetry = telemetry
         self._rows = {
-            name: groups(telemetry[name]["tid"]) for name in ("ledger", "unfinished", "gpu_calls")
+            name: telemetry.rows_by(name, "tid") for name in ("ledger", "unfinished", "gpu_calls")
         }
-        self._rows["activities"] = groups(telemetry["activities"]["pid"])
+        self._rows["activities"] = telemetry.rows_by("activities", "pid")
         self.tids = self._rows["ledger"].keys() | self._rows["unfinished"].keys()
         self._end_ns = int(telemetry["clock"]["t_ns"].max(initial=0))
         self._built: dict[int, Table] = {}
@@ -83,6 +82,9 @@ def _with_unfinished(rows: Table, snapshots: Table, end_ns: int) -> Table:
     mixed = snapshots[is_last & (snapshots["start_ns"] >= sent_to_ns)]
     mixed = mixed[np.unique(mixed["state"], return_index=True)[1]]
     ongoing["end_ns"], ongoing["dur_ns"] = end_ns, end_ns - ongoing["start_ns"]
+    ongoing["state"][(ongoing["state"] == State.ASLEEP) & (ongoing["what"] == Call.SLEEP)] = (
+        State.TIMER
+    )
     return np.concatenate([rows, mixed, ongoing])
 
 

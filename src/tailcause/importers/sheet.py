@@ -8,12 +8,17 @@ import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from tailcause.model.errors import InputError
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 50
+_MAX_BYTES, _MAX_GZIP_LAYERS, _MAX_CELLS = 500_000_000, 2, 100_000_000
+PARQUET = b"PAR1"
 
 IsHeader = Callable[[list[str]], bool]
 
@@ -48,9 +53,8 @@ def heading(text: str) -> str:
     return re.sub(r"[\W_]+", "_", re.sub("[\u00b5\u03bc]", "u", text)).strip("_")
 
 
-def read(path: Path, is_header: IsHeader) -> Sheet:
-    data = read_bytes(path)
-    if data.startswith(b"PAR1"):
+def parse(path: Path, data: bytes, is_header: IsHeader) -> Sheet:
+    if data.startswith(PARQUET):
         return _parquet(path, data)
     text = decode(data)
     if not text.strip():
@@ -62,9 +66,14 @@ def read(path: Path, is_header: IsHeader) -> Sheet:
 
 def read_bytes(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
-        while data.startswith(b"\x1f\x8b"):
-            data = _gunzip(data)
+        if path.stat().st_size > _MAX_BYTES:
+            raise _too_large(path)
+        with open(path, "rb") as file:
+            data = b"".join(islice(iter(partial(file.read, 10**6), b""), _MAX_BYTES // 10**6 + 1))
+        for _ in range(_MAX_GZIP_LAYERS):
+            data = _gunzip(data) if data.startswith(b"\x1f\x8b") else data
+            if len(data) > _MAX_BYTES:
+                raise _too_large(path)
     except OSError as error:
         raise InputError(f"Cannot read {path} ({error.strerror}); check the path.") from None
     except zlib.error:
@@ -72,12 +81,20 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
+def _too_large(path: Path) -> InputError:
+    return InputError(
+        f"{path} is over the limit of {_MAX_BYTES // 10**6} MB unpacked, or {_MAX_CELLS:,} cells; "
+        "give the part that matters."
+    )
+
+
 def _gunzip(data: bytes) -> bytes:
     """Unlike the gzip module, this keeps what comes before a cut."""
-    parts = []
-    while data.startswith(b"\x1f\x8b"):
+    parts, room_bytes = [], _MAX_BYTES + 1
+    while data.startswith(b"\x1f\x8b") and room_bytes:
         member = zlib.decompressobj(wbits=31)
-        parts.append(member.decompress(data))
+        parts.append(member.decompress(data, room_bytes))
+        room_bytes -= len(parts[-1])
         data = member.unused_data
     return b"".join(parts)
 
@@ -141,11 +158,20 @@ def _rows(path: Path, lines: list[str], skipped: int, delimiter: str, names: lis
     return sheet
 
 
-def _json(path: Path, text: str) -> Sheet:
-    """Objects one after another, on any number of lines, bare or in an array."""
+def json_document(path: Path, text: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a trace; check the file.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not whole JSON ({error}); write it again.") from None
+
+
+def json_records(path: Path, text: str) -> tuple[list[dict[str, Any]], Sheet]:
+    """Objects one after another, bare or in an array, and a sheet with their lines."""
     decoder, between = json.JSONDecoder(), re.compile(r"[\s,\[\]]*")
     sheet = Sheet(path, {}, [])
-    records: list[dict[str, object]] = []
+    records: list[dict[str, Any]] = []
     at, line = 0, 1
     while (gap := between.match(text, at)) and gap.end() < len(text):
         line += gap[0].count("\n")
@@ -163,7 +189,15 @@ def _json(path: Path, text: str) -> Sheet:
         records.append(record)
         sheet.lines.append(line)
         line += text.count("\n", gap.end(), at)
-    for key in dict.fromkeys(key for record in records for key in record):
+    return records, sheet
+
+
+def _json(path: Path, text: str) -> Sheet:
+    records, sheet = json_records(path, text)
+    keys = dict.fromkeys(key for record in records for key in record)
+    if len(keys) * len(records) > _MAX_CELLS:
+        raise _too_large(path)
+    for key in keys:
         sheet.columns.setdefault(heading(key), [_cell(record.get(key)) for record in records])
     return sheet
 
@@ -173,7 +207,12 @@ def _parquet(path: Path, data: bytes) -> Sheet:
     import pyarrow.parquet as pq
 
     try:
-        stored = pq.ParquetFile(pa.BufferReader(data)).read()
+        file = pq.ParquetFile(pa.BufferReader(data))
+        about = file.metadata
+        unpacked = sum(about.row_group(n).total_byte_size for n in range(about.num_row_groups))
+        if about.num_rows * about.num_columns > _MAX_CELLS or unpacked > _MAX_BYTES:
+            raise _too_large(path)
+        stored = file.read(use_threads=False)
     except (pa.ArrowException, OSError):
         raise InputError(
             f"{path} is a damaged or unfinished Parquet file; write it again."

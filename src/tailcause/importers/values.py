@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
+from pathlib import Path
 
 import numpy as np
 from dateutil import parser, tz
@@ -27,6 +28,9 @@ class Hints:
     columns: Mapping[str, str] = field(default_factory=dict)
     unit: str | None = None
     timezone: str | None = None
+    start_time: str | None = None
+    gpu_interval_s: float | None = None
+    work: str | None = None
 
     def __post_init__(self) -> None:
         if self.unit not in (None, *UNITS_NS):
@@ -35,6 +39,22 @@ class Hints:
             raise InputError(
                 f"The time zone {self.timezone!r} is not known; try UTC or Europe/Paris."
             )
+        if self.gpu_interval_s is not None and not 0 < self.gpu_interval_s <= 3600:
+            raise InputError(f"--gpu-interval is {self.gpu_interval_s:g}; give up to 3600 seconds.")
+        self.start_ns  # noqa: B018 - raises if it is no time
+
+    @property
+    def start_ns(self) -> int | None:
+        if self.start_time is None:
+            return None
+        sheet = Sheet(Path(), {"time": [str(self.start_time).strip()]}, [1])
+        try:
+            return int(unix_ns(sheet, "time", self)[0])
+        except InputError:
+            raise InputError(
+                f"--start-time is {self.start_time!r}; give Unix seconds, or a date such as "
+                "2026-01-31T14:02:11Z."
+            ) from None
 
     @property
     def zone(self) -> tzinfo | None:
@@ -86,6 +106,16 @@ def _plain_numbers(sheet: Sheet, column: str) -> list[str]:
     )
 
 
+def is_unix(sheet: Sheet, column: str) -> bool:
+    """Whether it holds dates or Unix times, and not times from some other origin."""
+    if ":" in sheet.columns[column][0]:
+        return True
+    typical = float(np.median(numbers(sheet, column)))
+    return any(
+        _UNIX_SECONDS[0] < typical * n / SECOND < _UNIX_SECONDS[1] for n in UNITS_NS.values()
+    )
+
+
 def unix_ns(sheet: Sheet, column: str, hints: Hints) -> Ints:
     """Times from Unix s, ms, us or ns, or from dates. No cell may be missing."""
     cells = sheet.columns[column]
@@ -102,7 +132,10 @@ def unix_ns(sheet: Sheet, column: str, hints: Hints) -> Ints:
     outside = np.flatnonzero(~((seconds > _UNIX_SECONDS[0]) & (seconds < _UNIX_SECONDS[1])))
     if len(outside):
         problem = f"{column} is {cells[outside[0]][:40]!r}, which is not a Unix time"
-        raise sheet.error(int(outside[0]), f"{problem}; log time.time() or an ISO 8601 date.")
+        raise sheet.error(
+            int(outside[0]),
+            f"{problem}; log time.time() or an ISO 8601 date, or give --start-time.",
+        )
     whole = np.floor(values)
     return np.asarray(
         whole.astype(np.int64) * unit_ns + np.rint((values - whole) * unit_ns).astype(np.int64)

@@ -16,8 +16,10 @@ _MAX_ROUNDS = 4
 class Campaign:
     """Only latency decides whether more trials are run. No diagnosis is made until the end."""
 
-    def __init__(self, folder: Path, seed: int, say: Callable[[str], None]) -> None:
-        self._folder, self._say = folder, say
+    def __init__(
+        self, folder: Path, seed: int, say: Callable[[str], None], is_live: bool = False
+    ) -> None:
+        self._folder, self._say, self._is_live = folder, say, is_live
         self._chance = random.Random(seed)
         self._sessions = 0
         self._tried: Counter[Kind] = Counter()
@@ -54,7 +56,7 @@ class Campaign:
             self._sessions += 1
             folder = self._folder / f"{self._sessions:02d}-{session.workload}"
             try:
-                runner.run_session(session, folder, self._say)
+                runner.run_session(session, folder, self._say, self._is_live)
                 self._count(folder, session.workload)
             except Unavailable as error:
                 self._say(f"Skipped {session.workload}: {error}.")

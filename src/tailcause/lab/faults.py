@@ -16,7 +16,7 @@ from tailcause.collect.cgroups import Cgroup
 from tailcause.lab import network, simgpu
 from tailcause.lab.programs.common import Knob
 from tailcause.lab.programs.work import DATASET_BYTES
-from tailcause.lab.rig import Process, Unavailable
+from tailcause.lab.rig import Process, Rig, Unavailable
 from tailcause.lab.stage import Stage
 from tailcause.model.findings import CauseName
 
@@ -47,7 +47,7 @@ class Fault:
     arm: Arm
 
 
-def _between(low: float, high: float, strength: float) -> float:
+def between(low: float, high: float, strength: float) -> float:
     return float(low * (high / low) ** strength)
 
 
@@ -72,20 +72,24 @@ def _tool(stage: Stage, command: str, *others: Process, **where: Any) -> Armed:
 
 
 def _cpu_hog(stage: Stage, strength: float, name: str) -> Armed:
+    return weighted_cpu_hog(stage.rig, strength, name)
+
+
+def weighted_cpu_hog(rig: Rig, strength: float, name: str) -> Armed:
     """Where the kernel shares a CPU among groups, more threads take no more of it: weight does."""
-    groups, weight = [], _between(1, 5, strength)
+    groups, weight = [], between(1, 5, strength)
     with suppress(Unavailable):
-        group = stage.rig.cgroup("cpu", "hog")
+        group = rig.cgroup("cpu", "hog")
         file, usual = ("cpu.weight", 100) if group.is_v2 else ("cpu.shares", 1024)
         (group.folder / file).write_text(str(int(usual * weight)))
         groups.append(group.folder)
-    return _load(
-        stage, name, "loads.cpu", {"threads": int(weight)}, cpus=[stage.rig.job_cpu], groups=groups
-    )
+    load = {"threads": int(weight)}
+    hog = rig.program("loads.cpu", load, name=name, cpus=[rig.job_cpu], groups=groups)
+    return _pausable(hog.await_pause())
 
 
 def _stress_ng(stage: Stage, strength: float, name: str) -> Armed:
-    load = f"--cpu {1 + int(strength * 2.99)} --cpu-load {_between(60, 100, strength):.0f}"
+    load = f"--cpu {1 + int(strength * 2.99)} --cpu-load {between(60, 100, strength):.0f}"
     return _tool(
         stage,
         f"stress-ng {load} --timeout 30 --temp-path {stage.rig.folder}",
@@ -96,7 +100,7 @@ def _stress_ng(stage: Stage, strength: float, name: str) -> Armed:
 def _quota(stage: Stage, strength: float, name: str) -> Armed:
     group = stage.cgroup("cpu")
     usual_share = 0.2 if stage.workload in ("server", "gateway", "batcher", "all_reduce") else 0.8
-    quota_us = max(int(_QUOTA_PERIOD_US * usual_share * _between(0.75, 0.2, strength)), 1000)
+    quota_us = max(int(_QUOTA_PERIOD_US * usual_share * between(0.75, 0.2, strength)), 1000)
 
     def switch(is_on: bool) -> None:
         if group.is_v2:
@@ -128,19 +132,19 @@ def _iperf3(stage: Stage, strength: float, name: str) -> Armed:
 
 
 def _disk_flood(writes: bool, stage: Stage, strength: float, name: str) -> Armed:
-    load = {"threads": round(_between(2, 12, strength)), "block_mb": 4, "writes": writes}
+    load = {"threads": round(between(2, 12, strength)), "block_mb": 4, "writes": writes}
     return _load(stage, name, "loads.disk", {"folder": stage.rig.folder, **load})
 
 
 def _buffered_writer(stage: Stage, strength: float, name: str) -> Armed:
-    arguments = {"folder": stage.rig.folder, "megabytes": round(_between(64, 256, strength))}
+    arguments = {"folder": stage.rig.folder, "megabytes": round(between(64, 256, strength))}
     return _load(stage, name, "loads.buffered_disk", arguments)
 
 
 def _fio(stage: Stage, strength: float, name: str) -> Armed:
     load = (
         "--rw=randread --bs=1m --direct=1 --ioengine=libaio "
-        f"--iodepth={_between(8, 64, strength):.0f}"
+        f"--iodepth={between(8, 64, strength):.0f}"
     )
     bounds = f"--filename={stage.rig.folder}/uncached --time_based --runtime=30"
     return _tool(stage, f"fio --name=load --thread {load} {bounds}")
@@ -159,7 +163,7 @@ def _memory_hog(stage: Stage, strength: float, name: str) -> Armed:
     group, room_mb = stage.cgroup("memory"), 16
     stat = procfs.read(f"{group.folder}/memory.stat")
     cache_bytes = sum(procfs.number(stat, key) or 0 for key in ("active_file ", "inactive_file "))
-    kept_bytes = int(_between(0.5, 0.2, strength) * DATASET_BYTES)
+    kept_bytes = int(between(0.5, 0.2, strength) * DATASET_BYTES)
     megabytes = room_mb + min(max(cache_bytes - kept_bytes, 0) >> 20, 1024)
     hog = _load(stage, name, "loads.memory", {"megabytes": megabytes}, groups=[group.folder])
     used_file = "memory.current" if group.is_v2 else "memory.usage_in_bytes"
@@ -175,7 +179,7 @@ def _memory_hog(stage: Stage, strength: float, name: str) -> Armed:
 def _knob(knob: Knob, low: float, high: float, culprit: str | None = None) -> Arm:
     def arm(stage: Stage, strength: float, name: str) -> Armed:
         def switch(is_on: bool) -> None:
-            stage.knobs[knob] = _between(low, high, strength) * is_on
+            stage.knobs[knob] = between(low, high, strength) * is_on
 
         return Armed(switch, stage.process(culprit).pid if culprit else None)
 
@@ -201,7 +205,7 @@ def _gpu_controls(stage: Stage, **values: float) -> Armed:
 
 def _gpu_clock(reason: int, stage: Stage, strength: float, name: str) -> Armed:
     reasons = int(stage.gpus.controls["reasons"][0]) | reason
-    return _gpu_controls(stage, clock_drop_mhz=_between(600, 1400, strength), reasons=reasons)
+    return _gpu_controls(stage, clock_drop_mhz=between(600, 1400, strength), reasons=reasons)
 
 
 def _narrow_link(stage: Stage, strength: float, name: str) -> Armed:
@@ -217,7 +221,7 @@ def _tenant(gpu: int, argument: str, low: float, high: float) -> Arm:
             stage,
             name,
             "sim_jobs.tenant",
-            {"gpu": gpu, argument: round(_between(low, high, strength))},
+            {"gpu": gpu, argument: round(between(low, high, strength))},
         )
 
     return arm

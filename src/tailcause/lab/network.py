@@ -27,43 +27,63 @@ class Hosts:
     other: str
 
 
-def build(rig: Rig) -> Hosts:
-    tools = {
-        name: shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
-        for name in ("ip", "tc")
-    }
-    if not all(tools.values()):
-        raise Unavailable("`ip` and `tc` are missing; install iproute2")
-    pids = {
-        name: rig.start([sys.executable, "-ISc", _HOLD], name="a test host", network="new")
-        .await_ready()
-        .pid
-        for name in ("job", "peer", "other", "switch")
-    }
-    paths = {name: f"/proc/{pid}/ns/net" for name, pid in pids.items()}
+class _Bridged:
+    """Hosts, each with its eth0 on the bridge of one more that is called "switch"."""
 
-    def run(host: str, tool: str, *lines: str) -> None:
-        batch = rig.scratch / "batch"
+    def __init__(self, rig: Rig, addresses: dict[str, str]) -> None:
+        self._rig = rig
+        self._tools = {
+            name: shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+            for name in ("ip", "tc")
+        }
+        if not all(self._tools.values()):
+            raise Unavailable("`ip` and `tc` are missing; install iproute2")
+        hold = [sys.executable, "-ISc", _HOLD]
+        self.pids = {
+            name: rig.start(hold, name="a test host", network="new").await_ready().pid
+            for name in (*addresses, "switch")
+        }
+        self.paths = {name: f"/proc/{pid}/ns/net" for name, pid in self.pids.items()}
+        self.run("switch", "ip", "link add bridge0 type bridge", "link set bridge0 up")
+        for host, address in addresses.items():
+            pair = f"link add to-{host} type veth peer name eth0 netns {self.pids[host]}"
+            self.run("switch", "ip", pair, f"link set to-{host} {_MTU} master bridge0 up")
+            self.run(host, "ip", *_up("eth0", address))
+
+    def run(self, host: str, tool: str, *lines: str) -> None:
+        batch = self._rig.scratch / "batch"
         batch.write_text("\n".join(lines) + "\n")
-        process = rig.start([str(tools[tool]), "-batch", str(batch)], network=paths[host])
+        command = [str(self._tools[tool]), "-batch", str(batch)]
+        process = self._rig.start(command, network=self.paths[host])
         if process.popen.wait():
             raise Unavailable(f"`{tool}` could not set up the test network: {process.last_error()}")
 
-    def up(link: str, address: str) -> list[str]:
-        return [f"addr add {address}/24 dev {link}", f"link set {link} {_MTU} up", "link set lo up"]
+    def shape(self, host: str, link: str) -> None:
+        self.run(host, "tc", f"qdisc add dev {link} {_SHAPE}")
 
-    run("switch", "ip", "link add bridge0 type bridge", "link set bridge0 up")
-    for host, address in (("job", JOB), ("peer", PEER), ("other", OTHER)):
-        pair = f"link add to-{host} type veth peer name eth0 netns {pids[host]}"
-        run("switch", "ip", pair, f"link set to-{host} {_MTU} master bridge0 up")
-        run(host, "ip", *up("eth0", address))
-    run(
-        "other",
-        "ip",
-        f"link add eth1 type veth peer name eth1 netns {pids['peer']}",
-        *up("eth1", "10.77.1.3"),
-    )
-    run("peer", "ip", *up("eth1", PEER_BY_SIDE_LINK))
+
+def _up(link: str, address: str) -> list[str]:
+    return [f"addr add {address}/24 dev {link}", f"link set {link} {_MTU} up", "link set lo up"]
+
+
+def build(rig: Rig) -> Hosts:
+    net = _Bridged(rig, {"job": JOB, "peer": PEER, "other": OTHER})
+    pair = f"link add eth1 type veth peer name eth1 netns {net.pids['peer']}"
+    net.run("other", "ip", pair, *_up("eth1", "10.77.1.3"))
+    net.run("peer", "ip", *_up("eth1", PEER_BY_SIDE_LINK))
     for host, link in (("switch", "to-peer"), ("peer", "eth0"), ("other", "eth1")):
-        run(host, "tc", f"qdisc add dev {link} {_SHAPE}")
-    return Hosts(paths["job"], paths["peer"], paths["other"])
+        net.shape(host, link)
+    return Hosts(net.paths["job"], net.paths["peer"], net.paths["other"])
+
+
+def star_address(number: int) -> str:
+    return f"10.77.2.{number + 1}"
+
+
+def star(rig: Rig, count: int) -> list[str]:
+    """Equal hosts on one switch, each with a shaped uplink."""
+    addresses = {f"node{number}": star_address(number) for number in range(count)}
+    net = _Bridged(rig, addresses)
+    for host in addresses:
+        net.shape(host, "eth0")
+    return [net.paths[host] for host in addresses]

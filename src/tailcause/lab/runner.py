@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tailcause.collect import procfs
+from tailcause.lab import live
 from tailcause.lab.plan import Session
 from tailcause.lab.rig import Unavailable, open_rig
 from tailcause.lab.stage import Stage, stop_recorder
@@ -32,7 +33,10 @@ def length_s(session: Session) -> float:
     return sum(trial.quiet_s + trial.length_s + 1 for trial in session.trials) + 8
 
 
-def run_session(session: Session, folder: Path, say: Callable[[str], None]) -> None:
+def run_session(
+    session: Session, folder: Path, say: Callable[[str], None], is_live: bool = False
+) -> None:
+    """With `is_live`, `watch` takes the place of the recorder without eBPF."""
     done: list[Trial] = []
     skipped: list[str] = []
     with open_rig(2 * length_s(session) + 240) as rig:
@@ -40,10 +44,9 @@ def run_session(session: Session, folder: Path, say: Callable[[str], None]) -> N
         stage = Stage(rig, session.workload, **options)
         time.sleep(0.5)
         # In memory, so that disk faults and recordings leave each other alone.
-        recorders = [
-            stage.record(rig.scratch / WITHOUT_EBPF, "--no-ebpf"),
-            stage.record(rig.scratch / WITH_EBPF),
-        ]
+        flags = {WITH_EBPF: []} if is_live else {WITHOUT_EBPF: ["--no-ebpf"], WITH_EBPF: []}
+        stop_watch = live.start_watch(rig, stage.job.pid) if is_live else None
+        recorders = [stage.record(rig.scratch / name, *more) for name, more in flags.items()]
         for trial in session.trials:
             try:
                 inject(stage, trial)
@@ -56,9 +59,11 @@ def run_session(session: Session, folder: Path, say: Callable[[str], None]) -> N
         time.sleep(_SETTLE_S)
         for recorder in recorders:
             stop_recorder(recorder)
-        stage.job.end()
         folder.mkdir(parents=True)
-        for name in (WITH_EBPF, WITHOUT_EBPF, LOG):
+        if stop_watch:
+            stop_watch(folder)
+        stage.job.end()
+        for name in (*flags, LOG):
             shutil.move(rig.scratch / name, folder / name)
     labels = {"workload": session.workload, "hardware": hardware(), "skipped": skipped}
     (folder / LABELS).write_text(json.dumps(labels | {"trials": [asdict(trial) for trial in done]}))

@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tailcause.diagnosis import pipeline
 from tailcause.diagnosis.series import Method
-from tailcause.lab import harm, runner
+from tailcause.importers.latency import LatencyLog
+from tailcause.lab import harm, live, runner
 from tailcause.lab.blind import blind
 from tailcause.lab.faults import FAULTS
 from tailcause.lab.plan import SIMULATED
 from tailcause.lab.trials import Trial
-from tailcause.model.clock import Clock
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Findings, Incident
 from tailcause.model.notes import Series, Task
@@ -42,6 +43,7 @@ class Outcome:
     lost_ms: float
     hurt: bool
     verdicts: dict[str, Verdict | None]  # None: no incident was found
+    live: dict[str, Any] | None = None
 
     @property
     def is_simulated(self) -> bool:
@@ -109,10 +111,7 @@ def _with_spans(telemetry: Telemetry, log: Table) -> Telemetry:
     """Without eBPF, a job that marks no spans is diagnosed from its log."""
     if len(telemetry["spans"]):
         return telemetry
-    spans, clock, t_ns = log.copy(), Clock(telemetry["clock"]), telemetry["clock"]["t_ns"]
-    for edge in ("start_ns", "end_ns"):
-        spans[edge] = clock.monotonic_ns(spans[edge])
-    spans = spans[(spans["start_ns"] >= t_ns[0]) & (spans["end_ns"] <= t_ns[-1])]
+    spans = LatencyLog(Path(), log, [], ("start", "end"), []).during(telemetry["clock"])
     return Telemetry(telemetry.tables | {"spans": spans}, telemetry.notes)
 
 
@@ -131,7 +130,16 @@ def _score_session(folder: Path, results: Results) -> None:
         }
         lost_ms, hurt = harm.lost_ms(log, trial, trials)
         results.outcomes.append(
-            Outcome(folder.name, labels["workload"], trial, truth, round(lost_ms), hurt, verdicts)
+            Outcome(
+                folder.name,
+                labels["workload"],
+                trial,
+                truth,
+                round(lost_ms),
+                hurt,
+                verdicts,
+                live.verdict(folder, trial, truth[0]),
+            )
         )
     if any(trial.faults for trial in trials):
         return

@@ -89,14 +89,7 @@ class Stage:
 
     def _prepare(self) -> dict[str, Any]:
         """Makes the files and the network, and returns the arguments that lead to them."""
-        block = random.randbytes(1 << 20)
-        for name in ("cached", "uncached"):
-            with open(self.rig.folder / name, "wb") as file:
-                for _ in range(DATASET_BYTES >> 20):
-                    file.write(block)
-                file.flush()
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        write_datasets(self.rig.folder)
         if hosts := self._try("network", network.build, self.rig):
             for host in (hosts.peer, hosts.job):
                 self.rig.program("loads.sink", {}, network=host).await_ready()
@@ -109,7 +102,7 @@ class Stage:
         return {"folder": self.rig.folder, "peer": network.PEER if hosts else None}
 
     def _mount(self) -> Process:
-        _require("mfusepy")
+        require("mfusepy")
         point = self.rig.scratch / "mount"
         point.mkdir()
         self.rig.cleanup.callback(ctypes.CDLL(None).umount2, bytes(point), _MNT_DETACH)
@@ -135,11 +128,11 @@ class Stage:
         return job
 
     def _training(self) -> Process:
-        _require("torch")
+        require("torch")
         return self._start_job("torch_jobs.training", **self._prepare())
 
     def _all_reduce(self) -> Process:
-        _require("torch")
+        require("torch")
         arguments = self._prepare()
         other_rank = arguments | {"scratch": self.rig.scratch, "rank": 1}
         self._parts["peer"] = self.rig.program(
@@ -155,14 +148,25 @@ class Stage:
         return self._start_job("sim_jobs.job", **arguments)
 
     def _gpu(self, **arguments: Any) -> Process:
-        _require("torch")
+        require("torch")
         return self._start_job("gpu_jobs.job", **arguments)
 
     def record(self, path: Path, *options: str) -> Process:
         return start_recorder(self.rig, self.job.pid, path, *options)
 
 
-def _require(module: str) -> None:
+def write_datasets(folder: Path) -> None:
+    block = random.randbytes(1 << 20)
+    for name in ("cached", "uncached"):
+        with open(folder / name, "wb") as file:
+            for _ in range(DATASET_BYTES >> 20):
+                file.write(block)
+            file.flush()
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def require(module: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise Unavailable(f"{module} is not installed; install the `lab` extra")
 

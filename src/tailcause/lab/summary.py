@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+from tailcause.lab.live import delay_quantile_s
 from tailcause.lab.score import METHODS, Outcome, Results
 
 _Z_95 = 1.96
@@ -67,8 +68,21 @@ def summarise(results: Results) -> dict[str, Any]:
                 m: len(results.accusations[m]) / hours if hours else None for m in methods
             },
         },
+        "live": _live([o for o in singles if o.hurt and o.live and not o.is_simulated]),
         "skipped": results.skipped,
         "trials": [asdict(outcome) for outcome in results.outcomes],
+    }
+
+
+def _live(harmful: list[Outcome]) -> dict[str, Any] | None:
+    verdicts = [outcome.live for outcome in harmful if outcome.live]
+    if not verdicts:
+        return None
+    return {
+        "offline": proportion(is_right(outcome, "default") for outcome in harmful),
+        **{when: proportion(one[when] for one in verdicts) for when in ("first", "final")},
+        "median_s": delay_quantile_s(verdicts, 0.5),
+        "p95_s": delay_quantile_s(verdicts, 0.95),
     }
 
 

@@ -103,8 +103,27 @@ def markdown(summary: dict[str, Any]) -> str:
         ],
     ]
     parts += ["### Two faults, and controls with none", _table(rows)]
+    if live := summary["live"]:
+        parts += ["### Live, on the real faults", _live_table(live)]
     parts += [f"Skipped: {text}" for text in sorted(set(summary["skipped"]))]
     return "\n\n".join(parts)
+
+
+def _live_table(live: dict[str, Any]) -> str:
+    rows = [["", "Result"]]
+    tops = {"offline": "offline", "first": "live, as it opens", "final": "live, as it closes"}
+    rows += [[f"Top-1, {text}", _cell(live[key])] for key, text in tops.items()]
+    for key, text in (("median_s", "median"), ("p95_s", "95th percentile")):
+        delay = "never" if live[key] is None else f"{live[key]:.2f} s"
+        rows.append([f"Onset to the first right verdict, {text}", delay])
+    return _table(rows)
+
+
+def ranks_markdown(summary: dict[str, Any], clocks: tuple[str, ...]) -> str:
+    rows = [["Right rank and cause first", *(f"Clocks {text}" for text in clocks)]]
+    rows += [[name, *map(_cell, figures)] for name, figures in summary["right"].items()]
+    head = f"Hardware: {summary['hardware']}. Harmless trials, not scored: {summary['harmless']}."
+    return f"{head}\n\n{_table(rows)}"
 
 
 def plot(summary: dict[str, Any], path: Path) -> None:

@@ -19,6 +19,18 @@ class Task:
     is_kernel: bool = False
     is_target: bool = False
     started_ns: int = 0  # of the process
+    uid: int | None = None
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A process's place in a job of `size` ranks. Its children inherit it."""
+
+    pid: int
+    rank: int
+    size: int
+    job: str = ""
+    group: str = ""
 
 
 @dataclass(frozen=True)
@@ -71,10 +83,11 @@ class Origin:
     run: str = ""  # the same in all that one collector wrote
 
 
-Note = Task | Label | Series | Unobserved | Loss | GpuFault | Origin
+Note = Task | Rank | Label | Series | Unobserved | Loss | GpuFault | Origin
 
 NOTE_TYPES: dict[str, type[Note]] = {
     "task": Task,
+    "rank": Rank,
     "label": Label,
     "series": Series,
     "unobserved": Unobserved,

@@ -15,6 +15,13 @@ class Signal(str, Enum):
     MEMORY_PRESSURE = "memory_pressure_share"
     DISK_BYTES = "disk_bytes_per_s"
 
+    CPU_IDLE = "cpu_idle_share"
+    # The resource is an RDMA device and port.
+    RDMA_TX = "rdma_tx_bytes_per_s"
+    RDMA_RX = "rdma_rx_bytes_per_s"
+    RDMA_WAIT = "rdma_wait_ticks_per_s"
+    RDMA_CONGESTION = "rdma_congestion_notices_per_s"
+    RDMA_RETRIES = "rdma_retries_per_s"
     # The resource is a cgroup's path.
     THROTTLED = "throttled_share"
     CPU_QUOTA = "cpu_quota_cores"
@@ -42,3 +49,7 @@ class Signal(str, Enum):
     PCIE_GENERATION = "pcie_generation"
     PCIE_WIDTH = "pcie_width_lanes"
     PCIE_REPLAYS = "pcie_replays_per_s"
+
+
+# The bits of GPU_REASONS that mean trouble. An idle GPU sets another.
+THROTTLE_REASONS = {"power": 0x4 | 0x80, "heat": 0x20 | 0x40, "a hardware slowdown": 0x8}

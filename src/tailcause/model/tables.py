@@ -163,9 +163,11 @@ GPU_CALLS = _columns(
 
 CLOCK = _columns([("t_ns", "i8"), ("wall_ns", "i8")])
 
-# `unfinished` holds snapshots of the time that the probes have not yet sent.
+# `unfinished` holds snapshots of the time that the probes have not yet sent, and `open_spans`
+# sightings of long spans that had not ended by `end_ns`.
 TABLES: dict[str, np.dtype[Any]] = {
     "spans": SPANS,
+    "open_spans": SPANS,
     "activities": ACTIVITIES,
     "ledger": LEDGER,
     "unfinished": LEDGER,

@@ -1,7 +1,7 @@
 """Everything measured on one host over some time."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
@@ -10,7 +10,7 @@ import numpy as np
 
 from tailcause.model.notes import Label, Note, Origin, Series, Task, Unobserved
 from tailcause.model.signals import Signal
-from tailcause.model.tables import TABLES, Table, groups
+from tailcause.model.tables import TABLES, Ints, Table, groups
 
 _N = TypeVar("_N", bound=Note)
 
@@ -19,6 +19,9 @@ _N = TypeVar("_N", bound=Note)
 class Telemetry:
     tables: dict[str, Table] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    _indexes: dict[tuple[int, str], tuple[Table, dict[int, Ints]]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     @staticmethod
     def join(parts: Iterable["Telemetry"]) -> "Telemetry":
@@ -36,6 +39,29 @@ class Telemetry:
     @property
     def size_bytes(self) -> int:
         return sum(rows.nbytes for rows in self.tables.values())
+
+    def seen_by(self, pids: set[int], targets: Set[int]) -> "Telemetry":
+        """With only these processes' spans and GPU calls, and only `targets` marked as such."""
+        tids = [task.tid for task in self.all(Task) if task.pid in pids]
+        keys = {"spans": ("pid", pids), "open_spans": ("pid", pids), "gpu_calls": ("tid", tids)}
+        own = {
+            name: self[name][np.isin(self[name][column], list(ids))]
+            for name, (column, ids) in keys.items()
+        }
+        notes = [
+            replace(note, is_target=not note.is_target)
+            if isinstance(note, Task) and note.is_target != (note.pid in targets)
+            else note
+            for note in self.notes
+        ]
+        return Telemetry(self.tables | own, notes, self._indexes)
+
+    def rows_by(self, name: str, column: str) -> dict[int, Ints]:
+        """A table's row numbers for each value. The views of one host share the work."""
+        key = id(rows := self[name]), column
+        if key not in self._indexes:
+            self._indexes[key] = rows, groups(rows[column])  # holding `rows` keeps its id unique
+        return self._indexes[key][1]
 
     def all(self, kind: type[_N]) -> list[_N]:
         return [note for note in self.notes if isinstance(note, kind)]
@@ -65,7 +91,12 @@ class Telemetry:
     def _tasks(self) -> dict[int, list[Task]]:
         by_id = defaultdict(list)
         # A target's thread may have been named before it was watched.
-        marked = (replace(task, is_target=task.pid in self.target_pids) for task in self.all(Task))
+        marked = (
+            replace(task, is_target=True)
+            if not task.is_target and task.pid in self.target_pids
+            else task
+            for task in self.all(Task)
+        )
         tasks = sorted(marked, key=lambda task: task.t_ns)
         for task in tasks:
             by_id[task.tid].append(task)
@@ -84,13 +115,14 @@ class Telemetry:
     @cached_property
     def _series(self) -> dict[str, dict[str, Table]]:
         samples = self["signals"]
-        rows = groups(samples["series"])
+        rows = self.rows_by("signals", "series")
         by_signal: dict[str, dict[str, Table]] = defaultdict(dict)
-        for series in self.all(Series):
+        for series in dict.fromkeys(self.all(Series)):
             if series.id in rows:
-                found = samples[rows[series.id]]
-                order = np.argsort(found["t_ns"], kind="stable")
-                by_signal[series.signal][series.resource] = found[order]
+                found, known = samples[rows[series.id]], by_signal[series.signal]
+                if series.resource in known:  # a cgroup that was left and entered again
+                    found = np.concatenate([known[series.resource], found])
+                known[series.resource] = found[np.argsort(found["t_ns"], kind="stable")]
         return by_signal
 
     def series(self, signal: Signal) -> dict[str, Table]:

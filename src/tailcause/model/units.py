@@ -1,5 +1,7 @@
 """Quantities as people read them."""
 
+from collections.abc import Iterable, Sequence
+
 from tailcause.model.tables import MS, SECOND
 
 
@@ -18,3 +20,20 @@ def size(count_bytes: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    """As in "ranks 0-3, 8"."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    texts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    noun = "rank" if len(runs) == 1 and runs[0][0] == runs[0][1] else "ranks"
+    return f"{noun} {some(texts, 8)}"
+
+
+def some(texts: Sequence[str], most: int = 3) -> str:
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if texts[most:] else "")

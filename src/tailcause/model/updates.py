@@ -4,6 +4,19 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tailcause.model.findings import Findings, Incident
+from tailcause.model.tables import State
+
+
+@dataclass(frozen=True)
+class Status:
+    """One job's spans of one name, over the last few seconds."""
+
+    job: str
+    name: str
+    spans: int
+    median_ms: float
+    p99_ms: float
+    shares: dict[State, float]
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,39 @@
 """Opens a recording, and keeps every whole batch of one that was cut short."""
 
 import json
+import os
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 
 from tailcause.model.errors import InputError
-from tailcause.model.notes import Note, Unobserved
+from tailcause.model.notes import Note, Origin, Unobserved
 from tailcause.model.tables import TABLES
 from tailcause.model.telemetry import Telemetry
 from tailcause.recording import format
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
+
+
+def find(path: Path) -> list[Path]:
+    """The recording, or those in a folder of them."""
+    try:
+        if not (path / format.MANIFEST).exists() and path.is_dir():
+            found = (one for one in path.iterdir() if one.is_dir())
+            return sorted(
+                one for one in found if one.suffix == ".rec" or (one / format.MANIFEST).exists()
+            ) or [path]
+    except OSError:
+        pass  # reading it says why
+    return [path]
+
+
+def origin(path: Path) -> Origin:
+    """Reads only the start."""
+    _check_manifest(path)
+    first = path / format.file_name(0, format.NOTES)
+    return _read_stream(first, format.NOTES, 1)[0].origin if first.exists() else Telemetry().origin
 
 
 def read(path: Path) -> Telemetry:
@@ -43,6 +65,7 @@ def _damage_notes(path: Path, damaged: list[str]) -> list[Note]:
 
 def _check_manifest(path: Path) -> None:
     advice = "give the folder that `tailcause run` or `record` wrote"
+    advice += ", or give a log with --latency" if os.path.isfile(path) else ""
     try:
         version = int(json.loads((path / format.MANIFEST).read_text())["version"])
     except PermissionError:
@@ -54,7 +77,7 @@ def _check_manifest(path: Path) -> None:
         raise InputError(f"{path} has the newer format {version}; upgrade tailcause to read it.")
 
 
-def _read_stream(file: Path, name: str) -> tuple[Telemetry, bool]:
+def _read_stream(file: Path, name: str, most_batches: int | None = None) -> tuple[Telemetry, bool]:
     try:
         data = file.read_bytes()
     except OSError as error:
@@ -63,7 +86,7 @@ def _read_stream(file: Path, name: str) -> tuple[Telemetry, bool]:
     batches = []
     try:
         options = pa.ipc.IpcReadOptions(use_threads=False)
-        for batch in pa.ipc.open_stream(data, options=options):
+        for batch in islice(pa.ipc.open_stream(data, options=options), most_batches):
             batch.validate(full=True)
             batches.append(batch)
     except (pa.ArrowException, OSError):

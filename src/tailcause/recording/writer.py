@@ -1,8 +1,10 @@
 """Appends to a recording from a thread of its own, so that a slow disk stalls nothing."""
 
+import itertools
 import json
 import os
 import queue
+import re
 import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -32,6 +34,25 @@ def create(path: Path) -> None:
         raise InputError(f"{path} already exists; choose another path or remove it.") from None
     except OSError as error:
         raise InputError(f"Cannot create {path} ({error.strerror}); choose another path.") from None
+
+
+def claim(folder: Path, name: str) -> Path:
+    """A new, empty folder for one collector. mkdir is atomic on NFS and Lustre too."""
+    name = re.sub(r"[^\w.-]", "_", name).lstrip(".")[:200]
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if (folder / format.MANIFEST).exists():
+            raise InputError(f"{folder} already exists; choose another path or remove it.")
+        for number in itertools.count(1):
+            path = folder / (f"{name}.rec" if number == 1 else f"{name}.{number}.rec")
+            with suppress(FileExistsError):
+                path.mkdir(mode=0o700)
+                break
+    except OSError as error:
+        raise InputError(
+            f"Cannot create {folder} ({error.strerror}); choose another path."
+        ) from None
+    return path
 
 
 def _private(path: str, flags: int) -> int:

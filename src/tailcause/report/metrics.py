@@ -3,6 +3,9 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import product
+from typing import get_args
 
 import numpy as np
 from prometheus_client import (
@@ -16,12 +19,13 @@ from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Met
 from prometheus_client.registry import Collector
 
 from tailcause._http import Handler, Server
+from tailcause.model.findings import CauseName
 from tailcause.model.tables import SECOND, Floats
 from tailcause.model.updates import Update
 
 _MAX_JOBS, _MAX_SERIES, _OTHER = 100, 200, "(other)"
 _BUCKETS_S = np.array([0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, np.inf])
-_RECENT_S = 300
+_RECENT_S, _IDLE_S = 300, 900
 # What moving to another node or GPU could cure.
 _INTERFERENCE = {
     "cpu_contention",
@@ -50,15 +54,26 @@ class Metrics(Collector):
             "tailcause_dropped_events", "What the agent lost.", ["what"], registry=registry
         )
         self.gpus: list[str] = []
-        self._jobs: set[str] = set()
+        self._jobs: dict[str, float] = {}  # when each was last heard of
         self._histograms: dict[tuple[str, str], tuple[Floats, float]] = {}
         self._recent: deque[tuple[float, str | None, float]] = deque(maxlen=10_000)
+        self._open: dict[str, tuple[str, str]] = {}
         registry.register(self)
 
     def _job(self, job: str) -> str:
-        if len(self._jobs) < _MAX_JOBS:
-            self._jobs.add(job)
-        return job if job in self._jobs else _OTHER
+        if job not in self._jobs and len(self._jobs) >= _MAX_JOBS:
+            return _OTHER
+        self._jobs[job] = time.monotonic()
+        return job
+
+    def forget_idle_jobs(self) -> None:
+        """Makes room for the jobs that come after them."""
+        for job in [j for j, heard in self._jobs.items() if time.monotonic() - heard > _IDLE_S]:
+            del self._jobs[job]
+            self._histograms = {k: v for k, v in self._histograms.items() if k[0] != job}
+            for counter, cause in product((self._incidents, self._lost), get_args(CauseName)):
+                with suppress(KeyError):
+                    counter.remove(job, cause)
 
     def observe(self, job: str, name: str, dur_ns: Floats) -> None:
         key = (self._job(job), name)
@@ -72,7 +87,9 @@ class Metrics(Collector):
         job, causes = self._job(update.job), update.incident.causes
         if update.state == "open":
             self._incidents.labels(job, causes[0].cause).inc()
+            self._open[update.incident.id] = (job, causes[0].cause)
             return
+        self._open.pop(update.incident.id, None)
         for cause in causes:
             lost_s = max(cause.excess_ms or 0, 0) / 1000
             self._lost.labels(job, cause.cause).inc(lost_s)
@@ -88,7 +105,13 @@ class Metrics(Collector):
             latency.add_metric(
                 key, list(zip(edges, counts.cumsum().tolist(), strict=True)), total_s
             )
-        return [latency, *self._interference()]
+        ongoing = GaugeMetricFamily(
+            "tailcause_open_incidents", "Incidents that go on.", labels=["workload", "cause"]
+        )
+        keys = list(self._open.copy().values())
+        for key in set(keys):
+            ongoing.add_metric(key, keys.count(key))
+        return [latency, ongoing, *self._interference()]
 
     def _interference(self) -> Iterator[Metric]:
         recent = [entry for entry in self._recent.copy() if time.monotonic() - entry[0] < _RECENT_S]

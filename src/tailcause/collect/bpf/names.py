@@ -8,7 +8,7 @@ from typing import Any
 
 from tailcause.collect import cgroups, procfs, tasks
 from tailcause.collect.sink import Sink
-from tailcause.model.notes import Task
+from tailcause.model.notes import Label, Task
 from tailcause.model.tables import SECOND, Table
 
 
@@ -67,7 +67,7 @@ class Names:
             # Virtual links claim a speed that means nothing.
             if is_ours and os.path.exists(f"/sys/class/net/{name}/device"):
                 speed = procfs.read(f"/sys/class/net/{name}/speed").strip()
-        self._sink.label("link", link, name, speed if speed.isdigit() else "")
+        self._sink.note(Label("link", link, name, speed if speed.isdigit() else ""))
 
     def label_disks(self, disks: set[int]) -> None:
         for disk in disks - self._disks:

@@ -8,12 +8,11 @@ from tailcause.diagnosis.case import Case, Suspect
 from tailcause.diagnosis.causes.share import LIKELY, MEASURED, PLAUSIBLE, Share, unknown
 from tailcause.diagnosis.window import Window
 from tailcause.model.notes import GpuFault
-from tailcause.model.signals import Signal
+from tailcause.model.signals import THROTTLE_REASONS, Signal
 from tailcause.model.tables import FIRST_COLLECTIVE, MS, SECOND, GpuFunction, State, Use
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.units import duration, size
 
-_REASONS = {"power": 0x4 | 0x80, "heat": 0x20 | 0x40, "a hardware slowdown": 0x8}
 _VIOLATIONS = {"power": Signal.GPU_POWER_VIOLATION, "heat": Signal.GPU_THERMAL_VIOLATION}
 _BUSY_PCIE_BYTES_PER_S = 1e9
 _SENSOR_LAG_NS = 100 * MS
@@ -112,7 +111,7 @@ def _throttling(gpu: _Gpu, excess_ns: float) -> Share | None:
         return None
     drop = 1 - clock[0] / clock[1]
     found = []
-    for reason, bits in _REASONS.items():
+    for reason, bits in THROTTLE_REASONS.items():
         seen = [gpu.levels(Signal.GPU_REASONS, bits)]
         seen += [gpu.levels(_VIOLATIONS[reason])] if reason in _VIOLATIONS else []
         is_new = any(slow > normal + 0.1 for slow, normal in filter(None, seen))

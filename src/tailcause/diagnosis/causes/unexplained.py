@@ -17,9 +17,11 @@ def explain(case: Case) -> list[Share]:
     shares = []
     for state, text in _WAITS.items():
         excess_ns = case.excess_ns(state)
+        stack = case.grown_stack(excess_ns) if excess_ns > case.total_ns / 2 else None
+        where = [f"Python was in {stack}"] if stack else []
         shares.append(
             steal.behind(case, excess_ns, text)
-            or unknown(excess_ns, f"{duration(excess_ns)} {text}")
+            or unknown(excess_ns, f"{duration(excess_ns)} {text}", *where)
         )
     stopped_ns, unseen_ns = case.excess_ns(State.STOPPED), case.excess_ns(State.UNSEEN)
     stopped = f"{duration(stopped_ns)} stopped by a signal, a debugger or the cgroup freezer"

@@ -1,0 +1,111 @@
+"""`tailcause diagnose` and `tailcause export`."""
+
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tailcause.cli.options import AsJson, SloMs
+from tailcause.cli.output import check_writable, print_json, progress, say, write_private
+
+
+class Method(str, Enum):
+    auto = "auto"
+    correlation = "correlation"
+
+
+class Format(str, Enum):
+    perfetto = "perfetto"
+    parquet = "parquet"
+
+
+def diagnose(
+    recordings: Annotated[
+        list[Path] | None, Argument(metavar="[REC]...", help="Recordings, or folders of them.")
+    ] = None,
+    latency: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="A latency log, rank table, profiler trace or NCCL log."),
+    ] = None,
+    gpu: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Output of nvidia-smi --query-gpu or dmon.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="REC", help="A good run, to explain a steady slowdown.")
+    ] = None,
+    method: Annotated[
+        Method, Option(help="`auto` uses the ledger where there is one.")
+    ] = Method.auto,
+    as_json: AsJson = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a report.")] = None,
+    slo_ms: SloMs = 0,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="A Dask scheduler to do each node's work.")
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(metavar="ROLE=NAME", help="Name a log's column, as in duration=took_ms."),
+    ] = None,
+    unit: Annotated[
+        str | None, Option(metavar="s|ms|us|ns", help="The unit of a log's durations.")
+    ] = None,
+    timezone: Annotated[
+        str | None, Option(metavar="ZONE", help="For dates with no zone. Default: this host's.")
+    ] = None,
+    start_time: Annotated[
+        str | None, Option(metavar="TIME", help="When files with no dates began.")
+    ] = None,
+    gpu_interval: Annotated[
+        float | None, Option(metavar="SECONDS", help="Between GPU samples that have no times.")
+    ] = None,
+    work: Annotated[
+        str | None, Option(metavar="GLOB", help="The names in a rank table that are work.")
+    ] = None,
+) -> None:
+    """Find the slow spans and late ranks, and say why they were slow."""
+    from tailcause._api.analysis import Request, analyse
+    from tailcause.importers.values import Hints
+    from tailcause.report.terminal import show
+
+    columns = dict(text.partition("=")[::2] for text in column or ())
+    request = Request(
+        recordings or [],
+        latency or [],
+        gpu or [],
+        baseline,
+        Hints(columns, unit, timezone, start_time, gpu_interval, work),
+        method.value,
+        slo_ms,
+        cluster,
+        wants_pictures=html is not None,
+    )
+    if html:
+        check_writable(html, b"<!doctype html")
+    with progress() as report:
+        found = analyse(request, report)
+    if as_json:
+        print_json(found.findings.to_dict())
+    else:
+        show(found.findings, sys.stdout)
+    if html:
+        from tailcause.report.html import render
+
+        write_private(html, render(found.findings, found.pictures, found.grid))
+        say(f"Wrote {html}.")
+
+
+def export(
+    recording: Annotated[Path, Argument(metavar="REC", help="A recording, or a folder of them.")],
+    form: Annotated[Format, Option("--format")],
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="PATH", help="A new file, or folder for Parquet.")
+    ],
+) -> None:
+    """Write a recording and its findings for other tools."""
+    from tailcause._api import export
+
+    with progress() as report:
+        (export.perfetto if form == Format.perfetto else export.parquet)(recording, output, report)
+    say(f"Wrote {output}.")

@@ -1,0 +1,15 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+NoEbpf = Annotated[bool, Option("--no-ebpf", help="Use only /proc and cgroup files.")]
+SloMs = Annotated[
+    float, Option(min=0, metavar="MS", help="Hide incidents in which no span took longer.")
+]
+Pids = Annotated[
+    list[int] | None, Option("--pid", metavar="PID", help="A process, with its descendants.")
+]
+Cgroups = Annotated[list[str] | None, Option(metavar="PATH", help="A cgroup, with those below it.")]

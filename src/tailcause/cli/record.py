@@ -1,0 +1,119 @@
+"""`tailcause run` and `tailcause record`."""
+
+import os
+import re
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tailcause.cli.options import Cgroups, NoEbpf, Pids
+from tailcause.cli.output import say
+from tailcause.model.errors import InputError, TailcauseError
+
+_MAX_AUTOMATIC_BYTES = 100 << 20
+OtlpHttp = Annotated[
+    str | None, Option(metavar="[HOST:]PORT", help="Receive OTLP traces over HTTP.")
+]
+OtlpGrpc = Annotated[
+    str | None, Option(metavar="[HOST:]PORT", help="Receive OTLP traces over gRPC.")
+]
+Scrape = Annotated[str | None, Option(metavar="URL", help="A server's Prometheus metrics.")]
+ScrapeMetric = Annotated[
+    str | None, Option(metavar="NAME", help="Its latency histogram, if not vLLM, SGLang or Triton.")
+]
+
+
+def run(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...")],
+    output: Annotated[
+        Path | None,
+        Option(
+            "-o", "--output", metavar="REC", help="Where to record. Default: a new folder here."
+        ),
+    ] = None,
+    step_pattern: Annotated[
+        str | None, Option(metavar="REGEX", help="An output line that ends a step, or `megatron`.")
+    ] = None,
+    no_ebpf: NoEbpf = False,
+    otlp_http: OtlpHttp = None,
+    otlp_grpc: OtlpGrpc = None,
+    scrape: Scrape = None,
+    scrape_metric: ScrapeMetric = None,
+) -> None:
+    """Run a command, record it, and print the findings on standard error."""
+    from tailcause.agent import node_post
+    from tailcause.model import launch
+
+    if shutil.which(command[0]) is None:
+        raise InputError(f"Cannot run {command[0]}; check that it exists and is executable.")
+    is_shared = node_post.is_one_of_many(command)
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    job = re.sub(r"[^\w.-]", "_", launch.job_id(os.environ)) if is_shared else ""
+    folder = output or Path(f"tailcause-{job or stamp}.rec")
+    met = node_post.meet(folder) if is_shared else None
+    if isinstance(met, dict):
+        node_post.become(command, met)
+
+    from tailcause.agent import launcher
+    from tailcause.collect.collector import host_name
+    from tailcause.collect.options import Options
+    from tailcause.collect.steplines import checked_pattern
+    from tailcause.recording.writer import claim
+
+    pattern = None if step_pattern is None else checked_pattern(step_pattern)
+    options = Options(not no_ebpf, otlp_http, otlp_grpc, scrape, scrape_metric)
+    path = claim(folder, host_name()) if is_shared else folder
+    status = launcher.run(path, command, pattern, say, options, met)
+    _show_findings(folder, path)
+    raise typer.Exit(status)
+
+
+def _show_findings(folder: Path, path: Path) -> None:
+    from tailcause._api import diagnose
+    from tailcause.report.terminal import show
+
+    try:
+        if path != folder and any(other != path for other in folder.iterdir()):
+            say(f"When every node has ended, run `tailcause diagnose {folder}`.")
+        # Running out of memory or of allotted time here would fail a job that succeeded.
+        elif sum(file.stat().st_size for file in path.iterdir()) > _MAX_AUTOMATIC_BYTES:
+            say(f"The recording is large, so run `tailcause diagnose {folder}` when it suits you.")
+        else:
+            show(diagnose(path), sys.stderr)
+    except KeyboardInterrupt:
+        pass
+    except TailcauseError as error:
+        say(str(error))
+    except Exception as error:  # the job's status matters more than our findings
+        say(f"The diagnosis failed ({error!r}); `tailcause diagnose {folder}` shows more.")
+
+
+def record(
+    output: Annotated[Path, Option("-o", "--output", metavar="REC", help="A new folder.")],
+    pid: Pids = None,
+    cgroup: Cgroups = None,
+    duration: Annotated[
+        float | None, Option(metavar="SECONDS", help="Default: until Ctrl-C or the target exits.")
+    ] = None,
+    no_ebpf: NoEbpf = False,
+    otlp_http: OtlpHttp = None,
+    otlp_grpc: OtlpGrpc = None,
+    scrape: Scrape = None,
+    scrape_metric: ScrapeMetric = None,
+) -> None:
+    """Record processes that are already running."""
+    from tailcause.agent import recorder
+    from tailcause.collect.options import Options
+    from tailcause.collect.targets import Targets
+
+    if not pid and not cgroup:
+        raise InputError("There is nothing to record; give --pid or --cgroup.")
+    if duration is not None and not 0 < duration < 1e9:
+        raise InputError(f"--duration is {duration:g}; give a positive number of seconds.")
+    options = Options(not no_ebpf, otlp_http, otlp_grpc, scrape, scrape_metric)
+    recorder.record(output, Targets(pid or (), cgroup or ()), duration, say, options)

@@ -1,0 +1,66 @@
+"""`tailcause watch`."""
+
+import os
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tailcause.cli import settings as settings_file
+from tailcause.cli.options import Cgroups, NoEbpf, Pids, SloMs
+from tailcause.cli.output import say
+
+
+def watch(
+    config: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            is_eager=True,
+            callback=settings_file.load,
+            help="A TOML file of these options.",
+        ),
+    ] = None,
+    pid: Pids = None,
+    cgroup: Cgroups = None,
+    as_json: Annotated[
+        bool, Option("--json", envvar="TAILCAUSE_JSON", help="Print JSON lines.")
+    ] = False,
+    listen: Annotated[
+        str | None, Option(metavar="[HOST:]PORT", help="Serve /metrics and /healthz.")
+    ] = None,
+    webhook: Annotated[
+        str | None, Option(metavar="URL", help="Post each line there, as JSON.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="DIR", help="Keep a rolling recording.")
+    ] = None,
+    otlp_logs: Annotated[
+        str | None, Option(metavar="URL", help="Post each line there, as an OTLP log.")
+    ] = None,
+    max_disk_mb: Annotated[
+        int, Option(min=1, metavar="MB", help="The most that it may take.")
+    ] = 1000,
+    slo_ms: SloMs = 0,
+    no_ebpf: NoEbpf = False,
+) -> None:
+    """Report incidents as they happen. With no target, follow every process that uses a GPU."""
+    from tailcause.agent import watcher
+    from tailcause.collect.targets import Targets
+    from tailcause.report import lines
+
+    targets = Targets(pid or (), cgroup or ()) if pid or cgroup else None
+    settings = watcher.Settings(
+        listen, webhook, otlp_logs, output, max_disk_mb * 10**6, slo_ms, not no_ebpf
+    )
+    if as_json or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+        line = lines.as_json if as_json else lines.as_text
+        watcher.watch(targets, settings, lambda update: print(line(update), flush=True), say)
+        return
+    from tailcause.report.screen import Screen
+
+    with closing(Screen(sys.stdout)) as screen:
+        watcher.watch(targets, replace(settings, show_status=screen.show), screen.publish, say)

@@ -1,0 +1,65 @@
+"""Recognises what kind of file `--latency` was given."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from tailcause.importers import latency, nccl_inspector, profiler, rank_table, text_logs
+from tailcause.importers import sheet as sheets
+from tailcause.importers.latency import LatencyLog
+from tailcause.importers.values import Hints
+from tailcause.model.errors import InputError
+from tailcause.model.ranks import RankTable
+
+_HEAD = 20_000
+_NOT_LATENCY = {
+    r"(?m)^# (HELP|TYPE) \w": "is one scrape of a server's metrics, which has only totals; "
+    "record them over time with `tailcause record --scrape URL`",
+    r"(?m)\A[^\n]*(power\.draw|utilization\.gpu|clocks\.)|^# ?gpu +(pwr|sm) ": "is from "
+    "nvidia-smi; give it with --gpu",
+}
+
+
+def read(given: list[Path], hints: Hints) -> tuple[list[LatencyLog], list[RankTable]]:
+    """A folder stands for the files in it."""
+    logs, tables, collectives, ranked = [], [], [], []
+    for path in dict.fromkeys(file for one in given for file in _files(one)):
+        data = sheets.read_bytes(path)
+        text = "" if data.startswith(sheets.PARQUET) else sheets.decode(data)
+        is_json, head = re.match(r"\s*\{", text), text[:_HEAD]
+        if is_json and '"traceEvents"' in text:
+            table, steps = profiler.read(path, text)
+            tables.append(table)
+            logs += [steps] if steps and len(given) == 1 and path == given[0] else []
+        elif is_json and re.search('"(coll_perf|p2p_perf)"', head):
+            collectives.append(nccl_inspector.read(path, text))
+        elif is_json and re.search(r'"ttfts"\s*:\s*\[|"mean_ttft_ms"\s*:.*"|"num_prompts"', text):
+            logs.append(text_logs.vllm_bench(path, text, hints))
+        elif not is_json and "elapsed time per iteration" in text:
+            logs.append(text_logs.megatron(path, text, hints))
+        else:
+            sheet = latency.open_sheet(path, data, hints)
+            for pattern, problem in _NOT_LATENCY.items() if not sheet.lines else ():
+                if re.search(pattern, head):
+                    raise InputError(f"{path} {problem}.")
+            if table_of_ranks := rank_table.read(sheet, hints):
+                tables.append(table_of_ranks)
+                ranked.append(sheet)
+            else:
+                logs.append(latency.from_sheet(sheet, hints))
+    # One rank's steps are an ordinary log, with nothing to compare.
+    if (
+        len(ranked) == len(tables)
+        and len({r for t in tables for r in np.unique(t.rows["rank"])}) < 2
+    ):
+        logs, tables = logs + [latency.from_sheet(sheet, hints) for sheet in ranked], []
+    return logs, tables + ([nccl_inspector.join(collectives)] if collectives else [])
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if found := sorted(file for file in path.glob("[!.]*") if file.is_file()):
+        return found
+    raise InputError(f"{path} is a folder with no files; give a log, or a folder of them.")

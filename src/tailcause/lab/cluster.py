@@ -1,0 +1,133 @@
+"""A gloo job with each rank in a network namespace of its own, and faults that hit one rank."""
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tailcause.collect import cgroups, procfs
+from tailcause.lab import network
+from tailcause.lab.faults import between, weighted_cpu_hog
+from tailcause.lab.programs.common import Knob, open_knobs
+from tailcause.lab.programs.work import BLOCK_BYTES
+from tailcause.lab.rig import Process, Rig, Unavailable
+from tailcause.lab.stage import require, write_datasets
+from tailcause.model.findings import CauseName
+
+RANKS = 4
+Start = Callable[[], object]
+
+
+class Cluster:
+    def __init__(self, rig: Rig) -> None:
+        require("torch")
+        self.rig = rig
+        write_datasets(rig.folder)
+        # The last host has no rank, and is where floods go.
+        *self.networks, outside = network.star(rig, RANKS + 1)
+        rig.program("loads.sink", {}, network=outside).await_ready()
+        self.scratches = [rig.scratch / f"rank{rank}" for rank in range(RANKS)]
+        self._disk_groups = [self._disk_group(rank) for rank in range(RANKS)]
+        self.jobs = [self._start(rank) for rank in range(RANKS)]
+        for job in self.jobs:
+            job.await_ready()
+
+    def _disk_group(self, rank: int) -> cgroups.Cgroup:
+        mount = cgroups.Hierarchy().mount("blkio")
+        return self.rig.cgroup("blkio" if mount and mount.type == "cgroup" else "io", f"rank{rank}")
+
+    def _start(self, rank: int) -> Process:
+        self.scratches[rank].mkdir()
+        self.rig.environment |= {"RANK": str(rank), "WORLD_SIZE": str(RANKS)}
+        arguments = {"folder": self.rig.folder, "scratch": self.scratches[rank]}
+        job = self.rig.program(
+            "rank_job.train",
+            arguments | {"first_address": network.star_address(0)},
+            cpus=self.rig.allowed_cpus,
+            groups=[self._disk_groups[rank].folder],
+            network=self.networks[rank],
+        )
+        del self.rig.environment["RANK"]
+        return job
+
+    @contextmanager
+    def cpu(self, rank: int, strength: float) -> Iterator[Start]:
+        """For the while, the victim and the hog have one CPU to themselves, like a node."""
+        rig, hog = self.rig, weighted_cpu_hog(self.rig, 0.5 + strength, "")
+        others = set(rig.allowed_cpus) - {rig.job_cpu}
+        if not others:
+            raise Unavailable("there is only one CPU")
+
+        def start() -> None:
+            for number, job in enumerate(self.jobs):
+                _pin(job.pid, {rig.job_cpu} if number == rank else others)
+            hog.switch(True)
+
+        try:
+            yield start
+        finally:
+            hog.end()
+            for job in self.jobs:
+                _pin(job.pid, set(rig.allowed_cpus))
+
+    @contextmanager
+    def disk(self, rank: int, strength: float) -> Iterator[Start]:
+        """The ranks share one disk here, so the victim's is slowed by a limit on its cgroup."""
+        group, device = self._disk_groups[rank], _whole_disk(self.rig.folder)
+
+        def limit(bytes_per_s: int | None) -> None:
+            if group.is_v2:
+                (group.folder / "io.max").write_text(f"{device} rbps={bytes_per_s or 'max'}")
+            else:
+                file = group.folder / "blkio.throttle.read_bps_device"
+                file.write_text(f"{device} {bytes_per_s or 0}")
+
+        try:
+            yield lambda: limit(int(BLOCK_BYTES * between(24, 10, strength)))
+        finally:
+            limit(None)
+
+    @contextmanager
+    def link(self, rank: int, strength: float) -> Iterator[Start]:
+        load = {"address": network.star_address(RANKS), "streams": 2 + int(strength * 2.99)}
+        flood = self.rig.program(
+            "loads.network", load | {"udp": False}, network=self.networks[rank]
+        )
+        try:
+            flood.await_pause()
+            yield lambda: flood.signal(signal.SIGCONT)
+        finally:
+            flood.end()
+
+    @contextmanager
+    def gc(self, rank: int, strength: float) -> Iterator[Start]:
+        knobs = open_knobs(str(self.scratches[rank]))
+        try:
+            yield lambda: knobs.__setitem__(Knob.GC_SHARE, between(0.3, 1, strength))
+        finally:
+            knobs[Knob.GC_SHARE] = 0
+
+
+# Each is a method of Cluster.
+FAULTS: dict[str, CauseName] = {
+    "cpu": "cpu_contention",
+    "disk": "io_pressure",
+    "link": "network_contention",
+    "gc": "python_gc",
+}
+
+
+def _pin(pid: int, cpus: set[int]) -> None:
+    for tid in procfs.threads(pid):
+        os.sched_setaffinity(tid, cpus)
+
+
+def _whole_disk(path: Path) -> str:
+    number = path.stat().st_dev
+    device = Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve()
+    if not device.exists():
+        raise Unavailable(f"{path} is not on a block device")
+    return (
+        ((device.parent if (device / "partition").exists() else device) / "dev").read_text().strip()
+    )

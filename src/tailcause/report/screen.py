@@ -1,0 +1,87 @@
+"""The live view in a terminal: latency and ledger for each job, and recent incidents."""
+
+from datetime import datetime
+from typing import TextIO
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from tailcause.model.tables import MS
+from tailcause.model.units import duration
+from tailcause.model.updates import Status, Update
+from tailcause.report.terminal import plain
+
+_MAX_INCIDENTS, _MAX_ROWS = 6, 12
+_STATE_WORDS = {
+    "RUNNABLE": "waiting for CPU",
+    "SOFTIRQ_NET": "packet processing",
+    "SOFTIRQ_OTHER": "interrupts",
+    "THREAD": "another thread",
+    "TIMER": "sleeping",
+    "GPU": "GPU",
+    "GC": "garbage collection",
+}
+
+
+def _cells(*texts: str) -> list[Text]:
+    return [Text(plain(text)) for text in texts]
+
+
+def _ledger(status: Status) -> str:
+    largest = sorted(status.shares.items(), key=lambda item: -item[1])[:3]
+    return ", ".join(
+        f"{share:.0%} {_STATE_WORDS.get(state.name, state.name.lower())}"
+        for state, share in largest
+        if share >= 0.02
+    )
+
+
+class Screen:
+    def __init__(self, stream: TextIO) -> None:
+        self._incidents: dict[str, Update] = {}
+        self._statuses: list[Status] = []
+        self._live = Live(console=Console(file=stream), auto_refresh=False)
+        self._live.start()
+
+    def publish(self, update: Update) -> None:
+        self._incidents[update.incident.id] = update
+        self._incidents = dict(list(self._incidents.items())[-_MAX_INCIDENTS:])
+        self.show(self._statuses)
+
+    def show(self, statuses: list[Status]) -> None:
+        self._statuses = statuses
+        self._live.update(Group(self._jobs(), Text(), self._recent()), refresh=True)
+
+    def close(self) -> None:
+        self._live.stop()
+
+    def _jobs(self) -> Table | Text:
+        if not self._statuses:
+            return Text("No spans in the last 5 s. Jobs mark them with tailcause.span().")
+        table = Table("Job", "Span", "In 5 s", "Median", "p99", "Where the time goes", box=None)
+        for s in sorted(self._statuses, key=lambda s: (s.job, s.name))[:_MAX_ROWS]:
+            times = (duration(ms * MS) for ms in (s.median_ms, s.p99_ms))
+            table.add_row(*_cells(s.job, s.name, f"{s.spans:,}", *times, _ledger(s)))
+        if more := self._statuses[_MAX_ROWS:]:
+            table.add_row(f"and {len(more)} more")
+        return table
+
+    def _recent(self) -> Table | Text:
+        if not self._incidents:
+            return Text("No incidents so far.")
+        table = Table("Incident", "State", "Job", "Lost", "Cause", box=None)
+        for update in reversed(self._incidents.values()):
+            incident, cause = update.incident, update.incident.causes[0]
+            table.add_row(
+                *_cells(
+                    f"{datetime.fromtimestamp(incident.start):%H:%M:%S}",
+                    update.state,
+                    update.job,
+                    duration(incident.excess_ms * MS),
+                    f"{cause.cause}: {'; '.join(cause.evidence[:3])}",
+                ),
+                style="bold red" if update.state == "open" else None,
+            )
+        return table

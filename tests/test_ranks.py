@@ -1,0 +1,225 @@
+"""Who was late, on generated recordings whose nodes all have different clocks."""
+
+import json
+import shutil
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from made_up import NEIGHBOUR, WORK, Story, episode
+from support import cli, free_port
+
+import tailcause
+from tailcause.collect.rdma import Rdma
+from tailcause.collect.sink import Sink
+from tailcause.lab import generated
+from tailcause.lab.generated import Delay, GeneratedJob, save
+from tailcause.model.launch import rank_of
+from tailcause.model.signals import Signal
+from tailcause.model.tables import CLOCK, LEDGER, SECOND, Call, State, convert, table
+from tailcause.model.telemetry import Telemetry
+
+STEPS = 300
+EPISODE = np.where(np.arange(STEPS) // 50 == 3, 30.0, 0)
+
+
+def on(ranks, ms, state=State.RUNNABLE):
+    return Delay(state, lambda rank: ms * (rank in ranks))
+
+
+def diagnose(folder, *delays, ranks=8, per_node=2, change=lambda node: node, **options):
+    job = GeneratedJob(ranks, STEPS, per_node, list(delays), **options)
+    return tailcause.diagnose(save([change(node) for node in job.nodes()], folder))
+
+
+def named(findings):
+    return [(one.rank, one.cause, one.scope) for one in findings.stragglers]
+
+
+def test_the_late_rank_has_its_cause_and_the_others_wait_for_it(tmp_path):
+    findings = diagnose(tmp_path, on([5], EPISODE))
+    (straggler,) = findings.stragglers
+    assert named(findings) == [(5, "cpu_contention", "rank")]
+    assert (straggler.culprit.pid, straggler.host) == (generated.NEIGHBOUR, "node002")
+    assert straggler.excess_ms == pytest.approx(1500, rel=0.06)
+    tops = {one.rank: one.causes[0] for one in findings.incidents}
+    assert tops.pop(5).cause == "cpu_contention"
+    assert [(c.cause, c.evidence) for c in tops.values()] == 7 * [
+        ("peer", ("it waited for rank 5 on node002",))
+    ]
+    assert any("The clock of" in text for text in findings.remarks)
+
+
+def test_a_job_with_no_fault_names_nobody(tmp_path):
+    findings = diagnose(tmp_path)
+    assert (findings.stragglers, findings.incidents, findings.spans) == ((), (), 8 * STEPS)
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"), [(State.DISK, "io_pressure"), (State.RUNNABLE, "cpu_contention")]
+)
+def test_a_rank_that_is_always_slow_is_compared_with_the_others(tmp_path, state, cause):
+    findings = diagnose(tmp_path, on([2], 12, state))
+    assert (named(findings), findings.incidents) == ([(2, cause, "rank")], ())
+
+
+def test_a_slow_node_is_told_from_a_slow_rank(tmp_path):
+    assert sorted(named(diagnose(tmp_path, on([4, 5], EPISODE, State.DISK)))) == [
+        (4, "io_pressure", "node"),
+        (5, "io_pressure", "node"),
+    ]
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_a_stage_that_is_slower_by_design_is_not_blamed(tmp_path, is_declared):
+    def group(rank):
+        return str(rank % 4) * is_declared
+
+    findings = diagnose(tmp_path, on([3, 7], 25, State.RUNNING), group=group)
+    assert findings.stragglers == ()
+    assert any("Group 3" in text or "ranks 3, 7" in text for text in findings.remarks)
+
+
+@pytest.mark.parametrize("block", [1, 10])
+def test_a_delay_that_moves_blames_nobody(tmp_path, block):
+    turn = np.random.default_rng(1).permutation(np.arange(STEPS // block) % 8).repeat(block)
+    findings = diagnose(tmp_path, Delay(State.RUNNING, lambda rank: (turn == rank) * 30.0))
+    assert findings.stragglers == ()
+    assert any("moves among the ranks" in text for text in findings.remarks)
+
+
+def test_nodes_that_start_late_lose_steps_or_are_missing_leave_the_rest_diagnosed(tmp_path):
+    def damage(node):
+        keep = {"node002": np.s_[37:], "node003": np.r_[:60, 64:STEPS], "node005": np.s_[:120]}
+        spans = node["spans"][keep.get(node.origin.host, np.s_[:])]
+        return Telemetry(node.tables | {"spans": spans}, node.notes)
+
+    diagnose(tmp_path, on([2], EPISODE), per_node=1, change=damage)
+    shutil.rmtree(tmp_path / "node006.rec")
+    (tmp_path / "node005.rec/finished").unlink()
+    (tmp_path / "node007.rec/tailcause.json").write_text("{")
+    findings = tailcause.diagnose(tmp_path)
+    assert named(findings) == [(2, "cpu_contention", "rank")]
+    assert findings.stragglers[0].excess_ms == pytest.approx(1500, rel=0.06)
+    notes = "\n".join(findings.unobserved)
+    assert "no steps were recorded of ranks 6-7" in notes
+    assert "was cut off, so its last second may be missing (on node005)" in notes
+    assert "node007.rec is not a recording" in notes
+
+
+@pytest.mark.parametrize(("absent", "expected"), [(3, [(3, "io_pressure", "rank")]), (None, [])])
+def test_a_hung_job_names_the_rank_that_never_came(tmp_path, absent, expected):
+    def hang(node):
+        last, clock = node["spans"][-1:], node["clock"][-1:]
+        edges = {"start_ns": last["end_ns"], "end_ns": last["end_ns"] + 20 * SECOND}
+        is_absent = node.origin.host == f"node00{absent}"
+        state, what = (State.DISK, 0) if is_absent else (State.ASLEEP, Call.FUTEX)
+        more = {
+            "open_spans": convert(last, last.dtype, **edges),
+            "ledger": convert(last, LEDGER, **edges, dur_ns=20 * SECOND, state=state, what=what),
+            "clock": table(CLOCK, 1, **{n: clock[n] + 20 * SECOND for n in CLOCK.names}),
+        }
+        return Telemetry.join([node, Telemetry(more)])
+
+    findings = diagnose(tmp_path, ranks=4, per_node=1, change=hang)
+    assert named(findings) == expected
+    assert any("hung for 20.00 s" in text for text in findings.remarks)
+    assert sum(one.causes[0].cause == "peer" for one in findings.incidents) == 3 * len(expected)
+
+
+def test_a_dask_cluster_gives_the_same_findings(tmp_path, rig):
+    local = diagnose(tmp_path, on([5], EPISODE), on([2], 12, State.DISK))
+    address, dask = f"tcp://127.0.0.1:{free_port()}", [sys.executable, "-m", "dask"]
+    quiet = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    rig.start([*dask, "scheduler", "--host", address, *quiet], cpus=rig.allowed_cpus)
+    for _ in range(2):
+        worker = ["worker", address, "--host", "127.0.0.1", "--no-nanny", "--nthreads", "1"]
+        rig.start([*dask, *worker, *quiet], cpus=rig.allowed_cpus)
+    from distributed import Client
+
+    with Client(address, timeout=60) as client:
+        client.wait_for_workers(2, timeout=60)
+        assert tailcause.diagnose(tmp_path, cluster=address) == local
+        assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+    assert len(local.stragglers) == 2
+
+
+def test_parquet_holds_every_node_and_the_findings(tmp_path):
+    findings = diagnose(tmp_path / "job", on([5], EPISODE))
+    command = ["export", tmp_path / "job", "--format", "parquet", "-o", tmp_path / "out"]
+    assert cli(*command).returncode == 0
+    spans, rows, late = (
+        pq.read_table(tmp_path / f"out/{name}.parquet")
+        for name in ("spans", "ledger", "stragglers")
+    )
+    assert (len(spans), len(spans["host"].unique())) == (findings.spans, 4)
+    assert spans["start"][0].as_py().year == 2027
+    assert set(rows["state"].to_pylist()) == {"disk", "running", "runnable", "network"}
+    assert late.select(["rank", "culprit_comm"]).to_pylist() == [
+        {"rank": 5, "culprit_comm": "neighbour"}
+    ]
+    assert "already exists" in cli(*command).stderr
+
+
+def test_a_baseline_explains_a_run_that_is_slow_all_along(tmp_path):
+    def record(name, *extra, host="node"):
+        telemetry = Story().steps(300, WORK, *extra).telemetry()
+        origin = replace(telemetry.origin, host=host)
+        return save([Telemetry(telemetry.tables, [origin, *telemetry.notes[1:]])], tmp_path / name)
+
+    good, slow = record("good", host="other"), record("slow", (State.RUNNABLE, 4, NEIGHBOUR))
+    assert tailcause.diagnose(slow).incidents == ()
+    (incident,) = json.loads(cli("diagnose", slow, "--baseline", good, "--json").stdout)[
+        "incidents"
+    ]
+    assert (incident["method"], incident["causes"][0]["culprit"]["pid"]) == ("baseline", NEIGHBOUR)
+    assert incident["causes"][0]["excess_ms"] == pytest.approx(1200, rel=0.03)
+    same = tailcause.diagnose(good, baseline=slow)
+    assert (same.incidents, "no slower" in same.remarks[0]) == ((), True)
+
+
+@pytest.mark.parametrize(("idle_cpus", "is_crowded"), [(7, True), (0.1, False)])
+def test_threads_crowded_onto_one_cpu_are_news_only_while_others_idle(
+    tmp_path, idle_cpus, is_crowded
+):
+    story = Story()
+    story.task(101, "worker", pid=100, is_target=True)
+    for _ in range(100):
+        story.steps(1, WORK, (State.RUNNABLE, 10, 101), signals={Signal.CPU_IDLE: idle_cpus})
+        story.book(101, story.now_ns - 10**7, story.now_ns, State.RUNNING)
+    remarks = tailcause.diagnose(save([story.telemetry()], tmp_path)).remarks
+    assert any("2 threads are crowded onto CPU 0" in text for text in remarks) == is_crowded
+
+
+@pytest.mark.parametrize(("notices", "cause"), [(9000, "network_contention"), (60, "unknown")])
+def test_a_congested_rdma_port_explains_a_wait(notices, cause):
+    def port(per_s):
+        return {"signals": {(Signal.RDMA_CONGESTION, "mlx5_0/1"): per_s}}
+
+    story = episode([WORK], [WORK, (State.ASLEEP, 30)], port(50), port(notices))
+    assert story.incident().causes[0].cause == cause
+
+
+def test_rdma_counters_are_scaled_and_a_full_one_is_not_read_as_calm(tmp_path):
+    port, sink = tmp_path / "mlx5_0/ports/1", Sink()
+    (port / "counters").mkdir(parents=True)
+    (port / "state").write_text("4: ACTIVE\n")
+    (port / "counters/port_xmit_wait").write_text(f"{2**32 - 1}\n")
+    source = Rdma(sink, tmp_path)
+    for second, words in enumerate((100, 350)):
+        (port / "counters/port_xmit_data").write_text(f"{words}\n")
+        source.poll(second * SECOND)
+    seen = sink.take()
+    assert seen.series(Signal.RDMA_TX)["mlx5_0/1"]["value"].tolist() == [1000]
+    assert not seen.series(Signal.RDMA_WAIT)
+    assert "is full" in seen.unobserved["RDMA"]
+
+
+def test_torchrun_outranks_slurm_and_a_batch_script_is_no_rank():
+    slurm = {"SLURM_PROCID": "1", "SLURM_JOB_ID": "7", "SLURM_NTASKS": "2"}
+    step = slurm | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0"}
+    assert rank_of(1, slurm) is None
+    assert (rank_of(1, step).rank, rank_of(1, step).job) == (1, "7.0")
+    assert rank_of(1, step | {"RANK": "11", "WORLD_SIZE": "16"}).rank == 11
