@@ -43,8 +43,8 @@ NOINLINE void name_task(struct task_struct *task) {
         return;
     struct name name = {.tid = tid_of(task), .pid = pid_of(task)};
     struct thread *watched = map_lookup(&threads, &name.tid);
-    struct pid *pid = task->thread_pid;
-    name.inner_tid = READ(pid_at_level(pid, pid->level)->nr);
+    struct pid *pid = READ(task->thread_pid);
+    name.inner_tid = READ(pid_at_level(pid, READ(pid->level))->nr);
     name.started_ns = task->group_leader->start_time;
     name.parent_pid = pid_of(task->real_parent);
     name.is_kernel = !!(task->flags & PF_KTHREAD);

@@ -85,6 +85,7 @@ enum { VEC_TIMER = 1, VEC_NET_TX = 2, VEC_NET_RX = 3, VEC_BLOCK = 4 };
 enum { AF_INET = 2, AF_INET6 = 10 };
 
 // `pid->numbers` has one entry for each PID namespace that the task is in, outermost first.
+// `pid` must come from READ: 6.1's verifier refuses this arithmetic on a pointer that it tracks.
 INLINE struct upid *pid_at_level(struct pid *pid, u32 level) {
     return (void *)&pid->numbers[0] + level * __builtin_preserve_type_info(*(struct upid *)0, 1);
 }

@@ -7,6 +7,7 @@
 struct entry {
     u64 dur_ns;
     u32 state, who, what;
+    u32 unused; // older verifiers refuse a pointer to padding that was never written
 };
 
 NOINLINE void send_row(struct thread *thread, struct entry *entry, u64 start_ns, u64 end_ns) {

@@ -107,10 +107,10 @@ SEC("tp_btf/qdisc_enqueue") int on_enqueue(u64 *args) {
         key.kind = LINK_DROPS;
         add_usage(&key, drops - *seen, 0);
     }
-    if (seen)
-        *seen = drops;
-    else
+    if (!seen)
         map_update(&drops_seen, &id, &drops, ANY);
+    else if (*seen != drops) // every CPU that sends reads this line, so leave it clean
+        *seen = drops;
     return 0;
 }
 
