@@ -2,12 +2,13 @@
 
 import errno
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from tailcause.collect import procfs
 from tailcause.collect.bpf import layout, libbpf
-from tailcause.collect.bpf.libbpf import BpfError, Link, Object
+from tailcause.collect.bpf.libbpf import BpfError, Link, Object, Program
 
 _OBJECT = Path(__file__).with_name("probes.bpf.o")
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
@@ -18,7 +19,7 @@ GPU_CALLS = "CUDA and NCCL calls"
 
 
 def _pairs(*events: str) -> tuple[str, ...]:
-    return tuple(f"on_{event}_{edge}" for event in events for edge in ("begin", "end"))
+    return tuple(f"on_{event}_{edge}" for event in events for edge in ("end", "begin"))
 
 
 # The programs behind each signal. Exits come before entries, so that no flag is left set.
@@ -112,15 +113,25 @@ def _load_what_works(settings: bytes) -> Loaded:
     result = Loaded(loaded, [], failures)
     for group, names in groups.items():
         try:
-            for program in (loaded.programs[name] for name in names):
-                if program.tracepoint:
-                    result.links.append(program.attach())
+            result.links += _attach_all([loaded.programs[name] for name in names])
         except BpfError as error:
             if group == SCHEDULER:
                 result.close()
                 raise
             failures[group] = str(error)
     return result
+
+
+def _attach_all(programs: list[Program]) -> list[Link]:
+    """All or none: half of a group would report half of a signal as the whole."""
+    links = []
+    with ExitStack() as undo:
+        for program in programs:
+            if program.tracepoint:
+                links.append(program.attach())
+                undo.callback(links[-1].close)
+        undo.pop_all()
+    return links
 
 
 def _supported_groups() -> dict[str, list[str]]:
