@@ -3,16 +3,20 @@
 #pragma once
 #include "state.h"
 
+// Written once. The recorder keeps its namespace alive, so the address is never reused.
+struct pid_namespace *own_namespace;
+
+// It runs several times for each switch, so it calls one helper at most.
 NOINLINE u32 translated_id(struct task_struct *task) {
-    struct pid *pid = READ(task->thread_pid);
-    if (pid && READ(pid->level) >= settings.pid_level) {
-        struct upid *id = pid_at_level(pid, settings.pid_level);
-        struct pid_namespace *ns = READ(id->ns);
-        if (READ(ns->ns.inum) == settings.pid_namespace)
-            return READ(id->nr);
+    struct pid *pid = task->thread_pid;
+    if (pid->level >= settings.pid_level) {
+        struct id_in_namespace id = id_at_level(pid, settings.pid_level);
+        if (!own_namespace && READ(id.namespace->ns.inum) == settings.pid_namespace)
+            own_namespace = id.namespace;
+        if (id.namespace && id.namespace == own_namespace)
+            return id.number;
     }
-    u32 outer = READ(task->pid);
-    return outer ? outer | HIDDEN_ID : 0;
+    return task->pid ? task->pid | HIDDEN_ID : 0;
 }
 
 // Ids as the recorder sees them. The idle task is 0.
@@ -44,7 +48,7 @@ NOINLINE void name_task(struct task_struct *task) {
     struct name name = {.tid = tid_of(task), .pid = pid_of(task)};
     struct thread *watched = map_lookup(&threads, &name.tid);
     struct pid *pid = READ(task->thread_pid);
-    name.inner_tid = READ(pid_at_level(pid, READ(pid->level))->nr);
+    name.inner_tid = id_at_level(pid, READ(pid->level)).number;
     name.started_ns = task->group_leader->start_time;
     name.parent_pid = pid_of(task->real_parent);
     name.is_kernel = !!(task->flags & PF_KTHREAD);

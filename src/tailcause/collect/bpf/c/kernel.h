@@ -84,10 +84,15 @@ enum { PF_EXITING = 4, PF_KTHREAD = 0x200000 };
 enum { VEC_TIMER = 1, VEC_NET_TX = 2, VEC_NET_RX = 3, VEC_BLOCK = 4 };
 enum { AF_INET = 2, AF_INET6 = 10 };
 
+// The kernel's struct upid, which has had just these two fields since 4.15.
+struct id_in_namespace { u32 number, unused; struct pid_namespace *namespace; };
+
 // `pid->numbers` has one entry for each PID namespace that the task is in, outermost first.
-// `pid` must come from READ: 6.1's verifier refuses this arithmetic on a pointer that it tracks.
-INLINE struct upid *pid_at_level(struct pid *pid, u32 level) {
-    return (void *)&pid->numbers[0] + level * __builtin_preserve_type_info(*(struct upid *)0, 1);
+// Unless `level` is a constant, `pid` must come from READ, or 6.1's verifier refuses the sum.
+INLINE struct id_in_namespace id_at_level(struct pid *pid, u32 level) {
+    struct id_in_namespace id;
+    read_kernel(&id, sizeof(id), (void *)&pid->numbers[0] + level * sizeof(id));
+    return id;
 }
 
 INLINE u64 cpu_stolen_ns(struct task_struct *on_cpu) {

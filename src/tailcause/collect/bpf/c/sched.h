@@ -169,7 +169,8 @@ SEC("tp_btf/sched_switch") int on_switch(u64 *args) {
     if (prev_tid && (thread || held_long))
         name_task(prev);
     cpu->net_ns = cpu->other_ns = 0;
-    cpu->holders[++cpu->head % HOLDERS] = (struct holder){now_ns, next_tid, pid_of(next)};
+    u32 next_pid = next->pid == next->tgid ? next_tid : pid_of(next);
+    cpu->holders[++cpu->head % HOLDERS] = (struct holder){now_ns, next_tid, next_pid};
     return 0;
 }
 
