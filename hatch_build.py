@@ -1,6 +1,8 @@
 """Compiles the probes and the lab's stand-ins with the compiler in the `ziglang` wheel."""
 
+import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,14 +16,21 @@ def compile_c(source: Path, output: Path, *flags: str) -> None:
     subprocess.run([*compiler, *flags, str(source), "-o", str(output)], check=True)
 
 
-def compile_all(root: Path) -> None:
+def compile_all(root: Path, machine: str = platform.machine()) -> None:
+    """The probes are the same on every machine; `machine` is for the stand-ins."""
     bpf = root / "src/tailcause/collect/bpf"
     flags = ["-target", "bpfel-freestanding", "-mcpu=v3", "-g", "-c"]
     compile_c(bpf / "c/probes.bpf.c", bpf / "probes.bpf.o", *flags)
     simulator = root / "src/tailcause/lab/simgpu"
-    flags = ["-target", f"{platform.machine()}-linux-gnu.2.17", "-shared", "-fPIC", "-s"]
+    flags = ["-target", f"{machine}-linux-gnu.2.17", "-shared", "-fPIC", "-s"]
     for source in simulator.glob("*.c"):
         compile_c(source, source.with_suffix(".so"), *flags, "-fno-omit-frame-pointer")
+
+
+def oldest_glibc(bundle: Path) -> int:
+    """The minor version of the oldest glibc that has every symbol that the libraries use."""
+    libraries = b"".join(path.read_bytes() for path in bundle.glob("*.so.*"))
+    return max(map(int, re.findall(rb"GLIBC_2\.(\d+)", libraries)))
 
 
 class CompileHook(BuildHookInterface):  # type: ignore[misc]
@@ -29,7 +38,11 @@ class CompileHook(BuildHookInterface):  # type: ignore[misc]
         if self.target_name == "wheel":
             compile_all(Path(self.root))
             build_data["pure_python"] = False
-            build_data["tag"] = f"py3-none-linux_{platform.machine()}"
+            system = "linux"
+            if bundle := os.environ.get("TAILCAUSE_BUNDLE"):  # set by scripts/build-wheel
+                build_data["force_include"][bundle] = "tailcause/collect/bpf/bundled"
+                system = f"manylinux_2_{oldest_glibc(Path(bundle))}"
+            build_data["tag"] = f"py3-none-{system}_{platform.machine()}"
 
 
 if __name__ == "__main__":

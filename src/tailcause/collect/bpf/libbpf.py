@@ -43,6 +43,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "btf__find_by_name_kind": (_INT, [_P, _TEXT, c.c_uint32]),
     "btf__free": (None, [_P]),
 }
+_BUNDLE = Path(__file__).with_name("bundled")
 _BTF_TYPEDEF = 8
 _LEVEL_WARNING = 0
 
@@ -73,17 +74,28 @@ def _keep_warning(level: int, template: bytes, arguments: int) -> int:
     return 0
 
 
+def _open_libbpf() -> c.CDLL:
+    """The release wheel's own, else the system's."""
+    try:
+        # The bundled files are unmodified and have no search path, so what it needs goes first.
+        for name in ("libz.so.1", "libelf.so.1"):
+            c.CDLL(str(_BUNDLE / name))
+        return c.CDLL(str(_BUNDLE / "libbpf.so.1"), use_errno=True)
+    except OSError:
+        return c.CDLL("libbpf.so.1", use_errno=True)
+
+
 @cache
 def _library() -> c.CDLL:
     try:
-        library = c.CDLL("libbpf.so.1", use_errno=True)
+        library = _open_libbpf()
         for name, (result, arguments) in _SIGNATURES.items():
             function = getattr(library, name)
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError):
         raise BpfError(
             "libbpf 1.x was not found; install libbpf1 or libbpf, "
-            "or build it where only 0.x is packaged"
+            "or use the release wheel, which brings its own"
         ) from None
     library.libbpf_set_print(_keep_warning)
     return library
@@ -131,6 +143,10 @@ class Program:
 
     def set_loaded(self, is_wanted: bool) -> None:
         _library().bpf_program__set_autoload(self._pointer, is_wanted)
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(_library().bpf_program__fd(self._pointer) >= 0)
 
     def attach(self) -> Link:
         return Link(_check(_library().bpf_program__attach(self._pointer), f"attaching {self.name}"))
