@@ -1,0 +1,183 @@
+"""Runs in the guest: loads every probe, then records real faults and checks their diagnosis."""
+
+import ctypes
+import multiprocessing
+import os
+import platform
+import re
+import signal
+import struct
+import sys
+import time
+from collections.abc import Callable
+
+import tailcause
+from tailcause.collect import procfs
+from tailcause.collect.bpf import canary, layout, libbpf, loader, symbols
+from tailcause.lab.rig import Rig, open_rig
+from tailcause.lab.score import incident_during
+from tailcause.lab.stage import start_recorder, stop_recorder
+from tailcause.lab.trials import Trial
+from tailcause.model.notes import Loss
+from tailcause.model.tables import State, Use
+from tailcause.recording import reader
+
+QUIET_S, FAULT_S = 2.5, 1.5
+CLONE_NEWNS, CLONE_NEWPID = 0x20000, 0x20000000
+
+JOB = """
+import time, tailcause
+with tailcause.span("first"): print(flush=True)
+while True:
+    with tailcause.span("step"): sum(range(30_000)); time.sleep(0.002)
+"""
+# It writes a file and talks to itself over TCP, once it is told to.
+NEIGHBOUR = """
+import os, signal, socket, sys
+print(flush=True)
+os.kill(os.getpid(), signal.SIGSTOP)
+with open(sys.argv[1], "wb", 0) as file:
+    file.write(bytes(1 << 20))
+    os.fsync(file.fileno())
+with socket.create_server(("127.0.0.1", 0)) as server:
+    socket.create_connection(server.getsockname()).sendall(bytes(10_000))
+"""
+
+failures: list[str] = []
+
+
+def expect(claim: str, holds: object, seen: object) -> None:
+    print(f"ok: {claim}" if holds else f"FAILED: {claim}: {seen}")
+    if not holds:
+        failures.append(claim)
+
+
+def check_uprobes(probes: libbpf.Object) -> None:
+    """`getpgid` stands in for a CUDA call: it has an argument, and nothing else calls it."""
+    pid, ring = os.getpid(), libbpf.RingBuffer(probes.map("gpu_ring"), layout.GPU_CALL)
+    entry, leaving = probes.programs["on_gpu_entry"], probes.programs["on_gpu_return"]
+    cookie = int.from_bytes(struct.pack("<H6B", 7, 1, 0, 0, True, 0, 0), "little")
+    [libc] = symbols.mapped_libraries(pid, re.compile(r"/libc\.so"))
+    with libc.open() as file:
+        where = f"/proc/{pid}/fd/{file.fileno()}", symbols.find(file, ["getpgid"])["getpgid"].offset
+        links = [
+            p.attach_uprobe(pid, *where, cookie, is_return=p is leaving) for p in (leaving, entry)
+        ]
+    os.getpgid(pid)
+    for link in links:
+        link.close()
+    calls = ring.drain()
+    seen = [(c["tid"], c["function"], c["count"], c["end_ns"] > c["start_ns"]) for c in calls]
+    expect("uprobes see a call, its argument and its return", seen == [(pid, 7, pid, True)], calls)
+    print(f"note: return probes are safe under seccomp: {canary.survives_seccomp(leaving)}")
+
+
+def check_loading() -> None:
+    trees = [mount.type for mount in procfs.mounts(os.getpid()) if "cgroup" in mount.type]
+    expect("cgroup v2 is the only tree", trees == ["cgroup2"], trees)
+    try:
+        loaded = loader.load()
+    finally:
+        print(*libbpf.warnings, sep="", end="")  # the verifier's reasons
+    try:
+        expect("every group of probes loads", not loaded.failures, loaded.failures)
+        programs = loaded.object.programs
+        absent = {p.tracepoint for p in programs.values() if p.tracepoint and not p.is_loaded}
+        present = libbpf.existing_tracepoints(absent)
+        expect(f"only absent tracepoints are left out {sorted(absent)}", not present, present)
+        check_uprobes(loaded.object)
+    finally:
+        loaded.close()
+
+
+def check_loading_in_container() -> None:
+    """In a PID namespace the probes translate ids, in code that the verifier has skipped so far."""
+    libc = ctypes.CDLL(None)
+
+    def inside() -> None:
+        assert libc.unshare(CLONE_NEWNS) == libc.mount(b"proc", b"/proc", b"proc", 0, None) == 0
+        print(f"As pid {os.getpid()} of a new PID namespace:")
+        check_loading()
+
+    def outside() -> None:
+        assert libc.unshare(CLONE_NEWPID) == 0
+        in_child(inside)
+
+    in_child(outside)
+
+
+def in_child(check: Callable[[], None]) -> None:
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: (check(), sys.exit(bool(failures)))
+    )
+    child.start()
+    child.join()
+    if child.exitcode:
+        failures.append(check.__name__)
+
+
+def injected(switch: Callable[[bool], object]) -> Trial:
+    time.sleep(QUIET_S)
+    start = time.time()
+    switch(True)
+    time.sleep(FAULT_S)
+    switch(False)
+    return Trial([], FAULT_S, start=start, end=time.time())
+
+
+def check_diagnosis(rig: Rig) -> None:
+    group, hog_group = rig.cgroup("cpu").folder, rig.cgroup("cpu", "hog").folder
+    (hog_group / "cpu.weight").write_text("400")
+    hog = rig.program("loads.cpu", {"threads": 1}, name="hog", groups=[hog_group]).await_pause()
+    neighbour = rig.start([sys.executable, "-c", NEIGHBOUR, f"{rig.folder}/file"]).await_pause()
+    job = rig.start([sys.executable, "-c", JOB], groups=[group]).await_ready()
+    recorder = start_recorder(rig, job.pid, rig.scratch / "rec")
+    contention = injected(lambda on: hog.signal(signal.SIGCONT if on else signal.SIGSTOP))
+    quota = injected(lambda on: (group / "cpu.max").write_text("15000 100000" if on else "max"))
+    time.sleep(1)
+    neighbour.signal(signal.SIGCONT)
+    neighbour.popen.wait(30)
+    time.sleep(0.5)
+    stop_recorder(recorder)
+    job.end()
+
+    findings = tailcause.diagnose(rig.scratch / "rec")
+    for trial, cause, pid in (
+        (contention, "cpu_contention", hog.pid),
+        (quota, "cpu_throttling", None),
+    ):
+        incident = incident_during(findings, trial)
+        top = incident and incident.causes[0]
+        found = top and (incident.method, top.cause, top.culprit and top.culprit.pid)
+        expect(f"{cause} is diagnosed, with pid {pid}", found == ("ledger", cause, pid), findings)
+        if top:
+            print(f"    {top.excess_ms:.0f} of {incident.excess_ms:.0f} ms: {top.evidence[0]}")
+
+    # Diagnosis can also tell a quota from cpu.stat, which would hide a probe that cannot.
+    telemetry = reader.read(rig.scratch / "rec")
+    ledger, usage = telemetry["ledger"], telemetry["usage"]
+    rows = ledger[(ledger["tid"] == job.pid) & (ledger["state"] == State.THROTTLED)]
+    probes_s = rows["dur_ns"].sum() / 1e9
+    kernel_s = (procfs.number((group / "cpu.stat").read_text(), "throttled_usec ") or 0) / 1e6
+    expect(
+        f"the probes' {probes_s:.2f} s throttled is within 10% of cpu.stat's {kernel_s:.2f} s",
+        abs(probes_s - kernel_s) < kernel_s / 10,
+        rows,
+    )
+    kinds = set(usage["kind"][usage["pid"] == neighbour.pid].tolist())
+    expect(
+        "a neighbour's I/O and packets are its own",
+        kinds >= {Use.DISK_SUBMIT, Use.LINK_TX, Use.LINK_RX},
+        usage,
+    )
+    expect("the disk's latency is measured", Use.DISK_DONE in usage["kind"], usage)
+    expect("nothing is lost", not telemetry.all(Loss), telemetry.all(Loss))
+
+
+if __name__ == "__main__":
+    print(f"Linux {platform.release()}")
+    check_loading()
+    check_loading_in_container()
+    with open_rig(life_s=300) as rig:
+        check_diagnosis(rig)
+    sys.exit(bool(failures))
