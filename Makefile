@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
 
-.PHONY: demo test lint lab
+.PHONY: demo test lint lab kernels wheel check-wheel check-sources benchmark-probes
 
 demo: .venv/installed system
 	$(BIN)/tailcause demo
@@ -19,6 +19,22 @@ lint: .venv/for-tests
 lab: .venv/for-tests system
 	$(BIN)/tailcause lab run
 
+kernels: .venv/for-releases system
+	$(BIN)/python tests/kernels/boot.py $(KERNELS)
+
+wheel: .venv/for-releases system
+	scripts/build-wheel $(BIN)/python dist
+
+check-wheel: wheel
+	scripts/check-wheel $(BIN)/python dist/*.whl
+
+PYTHONS ?= python3.10 python3.13
+check-sources: wheel
+	scripts/check-sources dist/*.tar.gz $(PYTHONS)
+
+benchmark-probes: .venv/installed system
+	$(BIN)/python benchmarks/probes.py
+
 .PHONY: system
 system:
 	@scripts/system-packages $(MAKECMDGOALS)
@@ -33,4 +49,8 @@ system:
 	$(BIN)/pip install --quiet --requirement tests/requirements.txt
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/nvidia \
 		--requirement tests/nvidia-requirements.txt
+	touch $@
+
+.venv/for-releases: .venv/installed
+	$(BIN)/pip install --quiet build packaging
 	touch $@
