@@ -125,7 +125,10 @@ def test_an_overrun_ring_counts_what_was_lost(take):
         with tailcause.span("s"):
             pass
     read = take()
-    assert (len(read["spans"]), [loss.count for loss in read.all(Loss)]) == (_ring.SLOTS, [1000])
+    # A few slots hold the marks of spans that have begun.
+    (loss,), marks = read.all(Loss), _ring.SLOTS - len(read["spans"])
+    assert 0 <= marks < _ring.SLOTS / 100
+    assert 1000 + marks <= loss.count < 1100 + marks
 
 
 def test_endless_names_share_one(take):

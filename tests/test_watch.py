@@ -76,7 +76,7 @@ def test_memory_lets_go_of_old_tables_and_dead_tasks():
     for _ in range(100):
         live.add(story.steps(100, WORK).now_ns, story.telemetry())
         live.memory.forget_the_dead(story.now_ns, lambda tid: tid != NEIGHBOUR)
-    assert len(live.memory.telemetry()["spans"]) == pytest.approx(6000, abs=200)
+    assert len(live.memory.telemetry()["spans"]) == pytest.approx(4000, abs=200)
     assert live.memory.task(NEIGHBOUR) is None
     assert live.memory.task(100)
 

@@ -6,20 +6,20 @@ import numpy as np
 
 from tailcause.agent import tenants
 from tailcause.agent.memory import Memory
+from tailcause.agent.screening import Screen
 from tailcause.diagnosis import pipeline
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Incident
 from tailcause.model.notes import GpuFault
-from tailcause.model.tables import MS, SECOND, Floats, groups
+from tailcause.model.tables import SECOND, Floats, groups
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.updates import Update
 
-_MIN_HISTORY_NS, _MAX_HISTORY_NS = 60 * SECOND, 1800 * SECOND
+_MIN_HISTORY_NS, _MAX_HISTORY_NS = 40 * SECOND, 1800 * SECOND
 _HISTORY_SPANS = 30
 _CLOSE_AFTER_S = 2.5  # slow stretches up to a second apart are one incident, and sensors lag
 _UNKNOWN_AFTER_S = 2  # a hang is news, with or without a cause
-_ROUTINE_NS, _NEWS_S = 5 * SECOND, 15
-_TYPICAL_SPANS = 500
+_ROUTINE_NS, _NEWS_S = 30 * SECOND, 35
 
 
 @dataclass(eq=False)
@@ -32,9 +32,10 @@ class _Known:
 @dataclass
 class Job:
     active_ns: int
-    durations_ns: dict[int, Floats] = field(default_factory=dict)  # the latest, by span name
+    screens: dict[int, Screen] = field(default_factory=dict)  # by span name
     known: list[_Known] = field(default_factory=list)
     is_suspect: bool = False
+    was_suspect: bool = False  # at the last diagnosis, which had nothing to announce
     diagnosed_ns: int = 0
 
 
@@ -44,6 +45,11 @@ class Live:
         self.jobs: dict[str, Job] = {}
         self._slo_ms = slo_ms
 
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether a verdict may be only a few spans away."""
+        return any(job.is_suspect or job.was_suspect for job in self.jobs.values())
+
     def add(self, now_ns: int, chunk: Telemetry) -> list[tuple[str, int, Floats]]:
         """Returns the new durations, each with its job and its name's number."""
         self.memory.add(now_ns, chunk)
@@ -51,16 +57,17 @@ class Live:
         for key, rows in groups(spans["pid"].astype(np.int64) << 32 | spans["name"]).items():
             if name := self._job(key >> 32, now_ns):
                 dur_ns = (spans["end_ns"] - spans["start_ns"])[rows].astype(float)
-                _screen(self.jobs[name], key & 0xFFFFFFFF, dur_ns)
+                screen = self.jobs[name].screens.setdefault(key & 0xFFFFFFFF, Screen())
+                self.jobs[name].is_suspect |= screen.is_suspect(dur_ns, spans["pace_ns"][rows])
                 added.append((name, key & 0xFFFFFFFF, dur_ns))
         long = chunk["open_spans"]
         for pid, number, start_ns in long[["pid", "name", "start_ns"]].tolist():
-            if (name := self._job(pid, now_ns)) and number in self.jobs[name].durations_ns:
-                usual_ns = np.median(self.jobs[name].durations_ns[number])
+            if (name := self._job(pid, now_ns)) and number in self.jobs[name].screens:
+                usual_ns = self.jobs[name].screens[number].usual_ns
                 self.jobs[name].is_suspect |= bool(now_ns - start_ns > 3 * usual_ns)
         # Steps are inferred inside the diagnosis, so there is no cheap way to screen them.
         for tid in np.unique(chunk["gpu_calls"]["tid"]).tolist():
-            if (name := self._job(tid, now_ns)) and not self.jobs[name].durations_ns:
+            if (name := self._job(tid, now_ns)) and not self.jobs[name].screens:
                 self.jobs[name].is_suspect = True
         for job in self.jobs.values() if chunk.all(GpuFault) else ():
             job.is_suspect = True
@@ -76,9 +83,9 @@ class Live:
 
     def _forget(self, now_ns: int) -> None:
         longest_ns = max(
-            (ns[-1] for job in self.jobs.values() for ns in job.durations_ns.values()), default=0
+            (s.latest_ns[-1] for job in self.jobs.values() for s in job.screens.values()), default=0
         )
-        history_ns = int(np.clip(_HISTORY_SPANS * longest_ns, _MIN_HISTORY_NS, _MAX_HISTORY_NS))
+        history_ns = min(max(int(_HISTORY_SPANS * longest_ns), _MIN_HISTORY_NS), _MAX_HISTORY_NS)
         self.jobs = {
             name: job
             for name, job in self.jobs.items()
@@ -96,6 +103,7 @@ class Live:
         updates = []
         for name in due:
             job = self.jobs[name]
+            job.was_suspect = job.is_suspect and all(known.is_closed for known in job.known)
             job.is_suspect, job.diagnosed_ns = False, now_ns
             try:
                 found = pipeline.diagnose(
@@ -113,17 +121,14 @@ class Live:
         return updates
 
 
-def _screen(job: Job, name: int, dur_ns: Floats) -> None:
-    """A quick look, which only decides how soon the real diagnosis runs."""
-    earlier_ns = job.durations_ns.get(name, dur_ns)
-    typical_ns = float(np.median(earlier_ns))
-    job.is_suspect |= bool(dur_ns.mean() > 1.2 * typical_ns or dur_ns.max() > typical_ns + 30 * MS)
-    job.durations_ns[name] = np.r_[earlier_ns, dur_ns][-_TYPICAL_SPANS:]
-
-
 def _is_due(job: Job, now_ns: int) -> bool:
     is_routine = job.active_ns > job.diagnosed_ns and now_ns - job.diagnosed_ns > _ROUTINE_NS
-    return job.is_suspect or is_routine or not all(known.is_closed for known in job.known)
+    return (
+        job.is_suspect
+        or job.was_suspect
+        or is_routine
+        or not all(known.is_closed for known in job.known)
+    )
 
 
 def _follow(job: Job, unclaimed: list[_Known], incident: Incident, now_unix: float) -> None:

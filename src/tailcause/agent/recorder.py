@@ -15,13 +15,21 @@ from tailcause.collect.options import Options
 from tailcause.collect.targets import Targets
 from tailcause.model.errors import TailcauseError
 from tailcause.model.notes import Loss
-from tailcause.model.tables import SECOND
+from tailcause.model.tables import MS, SECOND
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.units import counted, duration
 from tailcause.recording.writer import Writer
 
+_SETTLE_NS = 100 * MS
 Say = Callable[[str], None]
-Sleep = Callable[[float], None]
+Sleep = Callable[[int, list[int]], None]  # until a monotonic time, or a descriptor can be read
+
+
+def wait(until_ns: int, fds: list[int]) -> list[int]:
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
+    return [fd for fd, _ in poll.poll(max(until_ns - time.monotonic_ns(), 0) / MS)]
 
 
 @contextmanager
@@ -31,10 +39,13 @@ def handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator
     for end in (alarm, bell):
         end.setblocking(False)
 
-    def sleep(seconds: float) -> None:
-        if select.select([alarm], [], [], max(seconds, 0))[0]:
+    def sleep(until_ns: int, fds: list[int]) -> None:
+        woken = wait(until_ns, [alarm.fileno(), *fds])
+        if alarm.fileno() in woken:
             with suppress(BlockingIOError):
                 alarm.recv(4096)
+        elif woken:  # a job that forks all the time must not keep us spinning
+            sleep(min(until_ns, time.monotonic_ns() + _SETTLE_NS), [])
 
     # One that our parent ignores, as nohup does, stays ignored for us and for the job.
     wanted = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN or n == signal.SIGCHLD]
@@ -73,7 +84,7 @@ class Recorder:
             if (now_ns := time.monotonic_ns()) >= next_chunk_ns:
                 next_chunk_ns = (now_ns // SECOND + 1) * SECOND
                 self._store(self.collector.take())
-            sleep((min(due_ns, until_ns) - time.monotonic_ns()) / SECOND)
+            sleep(min(due_ns, until_ns), self.collector.alarms_until(due_ns))
 
     def _store(self, chunk: Telemetry) -> None:
         self._counts["spans"] += len(chunk["spans"])

@@ -11,7 +11,7 @@ import numpy as np
 
 from tailcause.agent import status
 from tailcause.agent.live import Live
-from tailcause.agent.recorder import Say, allow_many_files, handling
+from tailcause.agent.recorder import Say, Sleep, allow_many_files, handling
 from tailcause.collect import procfs
 from tailcause.collect.collector import Collector
 from tailcause.collect.options import Options
@@ -26,7 +26,7 @@ from tailcause.report.lines import as_json
 from tailcause.report.otlp_logs import as_otlp
 from tailcause.report.poster import Poster
 
-_TICK_NS, _STORE_EVERY_TICKS = 250 * MS, 4
+_TICK_NS, _STORE_NS = 250 * MS, 2 * SECOND
 _SWEEP_NS, _STALLED_NS = 20 * SECOND, 10 * SECOND
 _MOST_SPANS_PER_S = 80_000
 _STATUS_NS = 5 * SECOND
@@ -60,7 +60,7 @@ class Watcher:
         self._live, self._metrics = Live(settings.slo_ms), metrics.Metrics()
         self._publishers = [show, self._metrics.publish]
         self._ticked_ns = time.monotonic_ns()
-        self._next_diagnosis_ns = self._next_sweep_ns = 0
+        self._next_diagnosis_ns = self._next_sweep_ns = self._next_store_ns = 0
         self._show_status, self._next_status_ns = settings.show_status, 0
         self._unstored: list[Telemetry] = []
         self._span_names: dict[int, str] = {}
@@ -82,7 +82,10 @@ class Watcher:
             )
             cleanup.callback(self._rolling.close)
         self._collector = Collector(
-            targets or Targets(), Options(settings.use_ebpf, most_spans_per_s=_MOST_SPANS_PER_S)
+            targets or Targets(),
+            Options(
+                settings.use_ebpf, resting_period_ns=SECOND, most_spans_per_s=_MOST_SPANS_PER_S
+            ),
         )
         cleanup.callback(self._finish)
 
@@ -93,11 +96,15 @@ class Watcher:
     def _is_healthy(self) -> bool:
         return time.monotonic_ns() - self._ticked_ns < _STALLED_NS
 
-    def poll(self) -> int:
-        """Returns when it wants to be called again."""
+    def poll(self, sleep: Sleep) -> None:
         due_ns, now_ns = self._collector.poll(), time.monotonic_ns()
-        if now_ns // _TICK_NS == self._ticked_ns // _TICK_NS:
-            return due_ns
+        if now_ns // _TICK_NS != self._ticked_ns // _TICK_NS:
+            self._tick(now_ns)
+        if self._live.is_unsettled:
+            due_ns = min(due_ns, now_ns + 2 * _TICK_NS)
+        sleep(due_ns, self._collector.alarms_until(due_ns))
+
+    def _tick(self, now_ns: int) -> None:
         self._ticked_ns = now_ns
         self._take(now_ns, self._collector.take())
         if now_ns >= self._next_diagnosis_ns:
@@ -117,7 +124,6 @@ class Watcher:
             self._next_status_ns = now_ns + SECOND - _TICK_NS // 2
             recent = self._live.memory.telemetry(now_ns - _STATUS_NS)
             self._show_status(status.of(recent, list(self._live.jobs)))
-        return due_ns
 
     def _take(self, now_ns: int, chunk: Telemetry) -> None:
         self._read_notes(chunk)
@@ -128,7 +134,8 @@ class Watcher:
             for pid in filter(procfs.is_alive, set(users.tolist()) - self._collector.targets.pids):
                 self._collector.targets.add(pid)
         self._unstored.append(chunk)
-        if len(self._unstored) >= _STORE_EVERY_TICKS:
+        if now_ns >= self._next_store_ns:
+            self._next_store_ns = now_ns + _STORE_NS - _TICK_NS
             self._store()
 
     def _read_notes(self, chunk: Telemetry) -> None:
@@ -188,4 +195,4 @@ def watch(
             "Ctrl-C stops."
         )
         while not received and not watcher.is_done:
-            sleep((watcher.poll() - time.monotonic_ns()) / SECOND)
+            watcher.poll(sleep)

@@ -19,10 +19,11 @@ from tailcause.collect.sink import Sink, Source
 from tailcause.collect.spans import Spans
 from tailcause.collect.targets import Targets
 from tailcause.model.notes import Origin
-from tailcause.model.tables import MS
+from tailcause.model.tables import MS, SECOND
 from tailcause.model.telemetry import Telemetry
 
 _TICK_NS = 250 * MS
+_BRISK_NS = 5 * SECOND
 _DEFAULTS = Options()
 _WITHOUT_PROBES = (
     "Without it, waits are sampled from /proc, and wakers, network queues, CUDA waits and "
@@ -67,10 +68,16 @@ class Collector:
             self.uprobes = Uprobes(sink, targets, self.probes)
             self._sources.append(self.uprobes)
         self._due_ns: dict[Source, int] = {}
-        self._next_tick_ns = 0
+        self._next_tick_ns = self._brisk_until_ns = 0
+        self._known_pids: set[int] = set()
+        # A wake-up finds the caches cold, and costs more than the work that has piled up.
+        can_rest = has_probes and not from_servers and not targets.has_cgroups
+        self._resting_ns = options.resting_period_ns if can_rest else 0
 
     def add(self, source: Source) -> None:
+        """It is polled at its own rate, so there is no more rest."""
         self._sources.append(source)
+        self._resting_ns = 0
 
     def _load_probes(self, use_ebpf: bool) -> Probes | None:
         problem = "turned off with --no-ebpf"
@@ -82,18 +89,39 @@ class Collector:
         self.sink.unobserved("eBPF", f"{problem}. {_WITHOUT_PROBES}")
         return None
 
+    def alarms_until(self, due_ns: int) -> list[int]:
+        """Descriptors that end a rest when they can be read: a target has started a process."""
+        is_resting = due_ns > self._next_tick_ns
+        return [self.probes.alarm_fd] if self.probes and is_resting else []
+
+    def hurry(self, for_ns: int = _BRISK_NS) -> None:
+        """Polls at the full rate for a while."""
+        self._brisk_until_ns = max(self._brisk_until_ns, time.monotonic_ns() + for_ns)
+
     def poll(self, *, everything: bool = False) -> int:
         """Polls the sources that are due, and returns when the next one is."""
         now_ns = time.monotonic_ns()
         if everything or now_ns >= self._next_tick_ns:
             self._next_tick_ns = _next_multiple(now_ns, _TICK_NS)
             self._sample_clock()
-            self.targets.refresh()
+            self.targets.refresh(
+                is_told_of_forks=self.probes is not None and not self.targets.has_cgroups
+            )
         for source in self._sources:
             if everything or now_ns >= self._due_ns.get(source, 0):
                 self._due_ns[source] = _next_multiple(now_ns, source.period_ns)
                 source.poll(time.monotonic_ns())
+        if self.targets.pids != self._known_pids or self._is_busy():
+            self._known_pids = set(self.targets.pids)
+            self.hurry()
+        has_news = self.probes and self.probes.has_news  # it would end the rest at once
+        if self._resting_ns and now_ns > self._brisk_until_ns and not has_news:
+            return _next_multiple(now_ns, self._resting_ns)
         return min(self._next_tick_ns, *self._due_ns.values())
+
+    def _is_busy(self) -> bool:
+        """Whether a buffer could fill during a rest, or a GPU probe overrun its budget."""
+        return any(source and source.is_busy for source in (self.probes, self.spans, self.uprobes))
 
     def _sample_clock(self) -> None:
         # The tightest of three pairs, as we may lose the CPU between two readings.

@@ -62,7 +62,7 @@ class Counters:
 
     def _survey(self, now_ns: int) -> None:
         """Processes move between cgroups, and limits change."""
-        self._next_survey_ns = now_ns + SECOND
+        self._next_survey_ns = now_ns + (3 if self._has_probes else 1) * SECOND
         before = {group.path for group in self._cpu_groups | self._memory_groups}
         self._cpu_groups, self._memory_groups, self._freezers = set(), set(), set()
         for text in {procfs.read(f"/proc/{pid}/cgroup") for pid in self._targets.pids}:

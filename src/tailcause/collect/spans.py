@@ -16,6 +16,7 @@ from tailcause.collect.targets import Targets
 from tailcause.model.tables import MS, SECOND
 
 _SEARCH_PERIOD_NS = 2 * SECOND  # well inside a new ring's first lease
+_BUSY_SLOTS = ring.SLOTS // 16
 _EAGER_SEARCH_NS = 5 * SECOND
 
 
@@ -55,7 +56,7 @@ class Spans:
 
     def __init__(self, sink: Sink, targets: Targets, since_ns: int, most_per_s: int) -> None:
         self._sink, self._targets, self._since_ns = sink, targets, since_ns
-        self._most_slots = most_per_s * self.period_ns // SECOND
+        self._most_per_s, self.is_busy = most_per_s, False
         self._readers: dict[int, RingReader] = {}  # by inode
         self._first_seen_ns: dict[int, int] = {}
         self._next_search_ns = self._polled_ns = since_ns
@@ -68,13 +69,14 @@ class Spans:
         return {ring.SOCKET_VARIABLE: self._mailbox.path, "PYTHONPATH": inject}
 
     def poll(self, now_ns: int) -> None:
-        self._polled_ns = now_ns
+        elapsed_ns, self._polled_ns = now_ns - self._polled_ns, now_ns
         for fd, pid in self._mailbox.receive() if self._mailbox else ():
             self._adopt(fd, pid)
         self._search(now_ns)
         # The quietest go first, so that a flood costs only its sender.
         waiting = sorted((reader.waiting(), inode) for inode, reader in self._readers.items())
-        left = self._most_slots
+        left = int(self._most_per_s * max(elapsed_ns, self.period_ns) / SECOND)
+        self.is_busy = bool(waiting) and waiting[-1][0] > _BUSY_SLOTS
         for done, (count, inode) in enumerate(waiting):
             reader, share = self._readers[inode], max(left // (len(waiting) - done), 1)
             is_last = reader.pid not in self._targets.pids
@@ -86,7 +88,7 @@ class Spans:
     def _search(self, now_ns: int) -> None:
         is_due = now_ns >= self._next_search_ns
         if is_due:
-            self._next_search_ns = now_ns + _SEARCH_PERIOD_NS
+            self._next_search_ns = now_ns + _SEARCH_PERIOD_NS - self.period_ns
         seen = self._first_seen_ns
         self._first_seen_ns = {pid: seen.get(pid, now_ns) for pid in self._targets.pids}
         # Under `run`, a ring with only the interpreter's events may come before the job's own.

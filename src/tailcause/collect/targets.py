@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from tailcause.collect import cgroups, procfs
 from tailcause.model.errors import InputError
 
+_SEARCHES = 4
+
 
 class Targets:
     def __init__(self, pids: Sequence[int] = (), cgroup_paths: Sequence[str] = ()) -> None:
@@ -17,6 +19,7 @@ class Targets:
                 raise InputError(f"There is no cgroup {path}; see /proc/PID/cgroup for its path.")
             self._folders.append(folder)
         self._parents: dict[int, int] = {}
+        self._searches_left = _SEARCHES
 
     @property
     def are_gone(self) -> bool:
@@ -25,8 +28,20 @@ class Targets:
     def add(self, pid: int) -> None:
         self.pids.add(pid)
         self._parents.clear()
+        self._searches_left = _SEARCHES
 
-    def refresh(self) -> None:
+    @property
+    def has_cgroups(self) -> bool:
+        return bool(self._folders)
+
+    def refresh(self, *, is_told_of_forks: bool = False) -> None:
+        """Once the probes watch a process they report its children, which saves reading /proc."""
+        self._searches_left -= 1
+        if self._searches_left >= 0 or not is_told_of_forks:
+            self._search()
+        self.pids = {pid for pid in self.pids if procfs.is_alive(pid)} - {os.getpid()}
+
+    def _search(self) -> None:
         present = set(procfs.numbered_entries("/proc"))
         self._parents = {pid: self._parents[pid] for pid in present & self._parents.keys()}
         new = {
@@ -39,7 +54,6 @@ class Targets:
             self.pids |= cgroups.members(folder)
         while children := {pid for pid, parent in new.items() if parent in self.pids} - self.pids:
             self.pids |= children
-        self.pids = {pid for pid in self.pids if procfs.is_alive(pid)} - {os.getpid()}
 
 
 def _process_of(pid: int) -> int:

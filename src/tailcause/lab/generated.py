@@ -53,7 +53,7 @@ class GeneratedJob:
             yield self._node(first, edges_ms, noise)
 
     def _node(self, first: int, edges_ms: Floats, noise: np.random.Generator) -> Telemetry:
-        boot_ns, rate = noise.integers(10**12, 10**15), MS * (1 + noise.uniform(-1e-4, 1e-4))
+        boot_ns, rate = int(noise.integers(10**12, 10**15)), MS * (1 + noise.uniform(-1e-4, 1e-4))
         name = f"node{first // self.ranks_per_node:03d}"
         notes: list[Note] = [Origin(name, "ebpf", 64, name), Label("span", 0, "train_step")]
         notes.append(Task(0, NEIGHBOUR, NEIGHBOUR, "neighbour", "neighbour"))

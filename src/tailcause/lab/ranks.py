@@ -94,7 +94,9 @@ class _Node:
 def _as_own_host(telemetry: Telemetry, host: str, namespace: int) -> Telemetry:
     """The recorders share a kernel, but a real node would not see another node's links."""
     usage = telemetry["usage"]
-    is_foreign = (usage["kind"] <= Use.LINK_DROPS) & (usage["resource"] >> 32 != namespace)
+    is_foreign = (usage["kind"] <= Use.LINK_DROPS) & (
+        usage["resource"] >> 32 & 0xFFFFFFFF != namespace
+    )
     notes = [replace(n, host=host) if isinstance(n, Origin) else n for n in blind(telemetry).notes]
     return Telemetry(telemetry.tables | {"usage": usage[~is_foreign]}, notes)
 

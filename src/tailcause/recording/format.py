@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from tailcause.model.notes import NOTE_TYPES, Note
 from tailcause.model.tables import TABLES, Table, table
+from tailcause.recording import packing
 
 VERSION = 1
 MANIFEST = "tailcause.json"
@@ -37,6 +38,8 @@ def encode_rows(rows: Table) -> pa.RecordBatch:
 
 
 def decode_rows(table_name: str, stored: pa.Table) -> Table:
+    if "opens" in stored.column_names:
+        return packing.unpack({name: stored[name].to_numpy() for name in stored.column_names})
     dtype = TABLES[table_name]
     shared = set(stored.column_names) & set(dtype.names or ())
     return table(dtype, len(stored), **{name: stored[name].to_numpy() for name in shared})

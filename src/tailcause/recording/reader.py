@@ -55,7 +55,7 @@ def read(path: Path) -> Telemetry:
 
 def _damage_notes(path: Path, damaged: list[str]) -> list[Note]:
     if not (path / format.FINISHED).exists():
-        text = "it is still being written or was cut off, so its last second may be missing"
+        text = "it is still being written or was cut off, so its last seconds may be missing"
     elif damaged:
         text = f"the end of {', '.join(damaged)} is damaged and was left out"
     else:
@@ -98,5 +98,5 @@ def _read_stream(file: Path, name: str, most_batches: int | None = None) -> tupl
         if name == format.NOTES:
             return Telemetry({}, format.decode_notes(stored)), is_whole
         return Telemetry({name: format.decode_rows(name, stored)}), is_whole
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, IndexError):
         return Telemetry(), False

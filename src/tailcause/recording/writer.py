@@ -15,8 +15,9 @@ from tailcause.model.errors import InputError
 from tailcause.model.notes import Loss, Note
 from tailcause.model.telemetry import Telemetry
 from tailcause.recording import format
+from tailcause.recording.packing import Packer
 
-_CHUNKS_PER_SEGMENT = 300
+_CHUNKS_PER_SEGMENT = 150
 _MAX_PENDING_BYTES = 64 << 20
 _CLOSE_TIMEOUT_S = 30
 
@@ -72,7 +73,7 @@ class Writer:
         self._held_notes: list[Note] = []
         self._files = ExitStack()
         self._streams: dict[str, pa.RecordBatchStreamWriter] = {}
-        self._chunks = 0
+        self._chunks, self._packer = 0, Packer()
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
         self._thread.start()
 
@@ -113,11 +114,13 @@ class Writer:
         # The clock goes last: its final row says how far all the tables are whole.
         for name in sorted(chunk.tables, key=lambda name: name == "clock"):
             if len(chunk[name]):
-                self._write_batch(name, format.encode_rows(chunk[name]))
+                rows = self._packer.pack(chunk[name]) if name == "ledger" else chunk[name]
+                self._write_batch(name, format.encode_rows(rows))
         self._chunks += 1
         if self._chunks % _CHUNKS_PER_SEGMENT == 0:
             self._files.close()
             self._streams.clear()
+            self._packer = Packer()
 
     def _write_batch(self, name: str, batch: pa.RecordBatch) -> None:
         if name not in self._streams:

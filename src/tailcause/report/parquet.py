@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 
 from tailcause.model.findings import Cause, Findings, Straggler
 from tailcause.model.notes import Rank, Series, Task
-from tailcause.model.tables import SECOND, Activity, GpuFunction, State, Table, Use
+from tailcause.model.tables import Activity, GpuFunction, State, Table, Use
 from tailcause.model.telemetry import Telemetry
 
-_TIME = pa.timestamp("ns", "UTC")
+_TIME = pa.timestamp("us", "UTC")  # Spark and Athena refuse nanoseconds
 _TYPES = {"s": pa.string(), "i": pa.int64(), "f": pa.float64(), "b": pa.bool_(), "t": _TIME}
 _VERDICT = (
     "cause:s excess_ms:f confidence:f culprit_pid:i culprit_comm:s culprit_owner:s evidence:s"
@@ -79,7 +79,7 @@ class Warehouse(ExitStack):
     def add_findings(self, findings: Findings) -> None:
         incidents = [
             vars(one)
-            | {"start": int(one.start * SECOND), "end": int(one.end * SECOND)}
+            | {"start": round(one.start * 1e6), "end": round(one.end * 1e6)}
             | {"simulated": findings.simulated}
             for one in findings.incidents
         ]
@@ -107,7 +107,7 @@ def _columns(telemetry: Telemetry, name: str) -> dict[str, pa.Array]:
         if column in _TIMES:
             at = (np.searchsorted(clock["t_ns"], values, "right") - 1).clip(0)
             wall_ns = values + (clock["wall_ns"] - clock["t_ns"])[at]
-            columns[_TIMES[column]] = pa.array(wall_ns, _TIME)
+            columns[_TIMES[column]] = pa.array(wall_ns // 1000, _TIME)
         elif kind := _ENUMS.get((name, column)):
             known = {member.value: member.name.lower() for member in kind}
             columns[column] = _texts(values, lambda n: known.get(n, str(n)))  # noqa: B023

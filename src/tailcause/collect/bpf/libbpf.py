@@ -244,6 +244,10 @@ class RingBuffer:
         self._producer = memoryview(self._data)[:8].cast("Q")
         self._record = np.dtype([("length", "u4"), ("page", "u4"), ("value", dtype)])
 
+    @property
+    def is_empty(self) -> bool:
+        return self._producer[0] == self._consumer[0]
+
     def drain(self) -> Table:
         position = self._consumer[0]
         count = (self._producer[0] - position) // self._record.itemsize

@@ -37,6 +37,7 @@ _HOST_SIGNALS = {
     Signal.NET_RX_SHARE: ("net_rx_ns", 1 / BIN_NS),
     Signal.STEAL: ("stolen_ns", 1 / BIN_NS),
 }
+_BUSY_ROWS_PER_S, _BUSY_COUNTS_PER_S = 20_000, 2500  # a rest would fill a quarter of the room
 _TID = np.dtype("u4")
 
 
@@ -53,7 +54,8 @@ class Probes:
         self._cpus, self._host = find("cpus").view(layout.CPU), find("host").view(layout.HOST)
         self._ledger_ring = RingBuffer(find("ledger_ring"), layout.ROW)
         self._name_ring = RingBuffer(find("name_ring"), layout.NAME)
-        self._names = Names(sink)
+        self._names, self.alarm_fd = Names(sink), find("name_ring").fd
+        self.is_busy = False
         self._watched_pids: set[int] = set()
         self._snapshot_keys = np.zeros(0, np.int64)
         self._lost = np.zeros(len(layout.LOSSES), np.uint64)
@@ -61,6 +63,10 @@ class Probes:
         self.clock_offset_ns = procfs.monotonic_offset_ns(os.getpid())
         self._polled_ns = time.monotonic_ns()
         self._next_bin = (self._polled_ns - self.clock_offset_ns) // BIN_NS + 1
+
+    @property
+    def has_news(self) -> bool:
+        return not self._name_ring.is_empty
 
     def poll(self, now_ns: int) -> None:
         records = self._name_ring.drain()
@@ -74,10 +80,12 @@ class Probes:
         for pid in self._targets.pids - self._watched_pids:
             self._watch(pid)
         self._watched_pids = set(self._targets.pids)
-        self.add("ledger", convert(self._ledger_ring.drain(), LEDGER))
+        self.add("ledger", convert(rows := self._ledger_ring.drain(), LEDGER))
         last_bin = (now_ns - self.clock_offset_ns - MS) // BIN_NS - 1
         self._read_host(last_bin)
-        self._read_usage(last_bin)
+        counts = self._read_usage(last_bin)
+        elapsed_s = max(now_ns - self._polled_ns, self.period_ns) / SECOND
+        self.is_busy = max(len(rows) / _BUSY_ROWS_PER_S, counts / _BUSY_COUNTS_PER_S) > elapsed_s
         self._read_losses(now_ns)
         self._polled_ns = now_ns
 
@@ -128,20 +136,22 @@ class Probes:
         for signal, (column, scale) in _HOST_SIGNALS.items():
             self._sink.gauges(signal, t_ns, (bins[column] * is_current).sum(axis=0) * scale)
 
-    def _read_usage(self, last_bin: int) -> None:
+    def _read_usage(self, last_bin: int) -> int:
+        """Returns how many counts it took."""
         keys, values = self._usage.items(layout.USAGE_KEY, layout.USAGE_VALUE)
         # Bin numbers wrap after 497 days, so ages are taken in 32 bits.
         age = (np.uint32(last_bin % 2**32) - keys["bin"]).astype(np.int32)
         # Only bins that are over: deleting a live one would lose counts.
         keys, values, age = keys[age >= 0], values[age >= 0], age[age >= 0]
         if not len(keys):
-            return
+            return 0
         self._usage.delete(keys)
         start_ns = (last_bin - age.astype(np.int64)) * BIN_NS
         sums = {name: values[name] for name in ("amount", "count", "peak")}
         rows = convert(keys, USAGE, start_ns=start_ns, end_ns=start_ns + BIN_NS, **sums)
         self.add("usage", rows[np.lexsort((start_ns, rows["pid"], rows["resource"], rows["kind"]))])
         self._names.label_disks(set(rows["resource"][rows["kind"] == Use.DISK_SUBMIT].tolist()))
+        return len(keys)
 
     def _read_losses(self, now_ns: int) -> None:
         lost = self._cpus["lost"].sum(axis=0)

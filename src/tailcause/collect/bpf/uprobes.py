@@ -45,6 +45,8 @@ class Uprobes:
         self._scanning: Future[None] | None = None
         self._processes: dict[int, Process] = {}
         self._pid_of: dict[int, int] = {}
+        self.is_busy = False
+        self._code_kb: dict[int, int | None] = {}
         self._hits: Counter[tuple[int, int]] = Counter()
         self._counting_since_ns = time.monotonic_ns()
         self._attached: set[GpuFunction] = set()
@@ -59,6 +61,7 @@ class Uprobes:
                 self._sink.unobserved("CUDA probes", process.problem)
         for pid in self._processes.keys() - self._targets.pids:
             self._worker.submit(attach.detach, self._processes.pop(pid), list(GpuFunction))
+            self._worker.submit(self._code_kb.pop, pid, None)
             self._pid_of = {tid: owner for tid, owner in self._pid_of.items() if owner != pid}
         for pid in self._targets.pids - self._processes.keys():
             self._processes[pid] = Process(pid)
@@ -79,6 +82,12 @@ class Uprobes:
         for process in processes:
             process.scans += 1
             process.next_scan_ns = now_ns + _SCAN_PERIOD_NS * (process.scans > _EAGER_SCANS)
+            # A large job's list of mappings is slow to read, and news only if its code grew.
+            code_kb = procfs.number(procfs.read(f"/proc/{process.pid}/status"), "VmLib:")
+            is_same = self._code_kb.get(process.pid) == code_kb and not process.paused_until_ns
+            self._code_kb[process.pid] = code_kb
+            if is_same and process.scans > _EAGER_SCANS:
+                continue
             stat = procfs.stat(process.pid)
             parent = self._processes.get(stat.parent_pid) if stat and stat.is_fork else None
             # CUDA does not work in a fork of a process that has used it, such as a data loader.
@@ -117,6 +126,8 @@ class Uprobes:
             if process := self._processes.get(self._pid_of.get(tid, 0)):
                 kind = GpuFunction(number)
                 by_thread.setdefault(tid, {})[kind] = hits * process.cost_ns.get(kind, 0)
+        highest_ns = max((sum(costs_ns.values()) for costs_ns in by_thread.values()), default=0)
+        self.is_busy = highest_ns > BUDGET / 2 * max(elapsed_ns, SECOND)
         for tid, costs_ns in by_thread.items():
             while sum(costs_ns.values()) > BUDGET * max(elapsed_ns, SECOND):
                 kind = max(costs_ns, key=costs_ns.__getitem__)

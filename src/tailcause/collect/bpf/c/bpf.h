@@ -17,7 +17,7 @@ typedef _Bool bool;
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_LRU = 9, MAP_RING = 27 };
-enum { ANY = 0, NOEXIST = 1, NO_WAKEUP = 1, MMAPABLE = 1024 };
+enum { ANY = 0, NOEXIST = 1, NO_WAKEUP = 1, FORCE_WAKEUP = 2, MMAPABLE = 1024 };
 
 #define MAP(name, kind, key_t, value_t, size, flags)                                               \
     struct {                                                                                       \

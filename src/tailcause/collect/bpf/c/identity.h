@@ -30,7 +30,9 @@ INLINE u32 pid_of(struct task_struct *task) {
 
 INLINE void send_name(struct name *name, u64 key, u64 fingerprint) {
     name->at_ns = monotonic_ns();
-    if (ring_output(&name_ring, name, sizeof(*name), NO_WAKEUP))
+    // A new process may be gone, with its spans, before a resting recorder looks again.
+    bool is_urgent = name->is_target && name->tid == name->pid;
+    if (ring_output(&name_ring, name, sizeof(*name), is_urgent ? FORCE_WAKEUP : NO_WAKEUP))
         count_loss(LOST_NAMES);
     else
         map_update(&named, &key, &fingerprint, ANY);
