@@ -1,9 +1,13 @@
 import json
 import os
+import re
+import select
 import signal
+import subprocess
 import sys
 import time
 import urllib.request
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +20,11 @@ from support import TAILCAUSE, cli, free_port, wait_for
 import tailcause
 from tailcause._http import Handler, Server
 from tailcause.agent.live import Live
+from tailcause.agent.tenants import job_of
+from tailcause.collect.sink import Sink
 from tailcause.lab.simgpu import SimulatedGpus
+from tailcause.model.notes import Series, Task
+from tailcause.model.signals import Signal
 from tailcause.model.tables import MS, SECOND, State
 from tailcause.recording import reader, rolling
 from tailcause.report import metrics
@@ -202,3 +210,58 @@ while True:
     assert (part / "incident").exists()
     worst = max(tailcause.diagnose(part).incidents, key=lambda incident: incident.excess_ms)
     assert worst.excess_ms == pytest.approx(max(post["excess_ms"] for post in posts), rel=0.1)
+
+
+def test_one_user_cannot_pass_for_another_or_use_up_the_names():
+    task = Task(0, 1, 1, "python", "python", owner="Kubernetes pod a/b")
+    assert job_of(replace(task, uid=1000)) != job_of(replace(task, uid=1001))
+    sink = Sink()
+    for number in range(20_000):
+        sink.number("span", f"junk {number}", uid=1000)
+    own = sink.number("span", "step", uid=1001)
+    assert sink.take().label("span", own) == "step"
+
+
+def test_the_series_of_a_cgroup_that_is_gone_are_let_go():
+    live, story = Live(), Story()
+    story.steps(10, WORK, signals={(Signal.THROTTLED, "/gone"): 0, Signal.STEAL: 0})
+    story.sink.retire("/gone")
+
+    def series():
+        live.memory.forget_the_unused(story.sink.series_in_use)
+        return {note.resource for note in live.memory.notes if isinstance(note, Series)}
+
+    play(live, story, 1, WORK)
+    assert series() == {"", "/gone"}
+    live.memory.forget(story.now_ns)
+    assert series() == {""}
+
+
+@pytest.mark.live
+@pytest.mark.parametrize("stop", ["time.sleep(60)", "os.kill(os.getpid(), signal.SIGSTOP)"])
+def test_a_stuck_span_is_on_the_screen_before_it_ends(ebpf, rig, stop):
+    code = f"""
+import os, signal, time, tailcause
+until = time.monotonic() + 3
+while True:
+    with tailcause.span("step\\x1b[31m"):
+        time.sleep(0.01)
+        if time.monotonic() > until: {stop}
+"""
+    job, (screen, terminal) = rig.start([sys.executable, "-c", code]), os.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "200", "NO_COLOR": "1"}
+    command, shown = [*TAILCAUSE, "watch", "--pid", str(job.pid)], b""
+    with subprocess.Popen(command, stdout=terminal, env=environment) as agent:
+        try:
+            while not re.search(
+                rb"open .* (application|unknown): [\d.]+ m?s (more in|stopped)", shown
+            ):
+                assert select.select([screen], [], [], 10)[0], shown[-2000:]
+                shown += os.read(screen, 65536)
+                assert len(shown) < 100_000, shown[-2000:]
+        finally:
+            agent.kill()
+            os.close(screen)
+            os.close(terminal)
+    assert job.popen.poll() is None
+    assert re.search(rb"step\\x1b\[31m .* 10 ms .*% sleeping", shown)

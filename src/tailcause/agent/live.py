@@ -25,6 +25,7 @@ _ROUTINE_NS, _NEWS_S = 30 * SECOND, 35
 @dataclass(eq=False)
 class _Known:
     incident: Incident
+    since_ns: int
     is_announced: bool = False
     is_closed: bool = False
 
@@ -92,10 +93,8 @@ class Live:
             if now_ns - job.active_ns < history_ns or not all(k.is_closed for k in job.known)
         }
         # An open incident needs the calm before it.
-        if all(known.is_closed for job in self.jobs.values() for known in job.known):
-            self.memory.forget(now_ns - history_ns)
-        else:
-            self.memory.forget(now_ns - _MAX_HISTORY_NS)
+        since_ns = [k.since_ns for job in self.jobs.values() for k in job.known if not k.is_closed]
+        self.memory.forget(max(min([now_ns, *since_ns]) - history_ns, now_ns - _MAX_HISTORY_NS))
 
     def updates(self, now_ns: int, now_unix: float, *, is_last: bool = False) -> list[Update]:
         due = [name for name, job in self.jobs.items() if is_last or _is_due(job, now_ns)]
@@ -153,7 +152,7 @@ def _follow(job: Job, unclaimed: list[_Known], incident: Incident, now_unix: flo
             known.incident = replace(incident, id=known.incident.id)
     # A shifting baseline may turn up something old. That is for `diagnose`, not for a page.
     elif now_unix - incident.end < _NEWS_S:
-        job.known.append(_Known(incident))
+        job.known.append(_Known(incident, job.diagnosed_ns))
 
 
 def _news(name: str, job: Job, now_unix: float) -> list[Update]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tailcause.agent import status
+from tailcause.agent import footprint, status
 from tailcause.agent.live import Live
 from tailcause.agent.recorder import Say, Sleep, allow_many_files, handling
 from tailcause.collect import procfs
@@ -120,6 +120,7 @@ class Watcher:
             )
             self._live.memory.forget_the_unused(self._collector.sink.series_in_use)
             self._metrics.forget_idle_jobs()
+            footprint.give_back()
         if self._show_status and now_ns >= self._next_status_ns:
             self._next_status_ns = now_ns + SECOND - _TICK_NS // 2
             recent = self._live.memory.telemetry(now_ns - _STATUS_NS)

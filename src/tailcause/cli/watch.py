@@ -48,6 +48,9 @@ def watch(
     no_ebpf: NoEbpf = False,
 ) -> None:
     """Report incidents as they happen. With no target, follow every process that uses a GPU."""
+    from tailcause.agent import footprint
+
+    footprint.prepare()
     from tailcause.agent import watcher
     from tailcause.collect.targets import Targets
     from tailcause.report import lines

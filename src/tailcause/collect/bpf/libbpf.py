@@ -239,8 +239,8 @@ class RingBuffer:
     def __init__(self, ring: Map, dtype: np.dtype[Any]) -> None:
         page, self._size = mmap.PAGESIZE, ring.capacity
         self._consumer = memoryview(mmap.mmap(ring.fd, page)).cast("Q")
-        # The kernel maps the data twice in a row, so a read never has to wrap.
-        self._data = mmap.mmap(ring.fd, page + 2 * self._size, prot=mmap.PROT_READ, offset=page)
+        # Mapped twice in a row a read would never wrap, but the pages would count twice.
+        self._data = mmap.mmap(ring.fd, page + self._size, prot=mmap.PROT_READ, offset=page)
         self._producer = memoryview(self._data)[:8].cast("Q")
         self._record = np.dtype([("length", "u4"), ("page", "u4"), ("value", dtype)])
 
@@ -251,9 +251,10 @@ class RingBuffer:
     def drain(self) -> Table:
         position = self._consumer[0]
         count = (self._producer[0] - position) // self._record.itemsize
-        records = np.frombuffer(
-            self._data, self._record, count, mmap.PAGESIZE + position % self._size
-        )
+        start, size_bytes = mmap.PAGESIZE + position % self._size, count * self._record.itemsize
+        data = self._data[start : start + size_bytes]
+        data += self._data[mmap.PAGESIZE : mmap.PAGESIZE + size_bytes - len(data)]
+        records = np.frombuffer(data, self._record)
         busy = np.flatnonzero(records["length"] & self._BUSY)
         values: Table = records["value"][: busy[0] if len(busy) else count].copy()
         self._consumer[0] = position + len(values) * self._record.itemsize
