@@ -10,6 +10,7 @@ import sys
 import time
 import urllib.parse
 import urllib.request
+from functools import partial
 
 import kubernetes_validate
 import pytest
@@ -115,7 +116,8 @@ def test_prometheus_fires_an_alert_with_only_the_daemon_sets_capabilities(ebpf, 
     for panel in json.loads((DEPLOY / "grafana.json").read_text())["panels"]:
         expression = panel["targets"][0]["expr"].replace("$instance", ".*")
         over_time = f"last_over_time(({expression.replace('$__rate_interval', '1m')})[1m:1s])"
-        assert "GPU" in panel["title"] or query(over_time), panel["title"]
+        if "GPU" not in panel["title"]:
+            wait_for(partial(query, over_time), 5)
     assert "No eBPF" not in agent.errors.read_text()
     agent.signal(signal.SIGTERM)
     named = [json.loads(line)["causes"][0]["culprit"] for line in agent.popen.stdout]

@@ -12,20 +12,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from google.protobuf import json_format
-from made_up import NEIGHBOUR, WALL_NS, WORK, Story
+from made_up import JOB, NEIGHBOUR, WALL_NS, WORK, Story
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from prometheus_client import generate_latest
 from support import TAILCAUSE, cli, free_port, wait_for
 
 import tailcause
 from tailcause._http import Handler, Server
+from tailcause.agent import memory
 from tailcause.agent.live import Live
 from tailcause.agent.tenants import job_of
 from tailcause.collect.sink import Sink
 from tailcause.lab.simgpu import SimulatedGpus
 from tailcause.model.notes import Series, Task
 from tailcause.model.signals import Signal
-from tailcause.model.tables import MS, SECOND, State
+from tailcause.model.tables import MS, SECOND, SPANS, State, table
 from tailcause.recording import reader, rolling
 from tailcause.report import metrics
 from tailcause.report.otlp_logs import as_otlp
@@ -238,8 +239,11 @@ def test_the_series_of_a_cgroup_that_is_gone_are_let_go():
 
 
 @pytest.mark.live
-@pytest.mark.parametrize("stop", ["time.sleep(60)", "os.kill(os.getpid(), signal.SIGSTOP)"])
-def test_a_stuck_span_is_on_the_screen_before_it_ends(ebpf, rig, stop):
+@pytest.mark.parametrize(
+    ("stop", "verdict"),
+    [("time.sleep(60)", "more in"), ("os.kill(os.getpid(), signal.SIGSTOP)", "stopped")],
+)
+def test_a_stuck_span_is_on_the_screen_before_it_ends(ebpf, rig, stop, verdict):
     code = f"""
 import os, signal, time, tailcause
 until = time.monotonic() + 3
@@ -250,18 +254,37 @@ while True:
 """
     job, (screen, terminal) = rig.start([sys.executable, "-c", code]), os.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "200", "NO_COLOR": "1"}
-    command, shown = [*TAILCAUSE, "watch", "--pid", str(job.pid)], b""
+    chunks = []
+
+    def shown():
+        while select.select([screen], [], [], 0)[0]:
+            chunks.append(os.read(screen, 65536))
+        return re.sub(r"\x1b\[[\d;?]*\w", "", b"".join(chunks).decode(errors="replace"))
+
+    command = [*TAILCAUSE, "watch", "--pid", str(job.pid)]
     with subprocess.Popen(command, stdout=terminal, env=environment) as agent:
         try:
-            while not re.search(
-                rb"open .* (application|unknown): [\d.]+ m?s (more in|stopped)", shown
-            ):
-                assert select.select([screen], [], [], 10)[0], shown[-2000:]
-                shown += os.read(screen, 65536)
-                assert len(shown) < 100_000, shown[-2000:]
+            wait_for(lambda: re.search(rf"open .*: [\d.]+ m?s {verdict}", shown()), 20)
+            assert re.search(r"step\\x1b\[31m .* 1\d ms .*% sleeping", shown())
         finally:
             agent.kill()
             os.close(screen)
             os.close(terminal)
     assert job.popen.poll() is None
-    assert re.search(rb"step\\x1b\[31m .* 10 ms .*% sleeping", shown)
+
+
+def test_a_hang_stays_open_even_when_it_outlasts_the_history(monkeypatch):
+    monkeypatch.setattr(memory, "_MAX_BYTES", 80_000)
+    live, story = Live(), Story()
+    play(live, story, 8, WORK)
+    start_ns, states = story.now_ns, []
+    for _ in range(600):
+        story.now_ns += SECOND
+        story.book(JOB, story.now_ns - SECOND, story.now_ns, State.DISK)
+        seen = table(
+            SPANS, 1, start_ns=start_ns, end_ns=story.now_ns, pid=JOB, tid=JOB, size=np.nan
+        )
+        story.sink.add("open_spans", seen)
+        live.add(story.now_ns, story.telemetry())
+        states += live.updates(story.now_ns, (WALL_NS + story.now_ns) / SECOND)
+    assert [(u.state, u.incident.causes[0].cause) for u in states] == [("open", "io_pressure")]

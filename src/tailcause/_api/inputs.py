@@ -14,7 +14,7 @@ from tailcause.model.errors import InputError
 from tailcause.model.notes import Label, Note, Series, Unobserved
 from tailcause.model.tables import SECOND, SIGNALS, Ints, Table, table
 from tailcause.model.telemetry import Telemetry
-from tailcause.recording import reader
+from tailcause.recording import lean, reader
 
 _FIRST_SERIES = 1 << 22  # clear of a recording's own
 
@@ -28,7 +28,9 @@ class Node:
     logs: tuple[LatencyLog, ...] = ()
     gpu_logs: tuple[GpuLog, ...] = ()
 
-    def load(self) -> Telemetry:
+    def load(self, *, may_be_lean: bool = False) -> Telemetry:
+        if may_be_lean and not (self.logs or self.gpu_logs) and (found := lean.read(self.parts)):
+            return found
         parts = sorted(map(reader.read, self.parts), key=lambda part: part["clock"]["t_ns"][0])
         if parts:
             host = parts[0] if len(parts) == 1 else Telemetry.join(parts)

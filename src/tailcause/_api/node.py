@@ -21,7 +21,7 @@ class Source(Protocol):
     @property
     def host(self) -> str: ...
 
-    def load(self) -> Telemetry: ...
+    def load(self, *, may_be_lean: bool = False) -> Telemetry: ...
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Summary:
 def summarise(order: Order) -> Summary:
     summary = Summary()
     try:
-        telemetry = order.source.load()
+        telemetry = order.source.load(may_be_lean=not (order.baseline or order.wants_pictures))
         if len(wall_ns := telemetry["clock"]["wall_ns"]):
             summary.wall_ns = int(wall_ns.min()), int(wall_ns.max())
         views = lane.views(telemetry)

@@ -11,7 +11,7 @@ from tailcause.diagnosis import pipeline
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Incident
 from tailcause.model.notes import GpuFault
-from tailcause.model.tables import SECOND, Floats, groups
+from tailcause.model.tables import MS, SECOND, Floats, groups
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.updates import Update
 
@@ -19,6 +19,7 @@ _MIN_HISTORY_NS, _MAX_HISTORY_NS = 40 * SECOND, 1800 * SECOND
 _HISTORY_SPANS = 30
 _CLOSE_AFTER_S = 2.5  # slow stretches up to a second apart are one incident, and sensors lag
 _UNKNOWN_AFTER_S = 2  # a hang is news, with or without a cause
+_FOLLOW_UP_NS = 1400 * MS
 _ROUTINE_NS, _NEWS_S = 30 * SECOND, 35
 
 
@@ -36,8 +37,9 @@ class Job:
     screens: dict[int, Screen] = field(default_factory=dict)  # by span name
     known: list[_Known] = field(default_factory=list)
     is_suspect: bool = False
-    was_suspect: bool = False  # at the last diagnosis, which had nothing to announce
+    looks_left: int = 0  # at calm spans that have just given way to slow ones
     diagnosed_ns: int = 0
+    stuck: tuple[int, int] = (0, 0)  # when an overdue span was last seen, and when it began
 
 
 class Live:
@@ -49,7 +51,7 @@ class Live:
     @property
     def is_unsettled(self) -> bool:
         """Whether a verdict may be only a few spans away."""
-        return any(job.is_suspect or job.was_suspect for job in self.jobs.values())
+        return any(job.looks_left for job in self.jobs.values())
 
     def add(self, now_ns: int, chunk: Telemetry) -> list[tuple[str, int, Floats]]:
         """Returns the new durations, each with its job and its name's number."""
@@ -59,13 +61,18 @@ class Live:
             if name := self._job(key >> 32, now_ns):
                 dur_ns = (spans["end_ns"] - spans["start_ns"])[rows].astype(float)
                 screen = self.jobs[name].screens.setdefault(key & 0xFFFFFFFF, Screen())
-                self.jobs[name].is_suspect |= screen.is_suspect(dur_ns, spans["pace_ns"][rows])
+                was_calm = screen.is_calm
+                if screen.is_suspect(dur_ns, spans["pace_ns"][rows]):
+                    self.jobs[name].is_suspect = True
+                    self.jobs[name].looks_left = max(self.jobs[name].looks_left, 2 * was_calm)
                 added.append((name, key & 0xFFFFFFFF, dur_ns))
         long = chunk["open_spans"]
         for pid, number, start_ns in long[["pid", "name", "start_ns"]].tolist():
             if (name := self._job(pid, now_ns)) and number in self.jobs[name].screens:
                 usual_ns = self.jobs[name].screens[number].usual_ns
-                self.jobs[name].is_suspect |= bool(now_ns - start_ns > 3 * usual_ns)
+                if now_ns - start_ns > 3 * usual_ns:
+                    self.jobs[name].is_suspect = True
+                    self.jobs[name].stuck = now_ns, start_ns
         # Steps are inferred inside the diagnosis, so there is no cheap way to screen them.
         for tid in np.unique(chunk["gpu_calls"]["tid"]).tolist():
             if (name := self._job(tid, now_ns)) and not self.jobs[name].screens:
@@ -102,18 +109,24 @@ class Live:
         updates = []
         for name in due:
             job = self.jobs[name]
-            job.was_suspect = job.is_suspect and all(known.is_closed for known in job.known)
             job.is_suspect, job.diagnosed_ns = False, now_ns
             try:
                 found = pipeline.diagnose(
-                    tenants.view(telemetry, name), slo_ms=self._slo_ms
+                    tenants.view(telemetry, name),
+                    "auto",
+                    self._slo_ms,
+                    _told_ns(job, now_ns, now_unix),
                 ).incidents
             except InputError:  # too few spans so far
                 found = ()
             unclaimed = list(job.known)
             for incident in found:
                 _follow(job, unclaimed, incident, now_unix)
-            updates += _news(name, job, np.inf if is_last else now_unix)
+            news = _news(name, job, np.inf if is_last else now_unix)
+            updates += news
+            # The first slow spans may be too few to tell, so a flare gets a second look.
+            is_told = any(update.state == "open" for update in news)
+            job.looks_left = 0 if is_told else max(job.looks_left - 1, 0)
             job.known = [
                 k for k in job.known if now_unix - k.incident.end < _MAX_HISTORY_NS / SECOND
             ][-200:]
@@ -121,13 +134,22 @@ class Live:
 
 
 def _is_due(job: Job, now_ns: int) -> bool:
-    is_routine = job.active_ns > job.diagnosed_ns and now_ns - job.diagnosed_ns > _ROUTINE_NS
-    return (
-        job.is_suspect
-        or job.was_suspect
-        or is_routine
-        or not all(known.is_closed for known in job.known)
-    )
+    waited_ns, ongoing = now_ns - job.diagnosed_ns, [k for k in job.known if not k.is_closed]
+    if ongoing and all(known.is_announced for known in ongoing) and not job.looks_left:
+        return waited_ns > _FOLLOW_UP_NS
+    is_routine = job.active_ns > job.diagnosed_ns and waited_ns > _ROUTINE_NS
+    return job.is_suspect or is_routine or bool(ongoing or job.looks_left)
+
+
+def _told_ns(job: Job, now_ns: int, now_unix: float) -> dict[str, int]:
+    """For each name, the end of the closed incidents that come before any open one."""
+    told_ns, has_open = {}, set()
+    for known in sorted(job.known, key=lambda known: known.incident.start):
+        if not known.is_closed:
+            has_open.add(known.incident.name)
+        elif known.incident.name not in has_open:
+            told_ns[known.incident.name] = now_ns - int((now_unix - known.incident.end) * SECOND)
+    return told_ns
 
 
 def _follow(job: Job, unclaimed: list[_Known], incident: Incident, now_unix: float) -> None:
@@ -161,6 +183,11 @@ def _news(name: str, job: Job, now_unix: float) -> list[Update]:
         incident = known.incident
         next_span_s = min(incident.worst_ms, 5 * incident.normal_ms + 1000) / 1000
         is_over = now_unix - incident.end > _CLOSE_AFTER_S + 2 * next_span_s
+        # A hang may outlast the history that it is diagnosed against.
+        seen_ns, began_ns = job.stuck
+        is_hang = incident.worst_ms > _UNKNOWN_AFTER_S * 1000 and began_ns < known.since_ns
+        if is_hang and job.diagnosed_ns - seen_ns < 2 * SECOND and now_unix < np.inf:
+            is_over = False
         is_ripe = is_over or incident.end - incident.start > _UNKNOWN_AFTER_S
         if not known.is_announced and (is_ripe or incident.causes[0].cause != "unknown"):
             known.is_announced = True

@@ -16,7 +16,7 @@ class Screen:
     def __init__(self) -> None:
         self.latest_ns = np.zeros(0)
         self._runs_ns: deque[float] = deque(maxlen=_KEPT_LOOKS)
-        self._carried_ns = 0.0
+        self._carried_ns, self.is_calm = 0.0, True
         self._fast_pace_ns = np.inf
 
     @property
@@ -38,4 +38,5 @@ class Screen:
         bar_ns = max(_TIMES_USUAL * earlier_ns[len(earlier_ns) // 3], _LEAST_NS)
         self._runs_ns.append(worst_ns := float(runs_ns.max()))
         self._carried_ns = float(runs_ns[-1]) * (worst_ns < bar_ns)
-        return worst_ns >= bar_ns
+        self.is_calm = worst_ns < bar_ns
+        return not self.is_calm

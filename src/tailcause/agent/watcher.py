@@ -30,6 +30,7 @@ _TICK_NS, _STORE_NS = 250 * MS, 2 * SECOND
 _SWEEP_NS, _STALLED_NS = 20 * SECOND, 10 * SECOND
 _MOST_SPANS_PER_S = 80_000
 _STATUS_NS = 5 * SECOND
+_SAVED_NS = 10 * SECOND  # of unused share, for a burst
 _MAX_DIAGNOSIS_SHARE = 0.2  # of one core, however many jobs are in trouble
 
 
@@ -110,9 +111,8 @@ class Watcher:
         if now_ns >= self._next_diagnosis_ns:
             cpu_before_ns = time.thread_time_ns()
             self._diagnose(now_ns, is_last=False)
-            self._next_diagnosis_ns = now_ns + int(
-                (time.thread_time_ns() - cpu_before_ns) / _MAX_DIAGNOSIS_SHARE
-            )
+            earned_ns = int((time.thread_time_ns() - cpu_before_ns) / _MAX_DIAGNOSIS_SHARE)
+            self._next_diagnosis_ns = max(self._next_diagnosis_ns, now_ns - _SAVED_NS) + earned_ns
         if now_ns >= self._next_sweep_ns:
             self._next_sweep_ns = now_ns + _SWEEP_NS
             self._live.memory.forget_the_dead(

@@ -17,7 +17,7 @@ from tailcause.model.tables import HIDDEN_ID, MS, Activity, Floats, Ints, State,
 
 _MAX_SLOW_SPANS, _MAX_NORMAL_SPANS = 4000, 600
 _MAX_TOTAL_NS = 3000 * 10**9  # of spans looked at: overlapping ones each copy their thread's rows
-_MAX_HELPERS = 8
+_MAX_HELPERS, _NEARBY_SPANS = 8, 5000
 _MIN_CULPRIT_SHARE = 0.4
 # In another thread, these are that thread's own doing and not something that befell it.
 OWN_DOING = (State.RUNNING, State.TIMER)
@@ -55,7 +55,6 @@ class Case:
         rows: Ints,
         lost_ns: float | None = None,
     ) -> None:
-        self.scene, self.telemetry = scene, scene.telemetry
         normal_rows, weights = _comparable(detection, rows)
         dur_ns = spans["end_ns"][rows] - spans["start_ns"][rows]
         stride = max(len(rows) // _MAX_SLOW_SPANS, int(dur_ns.sum()) // _MAX_TOTAL_NS) + 1
@@ -64,9 +63,15 @@ class Case:
         self._normal_spans = spans[normal_rows], tids[normal_rows], weights
         self.slow = Window(spans["start_ns"][rows], spans["end_ns"][rows])
         self.normal = Window(spans["start_ns"][normal_rows], spans["end_ns"][normal_rows])
+        first_ns = min(self.slow.start_ns, self.normal.start_ns)
+        last_ns = max(self.slow.end_ns, self.normal.end_ns)
+        self.scene = scene.around(first_ns, last_ns)
+        self.telemetry = self.scene.telemetry
         self.span_count, self.stride = len(rows), stride
         self.expected_ns = detection.expected_ns[rows]
-        self.all_spans, self.spans, self.normal_spans = spans, spans[rows], spans[normal_rows]
+        self.spans, self.normal_spans = spans[rows], spans[normal_rows]
+        first, last = min(rows[0], normal_rows[0]), max(rows[-1], normal_rows[-1])
+        self.all_spans = spans[max(first - _NEARBY_SPANS, 0) : last + _NEARBY_SPANS]
         self.slow_ns = float(dur_ns.sum())
         self.spans_overlap = self.slow_ns > 1.1e9 * self.slow.length_s
         self.total_ns = lost_ns or float(
@@ -152,7 +157,9 @@ class Case:
 
     def pieces(self, *states: State) -> tuple[Table, Table]:
         slow, normal = self.slow_pieces, self.normal_pieces
-        return slow[np.isin(slow["state"], states)], normal[np.isin(normal["state"], states)]
+        is_wanted = np.zeros(len(State), bool)
+        is_wanted[list(states)] = True
+        return slow.compress(is_wanted[slow["state"]]), normal.compress(is_wanted[normal["state"]])
 
     def excess_by(self, column: str, *states: State) -> dict[int, float]:
         """The states' excess, split by `who`, `what` or `tid`."""
@@ -250,13 +257,15 @@ def growth_by(column: str, slow: Table, normal: Table) -> dict[int, float]:
 
 def _comparable(detection: Detection, rows: Ints) -> tuple[Ints, Floats]:
     """The nearest normal spans, weighted to match the slow ones' sizes and expected time."""
-    normal = np.flatnonzero(detection.is_normal)
+    normal = detection.normal_rows
     count = int(np.clip(_MAX_TOTAL_NS / detection.expected_ns[rows].mean(), 30, _MAX_NORMAL_SPANS))
     first = np.clip(
         np.searchsorted(normal, rows[0]) - count * 2 // 3, 0, max(len(normal) - count, 0)
     )
     normal = normal[first : first + count]
-    wanted = np.bincount(detection.size_class[rows], minlength=detection.size_class.max() + 1)
+    wanted = np.bincount(
+        detection.size_class[rows], minlength=detection.size_class[normal].max() + 1
+    )
     weights = np.zeros(len(normal))
     for number, members in groups(detection.size_class[normal]).items():
         weights[members] = (wanted[number] + 1e-6) / len(members)

@@ -55,6 +55,7 @@ def explain(
         (is_one_of_many and follows_start) or slow_ns > max(expected_ns, MIN_EXCESS_NS)
     ):
         return None
+    scene = scene.around(task.started_ns if follows_start else call_ns, end_ns)
     phases = _phases(scene, task, span, OTHER)
     phases[OTHER] = max(phases[OTHER] - expected_ns, 0)
     main = scene.telemetry.task(task.pid, end_ns) or task

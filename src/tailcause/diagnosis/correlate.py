@@ -67,6 +67,7 @@ def correlate(scene: Scene, spans: Table, detection: Detection, rows: Ints) -> l
     slow = Window(np.minimum(spans["start_ns"][rows], since_ns), spans["end_ns"][rows])
     first_ns = max(slow.start_ns - _BASELINE_NS, int(spans["start_ns"].min()))
     last_ns = min(slow.end_ns + _BASELINE_NS // 3, int(spans["end_ns"].max()))
+    scene = scene.around(first_ns, last_ns)
     step_ns = max(BIN_NS, (last_ns - first_ns) // _MAX_POINTS)
     edges_ns = np.arange(first_ns, last_ns + step_ns, step_ns)
     t_ns = edges_ns[1:] - step_ns // 2

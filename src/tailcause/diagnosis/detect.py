@@ -5,6 +5,7 @@ without raising it. One cumulative sum then catches both a single stall and a su
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -32,6 +33,10 @@ class Detection:
     is_slow: Mask
     incidents: list[Ints]
     slowed_ns: Floats | None
+
+    @cached_property
+    def normal_rows(self) -> Ints:
+        return np.flatnonzero(self.is_normal)
 
 
 def detect(spans: Table, slowed_ns: Floats | None = None) -> Detection:

@@ -4,7 +4,7 @@ import numpy as np
 
 from tailcause.diagnosis.overlay import cut
 from tailcause.diagnosis.timeline import Timelines
-from tailcause.model.tables import Floats, Ints, State, Table, convert, groups
+from tailcause.model.tables import Floats, Ints, State, Table, convert, groups, joined
 
 _MAX_HOPS = 4
 
@@ -41,12 +41,13 @@ def pieces(
         split = [
             _split(waits[rows], timelines[tid], hops) for tid, rows in groups(waits["who"]).items()
         ]
-        found = np.concatenate([done[0], *(parts for parts, _ in split)])
+        found = joined([done[0], *(parts for parts, _ in split)])
         done += [rest for _, rest in split]
         goes_on = (found["state"] == State.THREAD) & (follow and hops < _MAX_HOPS)
-        done.append(found[~goes_on])
-        waits = found[goes_on]
-    return np.concatenate(done)
+        done.append(found.compress(~goes_on))
+        if not len(waits := found.compress(goes_on)):
+            break
+    return joined(done)
 
 
 def _split(waits: Table, rows: Table, hops: int) -> tuple[Table, Table]:
@@ -58,7 +59,7 @@ def _split(waits: Table, rows: Table, hops: int) -> tuple[Table, Table]:
     is_circular = (
         (parts["state"] == State.THREAD) & (parts["who"] == waits["tid"][wait]) & (hops > 0)
     )
-    wait, parts = wait[~is_circular], parts[~is_circular]
+    wait, parts = wait[~is_circular], parts.compress(~is_circular)
     kept_ns = np.bincount(wait, parts["dur_ns"], len(waits))
     explained = np.minimum(seen_ns / length_ns, 1) * (kept_ns > 0)
     scale = waits["dur_ns"] * explained / np.maximum(kept_ns, 1)

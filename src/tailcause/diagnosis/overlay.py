@@ -15,7 +15,7 @@ def cut(rows: Table, start_ns: Ints, end_ns: Ints) -> tuple[Ints, Table]:
     first = np.searchsorted(rows["end_ns"], start_ns, "right")
     counts = np.maximum(np.searchsorted(rows["start_ns"], end_ns, "left") - first, 0)
     interval = np.repeat(np.arange(len(first)), counts)
-    parts = rows[np.arange(len(interval)) + (first - (np.cumsum(counts) - counts))[interval]]
+    parts = rows.take(np.arange(len(interval)) + (first - (np.cumsum(counts) - counts))[interval])
     whole_ns = parts["end_ns"] - parts["start_ns"]
     parts["start_ns"] = np.maximum(parts["start_ns"], start_ns[interval])
     parts["end_ns"] = np.minimum(parts["end_ns"], end_ns[interval])
@@ -25,8 +25,13 @@ def cut(rows: Table, start_ns: Ints, end_ns: Ints) -> tuple[Ints, Table]:
 
 
 def in_order(rows: Table) -> Table:
-    rows = rows[(rows["end_ns"] > rows["start_ns"]) & (rows["state"] < State.UNSEEN)]
-    return rows[np.argsort(rows["start_ns"], kind="stable")]
+    """May return `rows` itself."""
+    start_ns = rows["start_ns"]
+    is_kept = (rows["end_ns"] > start_ns) & (rows["state"] < State.UNSEEN)
+    if is_kept.all() and (start_ns[1:] >= start_ns[:-1]).all():
+        return rows
+    order = np.argsort(start_ns, kind="stable")
+    return rows.take(order[is_kept[order]])
 
 
 def relabel(

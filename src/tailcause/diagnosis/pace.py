@@ -21,10 +21,10 @@ def slowed_ns(spans: Table, tids: Ints, timelines: Timelines) -> Floats | None:
     run_ns, queued_ns, pace = (np.zeros(len(spans)) for _ in range(3))
     for tid, members in groups(tids).items():
         rows = timelines[tid]
-        running = rows[rows["state"] == State.RUNNING]
-        timed = running[running["who"] > 0]
+        running = rows.compress(rows["state"] == State.RUNNING)
+        timed = running.compress(running["who"] > 0)
         run_ns[members] = _within(spans[members], running)
-        queued_ns[members] = _within(spans[members], rows[rows["state"] == State.RUNNABLE])
+        queued_ns[members] = _within(spans[members], rows.compress(rows["state"] == State.RUNNABLE))
         pace[members] = _within(spans[members], timed, _steady(timed["who"]))
         pace[members] /= np.maximum(_within(spans[members], timed), 1)
     yardsticks = [_level(times) for times in (pace, _steady(spans["pace_ns"])) if times.any()]
@@ -48,7 +48,8 @@ def _steady(samples: Table) -> Floats:
     """An interrupt can hit any one measurement."""
     values = samples.astype(float)
     if len(values) > 2:
-        values[1:-1] = np.median([values[:-2], values[1:-1], values[2:]], axis=0)
+        low, high = np.minimum(values[:-2], values[2:]), np.maximum(values[:-2], values[2:])
+        values[1:-1] = np.clip(values[1:-1], low, high)  # the median of each three
     return values
 
 

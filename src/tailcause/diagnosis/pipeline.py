@@ -1,6 +1,7 @@
 """From one host's telemetry to findings."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -22,8 +23,16 @@ from tailcause.model.telemetry import Telemetry
 from tailcause.model.units import counted
 
 
-def diagnose(telemetry: Telemetry, method: Method = "auto", slo_ms: float = 0) -> Findings:
-    return _findings(*_prepare(telemetry), method, slo_ms, None)
+def diagnose(
+    telemetry: Telemetry,
+    method: Method = "auto",
+    slo_ms: float = 0,
+    told_ns: Mapping[str, int] | None = None,
+) -> Findings:
+    """`told_ns` has, by span name, the time up to which incidents need no explaining."""
+    scene, series = _prepare(telemetry)
+    scene.told_ns = told_ns or {}
+    return _findings(scene, series, method, slo_ms, None)
 
 
 def illustrate(

@@ -67,6 +67,7 @@ def _queueing(scene: Scene, spans: Table, excess_ns: float) -> Cause:
         f"and the longest wait {duration(spans['queue_ns'].max())}"
     ]
     window = Window(spans["start_ns"], spans["end_ns"])
+    scene = scene.around(max(window.start_ns, window.end_ns - 600_000 * MS), window.end_ns)
     for signal, text in _SERVER_SIGNALS.items():
         levels = (window.mean(samples) for samples in scene.telemetry.series(signal).values())
         evidence += [text.format(level) for level in levels if level]

@@ -1,11 +1,15 @@
 """One host's telemetry, indexed for the many questions that incidents ask of it."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from tailcause.diagnosis.timeline import Timelines
 from tailcause.model.notes import Loss
-from tailcause.model.tables import Table, Use, groups
+from tailcause.model.tables import SECOND, Table, Use, groups
 from tailcause.model.telemetry import Telemetry
+
+_MARGIN_NS = 3 * SECOND
 
 
 class Scene:
@@ -14,10 +18,16 @@ class Scene:
         self.timelines = Timelines(telemetry)
         self.has_probes = telemetry.origin.ledger_source == "ebpf"
         self.gpus = gpus_of_job(telemetry)
+        self.told_ns: Mapping[str, int] = {}
         self.losses = telemetry.all(Loss)
-        usage = telemetry["usage"][np.argsort(telemetry["usage"]["start_ns"], kind="stable")]
-        self._usage = {kind: usage[rows] for kind, rows in groups(usage["kind"]).items()}
+        usage = telemetry["usage"].take(np.argsort(telemetry["usage"]["start_ns"], kind="stable"))
+        self._usage = {kind: usage.take(rows) for kind, rows in groups(usage["kind"]).items()}
         self._longest_ns = int((usage["end_ns"] - usage["start_ns"]).max(initial=0))
+
+    def around(self, start_ns: int, end_ns: int, margin_ns: int = _MARGIN_NS) -> "Scene":
+        """A scene with everything between the two times, which a long recording's lacks."""
+        detail = self.telemetry.detail
+        return Scene(detail(start_ns - margin_ns, end_ns + margin_ns)) if detail else self
 
     def usage(self, kind: Use, start_ns: int, end_ns: int) -> Table:
         rows = self._usage.get(kind, self.telemetry["usage"][:0])

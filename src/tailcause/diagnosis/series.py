@@ -57,11 +57,17 @@ class Series:
 
     def _against_each_other(self, cold_ns: Sequence[int] = ()) -> list[Incident]:
         detection = detect(self._spans, self._slowed_ns)
+        untold = filter(len, (self._untold(detection, rows) for rows in detection.incidents))
         found = self._with_overload(
-            [one for rows in detection.incidents for one in self._explained(detection, rows)]
+            [one for rows in untold for one in self._explained(detection, rows)]
         )
         spells = slow_core.spells(self._spans, detection, cold_ns)
         return found + [self._incident(size, "ledger", [cause]) for size, cause in spells]
+
+    def _untold(self, detection: Detection, rows: Ints) -> Ints:
+        rest = rows[self._spans["start_ns"][rows] > self._scene.told_ns.get(self._name, -1)]
+        is_enough = (detection.dur_ns[rest] - detection.expected_ns[rest]).sum() >= MIN_EXCESS_NS
+        return rest if is_enough or len(rest) == len(rows) else rows[:0]
 
     def _cold_starts(self, is_cold: Mask) -> list[Incident]:
         expected_ns, tids, are_many = (
@@ -69,6 +75,7 @@ class Series:
             self._threads[0],
             is_cold.sum() > 1,
         )
+        told_ns = self._scene.told_ns.get(self._name, -1)
         starts = (
             cold.explain(
                 self._scene,
@@ -77,7 +84,7 @@ class Series:
                 float(expected_ns[row]),
                 is_one_of_many=are_many,
             )
-            for row in np.flatnonzero(is_cold)
+            for row in np.flatnonzero(is_cold & (self._spans["end_ns"] > told_ns))
         )
         return [self._incident(size, "ledger", [cause]) for size, cause in filter(None, starts)]
 
@@ -93,7 +100,7 @@ class Series:
         return [other for other in found if other not in during] + [overload]
 
     def _explained(self, detection: Detection, rows: Ints) -> list[Incident]:
-        if np.mean(self._threads[0][rows] > 0) >= 0.5 and not self._spans["count"].any():
+        if np.mean(self._threads[0][rows] > 0) >= 0.5 and not self._spans["count"][rows].any():
             return self._by_phase(detection, rows, _MAX_TURNS_DEEP)
         if causes := queue_times.causes(self._scene, self._spans, detection, rows):
             return [self._incident(extent(self._spans, detection, rows), "queue_times", causes)]

@@ -70,13 +70,15 @@ def against_baseline(run: Telemetry, baseline: Telemetry) -> tuple[list[Incident
     return incidents, remarks
 
 
-def crowding(scene: Scene, name: str, spans: Table) -> str:
+def _crowding(scene: Scene, name: str, spans: Table) -> str:
     """Says so if the job's threads keep queueing behind each other while CPUs idle."""
-    telemetry, window = scene.telemetry, Window(spans["start_ns"], spans["end_ns"])
+    spans = spans[max((len(spans) - _SAMPLE_SPANS) // 2, 0) :][:_SAMPLE_SPANS]
+    window = Window(spans["start_ns"], spans["end_ns"])
+    scene = scene.around(window.start_ns, window.end_ns)
+    telemetry = scene.telemetry
     idle_cpus = window.mean(telemetry.series(Signal.CPU_IDLE).get(""))
     if idle_cpus is None or idle_cpus < _MIN_IDLE_CPUS:
         return ""
-    spans = spans[:: len(spans) // _SAMPLE_SPANS + 1]
     tids = threads.resolve(spans, telemetry, scene.timelines)[0]
     pieces = ledger.pieces(scene.timelines, spans, tids, np.ones(len(spans)))
     queued = pieces[pieces["state"] == State.RUNNABLE]
@@ -103,7 +105,7 @@ def crowding(scene: Scene, name: str, spans: Table) -> str:
 
 
 def crowded(telemetry: Telemetry) -> list[str]:
-    if not telemetry.series(Signal.CPU_IDLE):
+    if not telemetry.series(Signal.CPU_IDLE) and not telemetry.detail:
         return []
     scene = Scene(telemetry)
-    return [text for name, s in _series(telemetry).items() if (text := crowding(scene, name, s))]
+    return [text for name, s in _series(telemetry).items() if (text := _crowding(scene, name, s))]

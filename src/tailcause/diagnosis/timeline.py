@@ -10,6 +10,7 @@ from tailcause.model.tables import (
     Call,
     State,
     Table,
+    joined,
 )
 from tailcause.model.telemetry import Telemetry
 
@@ -35,6 +36,9 @@ class Timelines:
         if tid not in self._built:
             rows = self._of("ledger", tid)
             rows = in_order(_with_unfinished(rows, self._of("unfinished", tid), self._end_ns))
+            # A sleep that goes on, or that a signal ended, was a sleep all the same.
+            is_waiting = (rows["state"] == State.ASLEEP) | (rows["state"] == State.THREAD)
+            rows["state"][is_waiting & (rows["what"] == Call.SLEEP)] = State.TIMER
             _join_timed_waits(rows)
             rows = with_gpu_waits(rows, self._of("gpu_calls", tid))
             task = self._telemetry.task(tid, self._end_ns)
@@ -64,7 +68,7 @@ class Timelines:
         )
 
     def _of(self, table_name: str, tid: int) -> Table:
-        return self._telemetry[table_name][self._rows[table_name].get(tid, np.zeros(0, int))]
+        return self._telemetry[table_name].take(self._rows[table_name].get(tid, np.zeros(0, int)))
 
 
 def _may_await_gil(parts: Table) -> Table:
@@ -82,10 +86,8 @@ def _with_unfinished(rows: Table, snapshots: Table, end_ns: int) -> Table:
     mixed = snapshots[is_last & (snapshots["start_ns"] >= sent_to_ns)]
     mixed = mixed[np.unique(mixed["state"], return_index=True)[1]]
     ongoing["end_ns"], ongoing["dur_ns"] = end_ns, end_ns - ongoing["start_ns"]
-    ongoing["state"][(ongoing["state"] == State.ASLEEP) & (ongoing["what"] == Call.SLEEP)] = (
-        State.TIMER
-    )
-    return np.concatenate([rows, mixed, ongoing])
+
+    return joined([rows, mixed, ongoing])
 
 
 def _join_timed_waits(rows: Table) -> None:

@@ -87,7 +87,7 @@ class _Node:
     host: str
     telemetry: Telemetry
 
-    def load(self) -> Telemetry:
+    def load(self, *, may_be_lean: bool = False) -> Telemetry:
         return self.telemetry
 
 

@@ -192,8 +192,20 @@ def convert(source: Table, dtype: np.dtype[Any], **columns: Any) -> Table:
     return table(dtype, len(source), **({name: source[name] for name in shared} | columns))
 
 
+def joined(parts: list[Table]) -> Table:
+    """As raw bytes, which is several times faster than field by field."""
+    dtype = parts[0].dtype
+    if len(parts) == 1 or any(part.dtype != dtype for part in parts):
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return np.concatenate([part.view(f"V{dtype.itemsize}") for part in parts]).view(dtype)
+
+
 def groups(keys: Table) -> dict[int, Ints]:
     """The row numbers for each value of `keys`, in their original order."""
+    if not len(keys):
+        return {}
     order = np.argsort(keys, kind="stable")
-    values, starts = np.unique(keys[order], return_index=True)
-    return dict(zip(values.tolist(), np.split(order, starts[1:]), strict=False))
+    ordered = keys[order]
+    starts = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
+    values = ordered[np.concatenate(([0], starts))]
+    return dict(zip(values.tolist(), np.split(order, starts), strict=True))

@@ -1,7 +1,7 @@
 """Everything measured on one host over some time."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
@@ -10,7 +10,7 @@ import numpy as np
 
 from tailcause.model.notes import Label, Note, Origin, Series, Task, Unobserved
 from tailcause.model.signals import Signal
-from tailcause.model.tables import TABLES, Ints, Table, groups
+from tailcause.model.tables import TABLES, Ints, Table, groups, joined
 
 _N = TypeVar("_N", bound=Note)
 
@@ -19,6 +19,8 @@ _N = TypeVar("_N", bound=Note)
 class Telemetry:
     tables: dict[str, Table] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    # Set where the tables hold only what finds incidents. It gives all between two times.
+    detail: "Callable[[int, int], Telemetry] | None" = None
     _indexes: dict[tuple[int, str], tuple[Table, dict[int, Ints]]] = field(
         default_factory=dict, compare=False, repr=False
     )
@@ -31,7 +33,7 @@ class Telemetry:
             notes += part.notes
             for name, rows in part.tables.items():
                 pieces[name].append(rows)
-        return Telemetry({name: np.concatenate(rows) for name, rows in pieces.items()}, notes)
+        return Telemetry({name: joined(rows) for name, rows in pieces.items()}, notes)
 
     def __getitem__(self, name: str) -> Table:
         return self.tables[name] if name in self.tables else np.zeros(0, TABLES[name])
@@ -54,7 +56,7 @@ class Telemetry:
             else note
             for note in self.notes
         ]
-        return Telemetry(self.tables | own, notes, self._indexes)
+        return Telemetry(self.tables | own, notes, _indexes=self._indexes)
 
     def rows_by(self, name: str, column: str) -> dict[int, Ints]:
         """A table's row numbers for each value. The views of one host share the work."""

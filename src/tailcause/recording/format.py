@@ -16,6 +16,8 @@ FINISHED = "finished"
 NOTES = "notes"
 SUFFIX = ".arrows"
 
+IN_STEPS = ("usage", "signals", "spans", "activities")
+_STEPS = {"t_ns": "t_step_ns", "start_ns": "start_step_ns", "end_ns": "length_ns"}
 _NOTE_KINDS = {kind: name for name, kind in NOTE_TYPES.items()}
 
 
@@ -23,8 +25,9 @@ def file_name(segment: int, table_name: str) -> str:
     return f"{segment:06d}.{table_name}{SUFFIX}"
 
 
-def encode_rows(rows: Table) -> pa.RecordBatch:
+def encode_rows(rows: Table, *, in_steps: bool = False) -> pa.RecordBatch:
     names = list(rows.dtype.names or ())
+    rows = packing.as_steps(rows) if in_steps else rows
     # From buffers, as `pa.array` would import pandas where it is installed.
     columns = [
         pa.Array.from_buffers(
@@ -34,15 +37,24 @@ def encode_rows(rows: Table) -> pa.RecordBatch:
         )
         for name in names
     ]
-    return pa.RecordBatch.from_arrays(columns, names)
+    return pa.RecordBatch.from_arrays(columns, [_STEPS.get(n, n) if in_steps else n for n in names])
 
 
-def decode_rows(table_name: str, stored: pa.Table) -> Table:
+def decode_rows(
+    table_name: str, stored: pa.Table, is_kept: packing.SliceFilter | None = None
+) -> Table:
     if "opens" in stored.column_names:
-        return packing.unpack({name: stored[name].to_numpy() for name in stored.column_names})
+        return packing.unpack(
+            {name: stored[name].to_numpy() for name in stored.column_names}, is_kept
+        )
     dtype = TABLES[table_name]
-    shared = set(stored.column_names) & set(dtype.names or ())
-    return table(dtype, len(stored), **{name: stored[name].to_numpy() for name in shared})
+    plain = {steps: name for name, steps in _STEPS.items()}
+    names = {plain.get(name, name): name for name in stored.column_names}
+    shared = names.keys() & set(dtype.names or ())
+    rows = table(dtype, len(stored), **{name: stored[names[name]].to_numpy() for name in shared})
+    if plain.keys() & set(stored.column_names):
+        packing.from_steps(rows, [len(batch) for batch in stored.column(0).chunks])
+    return rows
 
 
 def encode_notes(notes: list[Note]) -> pa.RecordBatch:

@@ -1,11 +1,15 @@
-"""Stores the ledger, which is most of a recording, as microseconds and differences.
+"""Stores times as differences, and the ledger, which is most of a recording, in microseconds.
 
 Rounding each edge and not each duration keeps a slice's rows adding up to its length.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
-from tailcause.model.tables import LEDGER, Table, convert
+from tailcause.model.tables import LEDGER, Mask, Table, convert
+
+SliceFilter = Callable[[Table, Table], Mask]  # from threads and lengths in nanoseconds
 
 # A slice's first row has `opens` set, the gap since the end of the slice before it in the file,
 # and what its length has beyond its rows' sum.
@@ -31,7 +35,7 @@ class Packer:
         self._end_us = 0
 
     def pack(self, rows: Table) -> Table:
-        rows = rows[np.argsort(rows["tid"], kind="stable")]
+        rows = rows.take(np.argsort(rows["tid"], kind="stable"))
         start_ns, end_ns, dur_ns, tid = (rows[n] for n in ("start_ns", "end_ns", "dur_ns", "tid"))
         opens = np.ones(len(rows), bool)
         opens[1:] = (
@@ -50,16 +54,40 @@ class Packer:
         return packed
 
 
-def unpack(columns: dict[str, Table]) -> Table:
+def as_steps(rows: Table) -> Table:
+    """Sorted rows on a grid of time become runs of one number. Each batch starts anew."""
+    rows = rows.copy()
+    if "t_ns" in (rows.dtype.names or ()):
+        rows["t_ns"][1:] = np.diff(rows["t_ns"])
+    else:
+        rows["end_ns"] -= rows["start_ns"]
+        rows["start_ns"][1:] = np.diff(rows["start_ns"])
+    return rows
+
+
+def from_steps(rows: Table, batch_lengths: list[int]) -> None:
+    column = "t_ns" if "t_ns" in (rows.dtype.names or ()) else "start_ns"
+    for batch in np.split(rows[column], np.cumsum(batch_lengths)[:-1]):
+        np.cumsum(batch, out=batch)
+    if column == "start_ns":
+        rows["end_ns"] += rows["start_ns"]
+
+
+def unpack(columns: dict[str, Table], is_kept: SliceFilter | None = None) -> Table:
     """Takes a file's rows from its start."""
-    dur_us = columns["dur_us_high"] << 8 | columns["dur_us_low"]
+    dur_us = columns["dur_us_high"] << 8
+    dur_us |= columns["dur_us_low"]
     first = np.flatnonzero(columns["opens"])
     length_us = np.add.reduceat(dur_us, first) + columns["slack_us"][first]
-    end_us = np.cumsum(columns["gap_us"][first] + length_us)
+    end_ns, length_ns = np.cumsum(columns["gap_us"][first] + length_us) * 1000, length_us * 1000
     counts = np.diff(first, append=len(dur_us))
-    rows = np.empty(len(dur_us), LEDGER)
-    rows["start_ns"] = np.repeat((end_us - length_us) * 1000, counts)
-    rows["end_ns"], rows["dur_ns"] = np.repeat(end_us * 1000, counts), dur_us * 1000
+    chosen: slice | Mask = np.s_[:]
+    if is_kept:
+        kept = is_kept(columns["tid"][first], length_ns)
+        chosen, counts = np.repeat(kept, counts), counts * kept
+    rows = np.empty(counts.sum(), LEDGER)
+    rows["start_ns"] = np.repeat(end_ns - length_ns, counts)
+    rows["end_ns"], rows["dur_ns"] = np.repeat(end_ns, counts), dur_us[chosen] * 1000
     for name in ("tid", "who", "what", "state"):
-        rows[name] = columns[name]
+        rows[name] = columns[name][chosen]
     return rows

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Container
 from itertools import islice
 from pathlib import Path
 
@@ -9,9 +10,10 @@ import pyarrow as pa
 
 from tailcause.model.errors import InputError
 from tailcause.model.notes import Note, Origin, Unobserved
-from tailcause.model.tables import TABLES
+from tailcause.model.tables import TABLES, Table
 from tailcause.model.telemetry import Telemetry
 from tailcause.recording import format
+from tailcause.recording.packing import SliceFilter
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 
@@ -36,13 +38,20 @@ def origin(path: Path) -> Origin:
     return _read_stream(first, format.NOTES, 1)[0].origin if first.exists() else Telemetry().origin
 
 
-def read(path: Path) -> Telemetry:
+def read_table(path: Path, segment: int, name: str, is_kept: SliceFilter | None = None) -> Table:
+    file = path / format.file_name(segment, name)
+    return (_read_stream(file, name, is_kept=is_kept)[0] if file.exists() else Telemetry())[name]
+
+
+def read(path: Path, leave_out: Container[str] = ()) -> Telemetry:
     _check_manifest(path)
     parts = []
     damaged = []
     for file in sorted(path.glob(f"*.*{format.SUFFIX}")):
         name = file.name.split(".")[1]
-        if name in TABLES or name == format.NOTES:
+        if name in leave_out:
+            damaged += [] if _has_end(file) else [file.name]
+        elif name in TABLES or name == format.NOTES:
             part, is_whole = _read_stream(file, name)
             parts.append(part)
             if not is_whole:
@@ -51,6 +60,15 @@ def read(path: Path) -> Telemetry:
     if not len(telemetry["clock"]):
         raise InputError(f"{path} is empty or was cut off before its first second; record again.")
     return telemetry
+
+
+def _has_end(file: Path) -> bool:
+    try:
+        with open(file, "rb") as stream:
+            stream.seek(-len(_END_OF_STREAM), os.SEEK_END)
+            return stream.read() == _END_OF_STREAM
+    except OSError:
+        return False
 
 
 def _damage_notes(path: Path, damaged: list[str]) -> list[Note]:
@@ -77,7 +95,9 @@ def _check_manifest(path: Path) -> None:
         raise InputError(f"{path} has the newer format {version}; upgrade tailcause to read it.")
 
 
-def _read_stream(file: Path, name: str, most_batches: int | None = None) -> tuple[Telemetry, bool]:
+def _read_stream(
+    file: Path, name: str, most_batches: int | None = None, is_kept: SliceFilter | None = None
+) -> tuple[Telemetry, bool]:
     try:
         data = file.read_bytes()
     except OSError as error:
@@ -97,6 +117,6 @@ def _read_stream(file: Path, name: str, most_batches: int | None = None) -> tupl
     try:
         if name == format.NOTES:
             return Telemetry({}, format.decode_notes(stored)), is_whole
-        return Telemetry({name: format.decode_rows(name, stored)}), is_whole
+        return Telemetry({name: format.decode_rows(name, stored, is_kept)}), is_whole
     except (ValueError, KeyError, TypeError, IndexError):
         return Telemetry(), False

@@ -91,6 +91,10 @@ class Writer:
         self._queue.put(Telemetry(chunk.tables, self._held_notes))
         self._held_notes = []
 
+    @property
+    def is_behind(self) -> bool:
+        return self._queued_bytes > self._written_bytes
+
     def close(self) -> None:
         self._queue.put(Telemetry({}, self._held_notes))
         self._queue.put(None)
@@ -115,7 +119,7 @@ class Writer:
         for name in sorted(chunk.tables, key=lambda name: name == "clock"):
             if len(chunk[name]):
                 rows = self._packer.pack(chunk[name]) if name == "ledger" else chunk[name]
-                self._write_batch(name, format.encode_rows(rows))
+                self._write_batch(name, format.encode_rows(rows, in_steps=name in format.IN_STEPS))
         self._chunks += 1
         if self._chunks % _CHUNKS_PER_SEGMENT == 0:
             self._files.close()

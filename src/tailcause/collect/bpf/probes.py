@@ -142,14 +142,16 @@ class Probes:
         # Bin numbers wrap after 497 days, so ages are taken in 32 bits.
         age = (np.uint32(last_bin % 2**32) - keys["bin"]).astype(np.int32)
         # Only bins that are over: deleting a live one would lose counts.
-        keys, values, age = keys[age >= 0], values[age >= 0], age[age >= 0]
+        keys, values, age = (column.compress(age >= 0) for column in (keys, values, age))
         if not len(keys):
             return 0
         self._usage.delete(keys)
         start_ns = (last_bin - age.astype(np.int64)) * BIN_NS
         sums = {name: values[name] for name in ("amount", "count", "peak")}
         rows = convert(keys, USAGE, start_ns=start_ns, end_ns=start_ns + BIN_NS, **sums)
-        self.add("usage", rows[np.lexsort((start_ns, rows["pid"], rows["resource"], rows["kind"]))])
+        self.add(
+            "usage", rows.take(np.lexsort((start_ns, rows["pid"], rows["resource"], rows["kind"])))
+        )
         self._names.label_disks(set(rows["resource"][rows["kind"] == Use.DISK_SUBMIT].tolist()))
         return len(keys)
 
