@@ -31,7 +31,12 @@ def write(path, chunks=5):
     for part in parts:
         out.append(part)
     out.close()
-    return Telemetry.join(parts)
+    written = Telemetry.join(parts)
+    rows = written["ledger"]
+    for edge in ("start_ns", "end_ns"):  # the ledger is stored in microseconds
+        rows[edge] -= rows[edge] % 1000
+    rows["dur_ns"] = rows["end_ns"] - rows["start_ns"]
+    return written
 
 
 def test_what_is_written_is_read_back_across_segments(tmp_path, monkeypatch):
@@ -147,3 +152,19 @@ def test_a_long_recording_gives_the_same_findings_when_it_is_read_lean(tmp_path,
     assert len(lean.read([tmp_path / "rec"])["ledger"]) < len(whole["ledger"])
     assert verdicts() == expected
     assert len(expected) > 5
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "tests/formats").glob("*.rec")), ids=lambda p: p.name
+)
+def test_every_released_format_opens_whole(path):
+    """These files are never written again."""
+    expected, read = json.loads(path.with_suffix(".json").read_text()), reader.read(path)
+    assert len(read.notes) == expected["notes"]
+    for name, held in expected["tables"].items():
+        sums = {
+            c: np.nan_to_num(read[name][c]).astype(np.int64).sum() % 10**9 for c in held["sums"]
+        }
+        assert (len(read[name]), sums) == (held["rows"], held["sums"])
+    cause = tailcause.diagnose(path).incidents[0].causes[0]
+    assert (cause.cause, cause.culprit.pid) == ("io_pressure", 15449)

@@ -13,7 +13,7 @@ class Options:
     otlp_grpc: str | None = None
     scrape: str | None = None
     scrape_metric: str | None = None
-    resting_period_ns: int = 2 * 10**9  # between polls, while the probes' buffers suffice
+    resting_period_ns: int = 1_500_000_000  # between polls, while the probes' buffers suffice
     most_spans_per_s: int = 1_000_000  # of all targets; the rest is counted as lost
 
     def server_sources(self, sink: Sink) -> list[Source]:

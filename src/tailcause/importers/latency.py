@@ -101,7 +101,7 @@ def roles_of(sheet: Sheet, hints: Hints) -> dict[str, str]:
 
 def from_sheet(sheet: Sheet, hints: Hints, *, may_be_relative: bool = False) -> LatencyLog:
     roles = roles_of(sheet, hints)
-    if not _has_times(roles) and "duration" in roles and hints.start_time is None:
+    if not _has_times(roles) and "duration" in roles and sheet.lines and hints.start_time is None:
         raise InputError(
             f"{sheet.path} has durations but no timestamps; name their column with --column "
             "end=NAME, or give --start-time to lay the spans end to end."

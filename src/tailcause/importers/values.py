@@ -16,6 +16,7 @@ from tailcause.model.tables import MS, SECOND, Floats, Ints
 UNITS_NS = {"ns": 1, "us": 1000, "ms": MS, "s": SECOND}
 MISSING = {"", "-", "--", "na", "n/a", "[n/a]", "#n/a", "nan", "null", "none", "[not supported]"}
 
+MISSING |= {"inf", "+inf", "-inf", "infinity", "-infinity"}
 _UNIX_SECONDS = (6e8, 8e9)  # 1989 to 2223: narrow enough to tell s from ms, us and ns
 _GROUPING = re.compile("[ '\u00a0\u202f\u2019]")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)[T ]+(\d\d?):(\d\d:\d\d.*)")

@@ -17,7 +17,7 @@ from tailcause.model.telemetry import Telemetry
 from tailcause.recording import format
 from tailcause.recording.packing import Packer
 
-_CHUNKS_PER_SEGMENT = 150
+_CHUNKS_PER_SEGMENT = 200
 _MAX_PENDING_BYTES = 64 << 20
 _CLOSE_TIMEOUT_S = 30
 
