@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
 
-.PHONY: demo test lint lab kernels wheel check-wheel check-sources benchmark-probes
+.PHONY: demo test test-slow lint lab kernels wheel check-wheel check-sources benchmark-probes
 
 demo: .venv/installed system
 	$(BIN)/tailcause demo
 
 test: .venv/for-tests system
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow"
+
+test-slow: .venv/for-tests system
+	$(BIN)/pytest -m slow
 
 lint: .venv/for-tests
 	$(BIN)/ruff check .

@@ -77,6 +77,7 @@ def test_the_kubernetes_recipe_taints_and_frees_nodes(tmp_path):
 
 
 @pytest.mark.live
+@pytest.mark.slow
 def test_prometheus_fires_an_alert_with_only_the_daemon_sets_capabilities(ebpf, rig):
     stage, agent_port, port = Stage(rig, "loop"), free_port(), free_port()
     (container,) = DAEMON_SET["spec"]["template"]["spec"]["containers"]

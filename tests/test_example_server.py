@@ -64,6 +64,7 @@ def load_with_a_hog(rig, port):
     return hog.pid
 
 
+@pytest.mark.slow
 def test_from_outside_through_opentelemetry(ebpf, rig, model):
     port, otlp_port = free_port(), free_port()
     server = [

@@ -15,6 +15,7 @@ from tailcause.collect import cgroups, procfs
 pytestmark = pytest.mark.live
 
 
+@pytest.mark.slow
 def test_the_demo_works_when_installed_from_a_git_url_with_no_compiler(ebpf, tmp_path):
     repository, programs = tmp_path / "repository", tmp_path / "bin"
     listed = subprocess.check_output(

@@ -224,6 +224,7 @@ def test_a_hung_call_stalls_nothing_else_and_faults_are_reported(ebpf, rig):
     assert faults == {"the driver reported Xid 48", "the GPU was lost"}
 
 
+@pytest.mark.slow
 def test_lab_gpu_rehearsal(ebpf, tmp_path):
     result = gpu_check.run(tmp_path, simulated=True, say=print, rounds=1)
     assert [fault["diagnosed"] for fault in result["faults"]] == [
