@@ -207,3 +207,37 @@ def test_a_report_replaces_an_earlier_one_but_never_a_log(tmp_path):
     assert "steps" in page.read_text()
     assert cli("diagnose", "--latency", log, "--html", log).returncode == 2
     assert log.read_text().startswith("timestamp")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "work_ms", "expected"),
+    [
+        pytest.param(2, lambda r, s: 100 + 100 * (r == 1 and s % 2), [1], id="every other step"),
+        pytest.param(2, lambda r, s: 100 + 100 * (r == (s % 5 < 3)), [], id="two take turns"),
+        pytest.param(4, lambda r, s: 100 + 180 * (r == 2 and s == 7), [2], id="once"),
+        pytest.param(
+            16,
+            lambda r, s: 100 + 100 * (r % 4 == 3 and 5 < s < 11),
+            [3, 7, 11, 15],
+            id="four together",
+        ),
+        pytest.param(4, lambda r, s: 100 if s else 5000 + 400 * (r == 3), [], id="a warm-up"),
+        pytest.param(2, lambda r, s: 12 if (r, s) == (1, 19) else 1250, [], id="a cut value"),
+        pytest.param(64, lambda r, s: 100 + 300 * (r == s * 3), [], id="a new rank each step"),
+    ],
+)
+def test_small_rank_tables(tmp_path, ranks, work_ms, expected):
+    rows = (f"{r},{s},n{r // 32},{work_ms(r, s)}" for s, r in np.ndindex(20, ranks))
+    findings = tailcause.diagnose(
+        latency=write(tmp_path / "t.csv", "rank,step,host,duration_ms", *rows)
+    )
+    assert sorted(one.rank for one in findings.stragglers) == expected
+
+
+def test_a_rank_table_with_dates_also_shows_what_slowed_all_ranks(tmp_path):
+    rows = (f"{r},{s},{START + s},{0.5 if 50 <= s < 55 else 0.1}" for s, r in np.ndindex(99, 4))
+    findings = tailcause.diagnose(
+        latency=write(tmp_path / "t.csv", "rank,step,start,duration", *rows)
+    )
+    assert (findings.spans, findings.stragglers) == (396, ())
+    assert [incident.excess_ms for incident in findings.incidents] == [2000]

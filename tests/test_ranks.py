@@ -17,6 +17,7 @@ from tailcause.collect.sink import Sink
 from tailcause.lab import generated
 from tailcause.lab.generated import Delay, GeneratedJob, save
 from tailcause.model.launch import rank_of
+from tailcause.model.notes import Label
 from tailcause.model.signals import Signal
 from tailcause.model.tables import CLOCK, LEDGER, SECOND, Call, State, convert, table
 from tailcause.model.telemetry import Telemetry
@@ -50,6 +51,16 @@ def test_the_late_rank_has_its_cause_and_the_others_wait_for_it(tmp_path):
         ("peer", ("it waited for rank 5 on node002",))
     ]
     assert any("The clock of" in text for text in findings.remarks)
+
+
+def test_the_late_rank_is_found_when_the_others_spin_while_they_wait(tmp_path):
+    def spin(node):
+        node["ledger"]["state"][node["ledger"]["state"] == State.NETWORK] = State.RUNNING
+        return node
+
+    findings = diagnose(tmp_path, on([5], EPISODE), change=spin)
+    assert named(findings) == [(5, "cpu_contention", "rank")]
+    assert {one.causes[0].cause for one in findings.incidents if one.rank != 5} == {"peer"}
 
 
 def test_a_job_with_no_fault_names_nobody(tmp_path):
@@ -125,8 +136,27 @@ def test_a_hung_job_names_the_rank_that_never_came(tmp_path, absent, expected):
 
     findings = diagnose(tmp_path, ranks=4, per_node=1, change=hang)
     assert named(findings) == expected
+    hung = {one.rank for one in findings.incidents if one.method == "hang"}
+    assert hung == ({3} if absent else {0, 1, 2, 3})
     assert any("hung for 20.00 s" in text for text in findings.remarks)
     assert sum(one.causes[0].cause == "peer" for one in findings.incidents) == 3 * len(expected)
+
+
+def test_a_long_checkpoint_and_a_barrier_at_the_end_are_no_hang(tmp_path):
+    def finish(node):
+        last, clock = node["spans"][-1:], node["clock"][-1:]
+        edges = {"start_ns": last["end_ns"], "end_ns": last["end_ns"] + 20 * SECOND}
+        state = State.DISK if node.origin.host == "node000" else State.ASLEEP
+        more = {
+            "spans": convert(last, last.dtype, name=1, **edges),
+            "ledger": convert(last, LEDGER, **edges, dur_ns=20 * SECOND, state=state),
+            "clock": table(CLOCK, 1, **{n: clock[n] + 20 * SECOND for n in CLOCK.names}),
+        }
+        return Telemetry.join([node, Telemetry(more, [Label("span", 1, "barrier")])])
+
+    findings = diagnose(tmp_path, ranks=4, per_node=1, change=finish)
+    assert findings.stragglers == ()
+    assert not any("hung" in text for text in findings.remarks)
 
 
 def test_a_dask_cluster_gives_the_same_findings(tmp_path, rig):

@@ -42,7 +42,9 @@ def analyse(request: Request, report: Report = lambda _: None) -> Analysis:
         raise InputError("--baseline compares two ledgers; also give this run's recording.")
     nodes, problems = inputs.nodes(request.recordings)
     report("Reading the files...")
-    logs, rank_tables = files.read(request.latency, request.hints)
+    logs, rank_tables, samples = files.read(request.latency, request.hints)
+    samples = [] if nodes or logs else samples[:1]
+    logs += samples
     gpu_logs = [gpu_log.read(path, request.hints) for path in request.gpu]
     result, parts = Analysis(Findings(spans=0)), [Findings(spans=0, unobserved=tuple(problems))]
     is_covered = False
@@ -60,7 +62,7 @@ def analyse(request: Request, report: Report = lambda _: None) -> Analysis:
         found, grid = tables.compare(rank_tables)
         known = {one.rank for one in result.findings.stragglers}
         stragglers = tuple(one for one in found.stragglers if one.rank not in known)
-        spans = 0 if logs and is_covered else found.spans
+        spans = found.spans - is_covered * sum(len(log.spans) for log in samples)
         parts.append(replace(found, spans=spans, stragglers=stragglers))
         result.grid = result.grid or grid
     parts += [_on_gpu_log(log, result.findings, is_covered) for log in gpu_logs]
@@ -78,6 +80,11 @@ def _orders(
             )
     for gpus in gpu_logs:
         gpus.require_times()
+    if (logs or gpu_logs) and len(hosts := sorted({node.host for node in nodes})) > 1:
+        raise InputError(
+            f"A log belongs to one host, and the recordings are of {units.some(hosts)}; "
+            "give it with that host's recording alone."
+        )
     baselines = inputs.nodes([request.baseline])[0] if request.baseline else []
     by_host = {node.host: node for node in baselines}
     return [

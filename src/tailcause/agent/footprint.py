@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def prepare() -> None:
@@ -13,6 +13,9 @@ def prepare() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_ARENA_MAX, 1)
+        # Left to itself, malloc learns to keep a diagnosis's large arrays in the heap for good.
+        libc.mallopt(_M_MMAP_THRESHOLD, 512 << 10)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 << 20)
 
 
 def give_back() -> None:

@@ -1,5 +1,6 @@
 """Runs the offline diagnosis over the recent past, and follows each incident until it closes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -42,8 +43,13 @@ class Job:
     stuck: tuple[int, int] = (0, 0)  # when an overdue span was last seen, and when it began
 
 
+def _fail(error: Exception) -> None:
+    raise error
+
+
 class Live:
-    def __init__(self, slo_ms: float = 0) -> None:
+    def __init__(self, slo_ms: float = 0, on_failure: Callable[[Exception], None] = _fail) -> None:
+        self._on_failure = on_failure
         self.memory = Memory()
         self.jobs: dict[str, Job] = {}
         self._slo_ms = slo_ms
@@ -118,6 +124,9 @@ class Live:
                     _told_ns(job, now_ns, now_unix),
                 ).incidents
             except InputError:  # too few spans so far
+                found = ()
+            except Exception as error:  # one tenant's spans must not cost the others their news
+                self._on_failure(error)
                 found = ()
             unclaimed = list(job.known)
             for incident in found:

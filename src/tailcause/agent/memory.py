@@ -18,7 +18,7 @@ from tailcause.model.notes import (
 )
 from tailcause.model.telemetry import Telemetry
 
-_MAX_BYTES, _MAX_LINKS = 12 << 20, 8192
+_MAX_BYTES, _MAX_LINKS = 10 << 20, 8192
 
 
 def _subject(note: Note) -> Hashable | None:

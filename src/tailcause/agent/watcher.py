@@ -58,7 +58,7 @@ class Watcher:
         cleanup: ExitStack,
     ) -> None:
         self._finds_targets, self._say = targets is None, say
-        self._live, self._metrics = Live(settings.slo_ms), metrics.Metrics()
+        self._live, self._metrics = Live(settings.slo_ms, self._failed), metrics.Metrics()
         self._publishers = [show, self._metrics.publish]
         self._ticked_ns = time.monotonic_ns()
         self._next_diagnosis_ns = self._next_sweep_ns = self._next_store_ns = 0
@@ -124,7 +124,10 @@ class Watcher:
         if self._show_status and now_ns >= self._next_status_ns:
             self._next_status_ns = now_ns + SECOND - _TICK_NS // 2
             recent = self._live.memory.telemetry(now_ns - _STATUS_NS)
-            self._show_status(status.of(recent, list(self._live.jobs)))
+            try:
+                self._show_status(status.of(recent, list(self._live.jobs)))
+            except Exception as error:
+                self._failed(error)
 
     def _take(self, now_ns: int, chunk: Telemetry) -> None:
         self._read_notes(chunk)
@@ -164,14 +167,13 @@ class Watcher:
         if self._rolling.error:
             self._say_once("disk", f"Recording failed ({self._rolling.error}); watching goes on.")
 
+    def _failed(self, error: Exception) -> None:
+        """Spans are the tenants' own, and must not end the agent."""
+        self._metrics.dropped.labels("diagnoses").inc()
+        self._say_once("diagnosis", f"A diagnosis failed ({error!r}); watching goes on.")
+
     def _diagnose(self, now_ns: int, *, is_last: bool) -> None:
-        try:
-            updates = self._live.updates(now_ns, time.time(), is_last=is_last)
-        except Exception as error:  # spans are the tenants' own, and must not end the agent
-            self._metrics.dropped.labels("diagnoses").inc()
-            self._say_once("diagnosis", f"A diagnosis failed ({error!r}); watching goes on.")
-            return
-        for update in updates:
+        for update in self._live.updates(now_ns, time.time(), is_last=is_last):
             if self._rolling:
                 self._rolling.keep()
             for publish in self._publishers:

@@ -55,7 +55,8 @@ def run(
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     job = re.sub(r"[^\w.-]", "_", launch.job_id(os.environ)) if is_shared else ""
     folder = output or Path(f"tailcause-{job or stamp}.rec")
-    met = node_post.meet(folder) if is_shared else None
+    # Whichever rank prints the steps needs a recorder on its own output.
+    met = node_post.meet(folder) if is_shared and step_pattern is None else None
     if isinstance(met, dict):
         node_post.become(command, met)
 

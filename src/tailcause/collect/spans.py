@@ -15,7 +15,7 @@ from tailcause.collect.sink import Sink
 from tailcause.collect.targets import Targets
 from tailcause.model.tables import MS, SECOND
 
-_SEARCH_PERIOD_NS = 2 * SECOND  # well inside a new ring's first lease
+_SEARCH_PERIOD_NS = 1400 * MS  # well inside a new ring's first lease
 _BUSY_SLOTS = ring.SLOTS // 16
 _EAGER_SEARCH_NS = 5 * SECOND
 
@@ -88,7 +88,7 @@ class Spans:
     def _search(self, now_ns: int) -> None:
         is_due = now_ns >= self._next_search_ns
         if is_due:
-            self._next_search_ns = now_ns + _SEARCH_PERIOD_NS - self.period_ns
+            self._next_search_ns = now_ns + _SEARCH_PERIOD_NS
         seen = self._first_seen_ns
         self._first_seen_ns = {pid: seen.get(pid, now_ns) for pid in self._targets.pids}
         # Under `run`, a ring with only the interpreter's events may come before the job's own.

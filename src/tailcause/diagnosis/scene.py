@@ -6,7 +6,7 @@ import numpy as np
 
 from tailcause.diagnosis.timeline import Timelines
 from tailcause.model.notes import Loss
-from tailcause.model.tables import SECOND, Table, Use, groups
+from tailcause.model.tables import SECOND, Table, Use
 from tailcause.model.telemetry import Telemetry
 
 _MARGIN_NS = 3 * SECOND
@@ -20,9 +20,7 @@ class Scene:
         self.gpus = gpus_of_job(telemetry)
         self.told_ns: Mapping[str, int] = {}
         self.losses = telemetry.all(Loss)
-        usage = telemetry["usage"].take(np.argsort(telemetry["usage"]["start_ns"], kind="stable"))
-        self._usage = {kind: usage.take(rows) for kind, rows in groups(usage["kind"]).items()}
-        self._longest_ns = int((usage["end_ns"] - usage["start_ns"]).max(initial=0))
+        self._usage: dict[Use, tuple[Table, int]] = {}  # in order, with the longest row's length
 
     def around(self, start_ns: int, end_ns: int, margin_ns: int = _MARGIN_NS) -> "Scene":
         """A scene with everything between the two times, which a long recording's lacks."""
@@ -30,8 +28,13 @@ class Scene:
         return Scene(detail(start_ns - margin_ns, end_ns + margin_ns)) if detail else self
 
     def usage(self, kind: Use, start_ns: int, end_ns: int) -> Table:
-        rows = self._usage.get(kind, self.telemetry["usage"][:0])
-        first, last = np.searchsorted(rows["start_ns"], [start_ns - self._longest_ns, end_ns])
+        if kind not in self._usage:
+            usage = self.telemetry["usage"]
+            chosen = np.flatnonzero(usage["kind"] == kind)
+            rows = usage.take(chosen[np.argsort(usage["start_ns"][chosen], kind="stable")])
+            self._usage[kind] = rows, int((rows["end_ns"] - rows["start_ns"]).max(initial=0))
+        rows, longest_ns = self._usage[kind]
+        first, last = np.searchsorted(rows["start_ns"], [start_ns - longest_ns, end_ns])
         return rows[first:last]
 
     def sees(self, topic: str) -> bool:

@@ -21,9 +21,12 @@ _NOT_LATENCY = {
 }
 
 
-def read(given: list[Path], hints: Hints) -> tuple[list[LatencyLog], list[RankTable]]:
-    """A folder stands for the files in it."""
-    logs, tables, collectives, ranked = [], [], [], []
+def read(
+    given: list[Path], hints: Hints
+) -> tuple[list[LatencyLog], list[RankTable], list[LatencyLog]]:
+    """A folder stands for the files in it. The last result has single ranks of the tables, in
+    which a slowdown of all ranks shows."""
+    logs, tables, collectives, ranked, samples = [], [], [], [], []
     for path in dict.fromkeys(file for one in given for file in _files(one)):
         data = sheets.read_bytes(path)
         text = "" if data.startswith(sheets.PARQUET) else sheets.decode(data)
@@ -31,7 +34,7 @@ def read(given: list[Path], hints: Hints) -> tuple[list[LatencyLog], list[RankTa
         if is_json and '"traceEvents"' in text:
             table, steps = profiler.read(path, text)
             tables.append(table)
-            logs += [steps] if steps and len(given) == 1 and path == given[0] else []
+            samples += [steps] if steps else []
         elif is_json and re.search('"(coll_perf|p2p_perf)"', head):
             collectives.append(nccl_inspector.read(path, text))
         elif is_json and re.search(r'"ttfts"\s*:\s*\[|"mean_ttft_ms"\s*:.*"|"num_prompts"', text):
@@ -48,13 +51,12 @@ def read(given: list[Path], hints: Hints) -> tuple[list[LatencyLog], list[RankTa
                 ranked.append(sheet)
             else:
                 logs.append(latency.from_sheet(sheet, hints))
-    # One rank's steps are an ordinary log, with nothing to compare.
-    if (
-        len(ranked) == len(tables)
-        and len({r for t in tables for r in np.unique(t.rows["rank"])}) < 2
-    ):
+    ranks = {rank for table in tables for rank in np.unique(table.rows["rank"]).tolist()}
+    if len(ranked) == len(tables) and len(ranks) < 2:  # an ordinary log, with nothing to compare
         logs, tables = logs + [latency.from_sheet(sheet, hints) for sheet in ranked], []
-    return logs, tables + ([nccl_inspector.join(collectives)] if collectives else [])
+    elif ranked and (sample := rank_table.first_rank(ranked[0], hints)):
+        samples.append(sample)
+    return logs, tables + ([nccl_inspector.join(collectives)] if collectives else []), samples
 
 
 def _files(path: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Reads a latency table that has `rank` and `step`. Only its durations count."""
 
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -9,8 +10,10 @@ from tailcause.importers.sheet import Sheet
 from tailcause.importers.values import MISSING, UNITS_NS, Hints, is_unix, numbers, unix_ns
 from tailcause.model import units
 from tailcause.model.errors import InputError
-from tailcause.model.ranks import OPERATIONS, WAIT_NAMES, RankTable
+from tailcause.model.ranks import COLLECTIVE_NAMES, OPERATIONS, RankTable
 from tailcause.model.tables import Floats, Ints, Mask, table
+
+_MIN_SPANS_ALONE = 8
 
 
 def read(sheet: Sheet, hints: Hints) -> RankTable | None:
@@ -25,6 +28,17 @@ def read(sheet: Sheet, hints: Hints) -> RankTable | None:
             raise
         sheet.drop_last_line()
         return _table(sheet, roles, hints)
+
+
+def first_rank(sheet: Sheet, hints: Hints) -> latency.LatencyLog | None:
+    """Its rows as a log, if they have dates and are enough for a baseline. Uses the sheet up."""
+    ranks = numbers(sheet, latency.roles_of(sheet, hints)["rank"])
+    sheet.keep(np.flatnonzero(ranks == ranks.min()).tolist())
+    try:
+        log = latency.from_sheet(sheet, replace(hints, start_time=None))
+    except InputError:
+        return None
+    return log if np.bincount(log.spans["name"]).max() >= _MIN_SPANS_ALONE else None
 
 
 def _table(sheet: Sheet, roles: dict[str, str], hints: Hints) -> RankTable:
@@ -98,7 +112,7 @@ def _is_work(
                 raise sheet.error(row, f"kind is {kind[:40]!r}; write work or wait, or use --work.")
         return np.array(kinds) != "wait", []
     # The ranks that wait longest are the innocent ones.
-    waits = [name for name in names if WAIT_NAMES.search(name)]
+    waits = [name for name in names if COLLECTIVE_NAMES.search(name)]
     if not waits or len(waits) == len(names):
         return np.ones(len(name_numbers), bool), []
     remark = (

@@ -32,6 +32,6 @@ def job_id(environment: Mapping[str, str]) -> str:
     for names in _JOB_IDS:
         if names[0] in environment:
             # mpirun and torchrun may start their nodes in steps of their own.
-            is_own_step = "OMPI_COMM_WORLD_RANK" not in environment
+            is_own_step = environment.keys().isdisjoint(("OMPI_COMM_WORLD_RANK", "RANK"))
             return ".".join(environment.get(n, "") for n in names[: 1 + is_own_step])[:100]
     return ""

@@ -8,9 +8,9 @@ import numpy as np
 from tailcause.model.tables import Floats, Ints, Table
 
 # The names of operations in which a rank waits for others.
-WAIT_NAMES = re.compile(
+COLLECTIVE_NAMES = re.compile(
     r"all.?reduce|all.?gather|reduce.?scatter|all.?to.?all|broadcast|barrier|collective|nccl"
-    r"|(?<![a-z])(send|recv|wait)(?![a-z])",
+    r"|(?<![a-z])(send|recv)(?![a-z])|^wait$",
     re.IGNORECASE,
 )
 OPERATIONS = np.dtype(

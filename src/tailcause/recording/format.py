@@ -59,7 +59,14 @@ def decode_rows(
 
 def encode_notes(notes: list[Note]) -> pa.RecordBatch:
     kinds = [_NOTE_KINDS[type(note)] for note in notes]
-    return pa.record_batch({"kind": kinds, "json": [json.dumps(asdict(note)) for note in notes]})
+    texts = [json.dumps(asdict(note)) for note in notes]
+    return pa.RecordBatch.from_arrays([_ascii(kinds), _ascii(texts)], ["kind", "json"])
+
+
+def _ascii(texts: list[str]) -> pa.Array:
+    offsets = np.cumsum([0, *map(len, texts)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer("".join(texts).encode("ascii"))]
+    return pa.Array.from_buffers(pa.string(), len(texts), buffers)
 
 
 def decode_notes(stored: pa.Table) -> list[Note]:

@@ -15,7 +15,8 @@ from tailcause.model.picture import STATE_TEXT
 from tailcause.model.signals import Signal
 from tailcause.model.tables import SECOND, Activity, GpuFunction, State, Table, groups
 from tailcause.model.telemetry import Telemetry
-from tailcause.report.terminal import named, plain
+from tailcause.report.summary import named
+from tailcause.report.terminal import plain
 
 _BATCH_PACKETS = 10_000
 _HAS_WHO = {State.RUNNABLE: "held by", State.THREAD: "woken by"}

@@ -2,7 +2,6 @@
 
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TextIO
 
@@ -10,20 +9,13 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from tailcause.model.findings import Cause, CauseName, Culprit, Findings, Incident, Straggler
+from tailcause.model.findings import Cause, Findings, Incident, Straggler
 from tailcause.model.tables import MS
 from tailcause.model.units import counted, duration
+from tailcause.report.summary import costs, named, tally, who_was_late
 
 RELATIVE_BELOW_S = 6e8  # earlier times come from a log that counts from its own start
 _MAX_GROUPS, _MAX_STRAGGLERS = 10, 10
-_SHARED: tuple[CauseName, ...] = (
-    "cpu_contention",
-    "network_contention",
-    "io_pressure",
-    "memory_pressure",
-    "pcie_pressure",
-    "gpu_contention",
-)
 
 
 def plain(text: str) -> str:
@@ -47,81 +39,6 @@ class Page:
             self._console.print(Padding(text, (0, 0, 0, indent), expand=False))
         else:
             self._console.print(Text(" " * indent) + text, soft_wrap=True)
-
-
-@dataclass
-class Cost:
-    """What one cause and culprit cost in all. `incidents` are those that it leads, worst first."""
-
-    example: Cause
-    excess_ms: float = 0
-    incidents: list[Incident] = field(default_factory=list)
-    is_measured: bool = False
-
-
-def is_urgent(incident: Incident) -> bool:
-    """A fault or a hang may end the job, so it comes before any loss of time."""
-    return incident.method in ("event", "hang")
-
-
-def worst_first(incidents: Sequence[Incident]) -> list[Incident]:
-    return sorted(incidents, key=lambda incident: (not is_urgent(incident), -incident.excess_ms))
-
-
-def costs(incidents: Sequence[Incident]) -> list[Cost]:
-    """Worst first. A culprit that restarts under a new pid is still the same one."""
-    found: dict[tuple[object, ...], Cost] = {}
-    for incident in worst_first(incidents):
-        for cause in incident.causes:
-            leads = cause is incident.causes[0]
-            if cause.excess_ms is None and not leads:
-                continue
-            who = cause.culprit and (cause.culprit.comm, cause.culprit.owner)
-            key = (cause.cause, who, cause.gpu_uuid, leads and is_urgent(incident))
-            cost = found.setdefault(key, Cost(cause))
-            # Correlation cannot split an incident, so its best guess stands for all of it.
-            cost.excess_ms += incident.excess_ms if cause.excess_ms is None else cause.excess_ms
-            cost.is_measured |= cause.excess_ms is not None
-            if leads:
-                cost.example = cost.example if cost.incidents else cause
-                cost.incidents.append(incident)
-    return sorted(
-        found.values(), key=lambda cost: (not any(map(is_urgent, cost.incidents)), -cost.excess_ms)
-    )
-
-
-def tally(findings: Findings) -> str:
-    """One sentence on all the incidents."""
-    spans = counted(findings.spans, "span")
-    if not findings.incidents:
-        return f"No {'other ' * bool(findings.stragglers)}incidents, in {spans}."
-    parts = [counted(len(findings.incidents), "incident")]
-    most = max(costs(findings.incidents), key=lambda cost: len(cost.incidents), default=None)
-    count = len(most.incidents) if most else 0
-    if most and count >= max(len(findings.incidents) / 2, 2) and most.example.cause != "unknown":
-        amount = "all" if count == len(findings.incidents) else f"{count:,}"
-        parts.append(f"{amount} from the same {_source(most.example)}")
-    if lost_ms := sum(incident.excess_ms for incident in findings.incidents):
-        parts.append(f"{duration(lost_ms * MS)} lost")
-    return f"{', '.join(parts)}, in {spans}."
-
-
-def _source(cause: Cause) -> str:
-    if not cause.culprit:
-        return "cause"
-    is_own = any("part of the job" in line for line in cause.evidence)
-    kind = "neighbour" if cause.cause in _SHARED and not is_own else "process"
-    return f"{kind} ({cause.culprit.comm})"
-
-
-def named(culprit: Culprit) -> str:
-    return f"{culprit.comm} ({culprit.owner})" if culprit.owner else culprit.comm
-
-
-def who_was_late(straggler: Straggler) -> str:
-    if straggler.scope == "node":
-        return f"Rank {straggler.rank}, like all of {straggler.host or 'its host'},"
-    return f"Rank {straggler.rank}" + (f" on {straggler.host}" if straggler.host else "")
 
 
 def show(findings: Findings, stream: TextIO) -> None:

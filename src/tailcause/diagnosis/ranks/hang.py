@@ -16,7 +16,12 @@ def absent(lanes: list[Lane], last_steps: list[int]) -> tuple[int, dict[int, str
     step_ns = max(np.median(np.diff(lane.edges_ns[-200:])) for lane in lanes)
     least_ns = max(_MIN_HANG_STEPS * step_ns, _MIN_HANG_NS)
     tails = dict(enumerate(lane.tail for lane in lanes))
-    hung = [t for t in tails.values() if t.length_ns > least_ns and (t.is_in_step or t.collectives)]
+    hung = [
+        tail
+        for tail in tails.values()
+        if tail.stalled_ns > least_ns
+        and (tail.collectives or (tail.is_in_step and not tail.own_share > 0.5))
+    ]
     if len(hung) < len(lanes) / 2:
         return 0, {}
     # A recording that ends early says nothing about where its rank went next.
@@ -32,7 +37,7 @@ def absent(lanes: list[Lane], last_steps: list[int]) -> tuple[int, dict[int, str
         "it was busy, asleep or stopped while they waited": lambda _, tail: tail.own_share > 0.5,
         "it waited in other code than they did": lambda _, t: t.stack not in ("", usual_stack),
     }
-    length_ns = int(np.median([tail.length_ns for tail in hung]))
+    length_ns = int(np.median([tail.stalled_ns for tail in hung]))
     for text, sign in signs.items():
         rows = [row for row, tail in tails.items() if sign(row, tail)]
         # Of two ranks in different code, either may be the odd one.

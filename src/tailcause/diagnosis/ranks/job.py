@@ -18,6 +18,15 @@ from tailcause.model.tables import MS, SECOND, Floats, Ints, Mask, Table
 
 # These delay a rank inside its waits, where only its own node can see them.
 _IN_WAITS = ("network_contention", "gpu_throttling", "gpu_contention", "pcie_pressure", "gpu_fault")
+_ON_HOST = (
+    "cpu_contention",
+    "cpu_throttling",
+    "cpu_steal",
+    "io_pressure",
+    "memory_pressure",
+    "python_gc",
+)
+_LEAST_STEPS_LOST = 10  # a shared host stalls any rank now and then
 _NOTABLE_OFFSET_NS = 100 * MS
 
 
@@ -41,7 +50,9 @@ class Job:
         hosts = [lane.host for lane in self.lanes]
         # A delay after the collective slows the others only in the next step.
         harm_ns = np.maximum(self._harm_ns, np.r_[self._harm_ns[1:], 0])
-        self._late, remarks = lateness.judge(late_ns, self._step_ns, hosts, harm_ns)
+        self._late, remarks = lateness.judge(
+            late_ns, own_ns, self._step_ns, hosts, harm_ns, _LEAST_STEPS_LOST
+        )
         self._groups, self._level_ns = groups, np.nan_to_num(lateness.median(late_ns, 1))
         self._spike_ns = np.nan_to_num(late_ns - self._level_ns[:, None])
         self._hung_ns, self._absent = hang.absent(self.lanes, [int(n[-1]) for n in self._numbers])
@@ -52,9 +63,12 @@ class Job:
     def _on_grid(self) -> tuple[Table, Table]:
         shape = len(self.lanes), max(int(numbers.max()) for numbers in self._numbers) + 1
         own_ns, dur_ns = (np.full(shape, np.nan, np.float32) for _ in range(2))
+        # All ranks must be measured alike.
+        marked = [lane.own_by_marks_ns for lane in self.lanes if lane.own_by_marks_ns is not None]
+        owns_ns = marked if len(marked) == len(self.lanes) else [lane.own_ns for lane in self.lanes]
         for row, (lane, numbers) in enumerate(zip(self.lanes, self._numbers, strict=True)):
             is_whole = np.diff(numbers) == 1
-            own_ns[row, numbers[1:][is_whole]] = lane.own_ns[is_whole]
+            own_ns[row, numbers[1:][is_whole]] = owns_ns[row][is_whole]
             dur_ns[row, numbers[1:][is_whole]] = np.diff(lane.edges_ns)[is_whole]
         return own_ns, dur_ns
 
@@ -69,7 +83,18 @@ class Job:
             (row, self._steps(row, incident), incident.causes[0])
             for row, lane in enumerate(self.lanes)
             for incident in lane.incidents
-            if incident.causes[0].cause in _IN_WAITS and incident.method == "ledger"
+            if incident.method == "ledger" and incident.causes[0].cause in _IN_WAITS + _ON_HOST
+        ]
+        # A rank that spins in its collective seems to work all the time, so no one looks late.
+        spike_ns = np.nan_to_num(late_ns - lateness.median(late_ns, 1)[:, None])
+        seen = [
+            (row, steps, cause)
+            for row, steps, cause in seen
+            if cause.cause in _IN_WAITS
+            or (
+                cause.confidence >= LIKELY
+                and spike_ns[:, steps].sum(axis=1).max() < 0.4 * (cause.excess_ms or 0) * MS
+            )
         ]
         is_hit = np.zeros(late_ns.shape, bool)
         for row, steps, _ in seen:
@@ -164,11 +189,11 @@ class Job:
             for incident in lane.incidents:
                 steps = self._steps(row, incident)
                 late_ns = totals_ns[:, steps.stop] - totals_ns[:, max(steps.start - 1, 0)]
-                if (
-                    self._absent
-                    and incident.end * SECOND - lane.wall_offset_ns > lane.edges_ns[-1] + MS
-                ):
+                after_ns = incident.end * SECOND - lane.wall_offset_ns - lane.edges_ns[-1]
+                if 0 < self._hung_ns / 2 < after_ns:
                     late_ns[list(self._absent)] = 10 * self._hung_ns
+                    if row in self._absent or not self._absent:
+                        incident = replace(incident, method="hang")
                 last, lost_ns = int(late_ns.argmax()), incident.excess_ms * MS
                 if late_ns[row] < lost_ns / 2 and late_ns[last] >= 0.4 * lost_ns and last != row:
                     incident = _as_waiting(

@@ -12,7 +12,7 @@ from tailcause.diagnosis.scene import Scene
 from tailcause.diagnosis.window import Window
 from tailcause.model.findings import Incident
 from tailcause.model.notes import Rank, Task
-from tailcause.model.ranks import WAIT_NAMES
+from tailcause.model.ranks import COLLECTIVE_NAMES
 from tailcause.model.tables import (
     FIRST_COLLECTIVE,
     MS,
@@ -37,6 +37,7 @@ class Tail:
     """What a rank did after its last step."""
 
     length_ns: int
+    stalled_ns: int  # since any span or GPU call of its last ended
     is_in_step: bool
     collectives: int  # entered, by its own marks or by NCCL calls
     own_share: float  # of the time that was not spent waiting for others
@@ -53,6 +54,7 @@ class Lane:
     name: str
     edges_ns: Ints
     own_ns: NDArray[np.float32]  # the step, less its waits for other ranks
+    own_by_marks_ns: NDArray[np.float32] | None  # the same, if it marks its collectives
     is_from_start: bool
     wall_offset_ns: int
     tail: Tail
@@ -70,9 +72,21 @@ def views(telemetry: Telemetry) -> dict[Rank, Telemetry]:
     for pid in pids[np.argsort(counts, kind="stable")].tolist():
         if own := places.get(pid):
             busiest[own.job, own.size, own.rank] = own
+    if any(_is_shared(telemetry["spans"], note.pid, family[key]) for key, note in busiest.items()):
+        return {}
     return {
         note: telemetry.seen_by(family[key], family[key]) for key, note in sorted(busiest.items())
     }
+
+
+def _is_shared(spans: Table, pid: int, family: set[int]) -> bool:
+    """Workers that a rank spawns are ranks of their own, but inherit its number."""
+    if len(family) < 2:
+        return False
+    own = spans[spans["pid"] == pid]
+    same = spans[np.isin(spans["pid"], list(family - {pid})) & np.isin(spans["name"], own["name"])]
+    is_meanwhile = (same["end_ns"] > own["start_ns"].min()) & (same["end_ns"] < own["end_ns"].max())
+    return bool(is_meanwhile.sum() > len(own) / 2)
 
 
 class Steps:
@@ -83,7 +97,7 @@ class Steps:
         spans = view["spans"][view["spans"]["pid"] == rank.pid]
         spans = spans[np.argsort(spans["end_ns"], kind="stable")]
         named = {view.label("span", n): spans[rows] for n, rows in groups(spans["name"]).items()}
-        waits = [name for name in named if WAIT_NAMES.search(name)]
+        waits = [name for name in named if COLLECTIVE_NAMES.search(name)]
 
         def fitness(name: str) -> tuple[object, ...]:
             dur_ns = named[name]["end_ns"] - named[name]["start_ns"]
@@ -97,14 +111,17 @@ class Steps:
         self._all_tids = threads.resolve(marked, view, self.scene.timelines)[0]
         self.tids = self._all_tids[1:]
 
-    def own_ns(self, spans: Table, tids: Ints) -> Floats:
-        dur_ns = spans["end_ns"] - spans["start_ns"]
-        if len(self._waits):
-            waiting = Window(self._waits["start_ns"], self._waits["end_ns"])
-            return np.asarray(dur_ns - waiting.overlap_ns(spans["start_ns"], spans["end_ns"]))
-        return self._own_by_ledger_ns(spans, tids)
+    def own_by_marks_ns(self) -> NDArray[np.float32] | None:
+        if not len(self._waits):
+            return None
+        start_ns, end_ns = self.spans["start_ns"], self.spans["end_ns"]
+        waited_ns = Window(self._waits["start_ns"], self._waits["end_ns"]).overlap_ns(
+            start_ns, end_ns
+        )
+        is_regular = np.mean(waited_ns > 0) > 0.8
+        return (end_ns - start_ns - waited_ns).astype(np.float32) if is_regular else None
 
-    def _own_by_ledger_ns(self, spans: Table, tids: Ints) -> Floats:
+    def own_ns(self, spans: Table, tids: Ints) -> Floats:
         view = self.scene.telemetry
         pieces = ledger.pieces(self.scene.timelines, spans, tids, np.ones(len(spans)))
         ours = [task.tid for task in view.all(Task) if task.is_target]
@@ -128,18 +145,21 @@ class Steps:
         names = [view.label("span", name) for name in stuck.still_open(view)["name"].tolist()]
         calls = view["gpu_calls"][view["gpu_calls"]["start_ns"] >= since_ns]
         collectives = int((calls["function"] >= FIRST_COLLECTIVE).sum()) or int(
-            (self._waits["start_ns"] >= since_ns).sum()
-            + sum(map(bool, map(WAIT_NAMES.search, names)))
+            # One that ended counts only in a step that is still open.
+            (self._waits["start_ns"] >= since_ns).sum() * bool(names)
+            + sum(map(bool, map(COLLECTIVE_NAMES.search, names)))
         )
         stack = ""
         if task := view.task(int(tids[0]), since_ns):
             samples = self.scene.timelines.activities(task, Activity.STACK)[0]
             if len(late := samples["value"][samples["start_ns"] >= since_ns]):
                 stack = view.label("stack", int(np.bincount(late).argmax()))
-        own_share = float(self._own_by_ledger_ns(span, tids)[0]) / max(length_ns, 1)
+        own_share = float(self.own_ns(span, tids)[0]) / max(length_ns, 1)
         was_there_to_the_end = view["clock"]["t_ns"][-1] - span["end_ns"][0] < 600 * MS
         is_cut_off = "recording" in view.unobserved or bool(was_there_to_the_end)
-        return Tail(length_ns, bool(names), collectives, own_share, stack, is_cut_off)
+        ended_ns = max(view["spans"]["end_ns"].max(), calls["end_ns"].max(initial=0))
+        stalled_ns = int(span["end_ns"][0] - ended_ns)
+        return Tail(length_ns, stalled_ns, bool(names), collectives, own_share, stack, is_cut_off)
 
 
 def lane(view: Telemetry, rank: Rank, incidents: tuple[Incident, ...]) -> Lane | None:
@@ -152,6 +172,7 @@ def lane(view: Telemetry, rank: Rank, incidents: tuple[Incident, ...]) -> Lane |
         name=steps.name,
         edges_ns=steps.marked["end_ns"].copy(),
         own_ns=steps.own_ns(steps.spans, steps.tids).astype(np.float32),
+        own_by_marks_ns=steps.own_by_marks_ns(),
         is_from_start=bool(steps.marked["is_first"][0]),
         wall_offset_ns=int(clock["wall_ns"] - clock["t_ns"]),
         tail=steps.tail(),

@@ -15,7 +15,8 @@ _MIN_STEPS = 3
 _STEADY_SHARE, _STEADY_ERRORS = 0.05, 4.5  # of a step; standard errors
 _SPIKE_SHARE, _SPIKE_SIGMAS = 0.15, 5
 _LEAST_NS, _LEAST_TOTAL_NS = MS / 2, 200 * MS
-_LEAD, _MOST_PLACES = 3, 3  # named ranks lost this many times what any other did
+_MOST_OCCASIONS, _HABIT = 3, 5
+_LEAD = 3  # named ranks lost this many times what any other did
 _MOVING_SHARE = 0.02
 
 
@@ -52,9 +53,17 @@ def members(keys: Sequence[object]) -> dict[object, list[int]]:
 
 
 def judge(
-    late_ns: Floats, step_ns: float, hosts: Sequence[str | None], harm_ns: Floats | None = None
+    late_ns: Floats,
+    own_ns: Floats,
+    step_ns: float,
+    hosts: Sequence[str | None],
+    harm_ns: Floats,
+    least_steps: int,
 ) -> tuple[list[Late], list[str]]:
-    """The late ranks, worst first, and remarks. `harm_ns` is how much each step was slowed."""
+    """The late ranks, worst first, and remarks.
+
+    A spike counts up to `harm_ns`, and a rank's spikes must add up to `least_steps` steps.
+    """
     counts = np.isfinite(late_ns).sum(axis=1)
     if (counts >= _MIN_STEPS).sum() < 2:
         return [], [f"No rank is named: that needs {_MIN_STEPS} steps of two or more ranks."]
@@ -68,17 +77,29 @@ def judge(
     # Among many ranks some are always at the edge of the usual spread.
     if len(level_ns) >= 8:
         is_steady &= level_ns > 4 * 1.48 * np.quantile(np.abs(level_ns), 0.4)
-    is_spike = spike_ns > max(_SPIKE_SIGMAS * sigma_ns, _SPIKE_SHARE * step_ns, _LEAST_NS)
-    if harm_ns is not None:
-        spike_ns = np.minimum(spike_ns, np.maximum(harm_ns, 0))
+    if len(level_ns) == 2:  # two that take turns each seem late in half of the steps
+        totals_ns = np.nansum(late_ns, axis=1, dtype=float)
+        is_steady &= totals_ns > _LEAD * totals_ns[::-1]
+        spike_ns = np.where(is_steady[:, None], spike_ns, late_ns)
+    # A long step, such as a warm-up, has a wide spread too.
+    scale_ns = np.fmax(median(own_ns, 0), step_ns)
+    is_spike = spike_ns > np.maximum(
+        _SPIKE_SHARE * scale_ns, max(_SPIKE_SIGMAS * sigma_ns, _LEAST_NS)
+    )
+    spike_ns = np.minimum(spike_ns, np.maximum(harm_ns, 0))
     spiked_ns = np.where(is_spike, spike_ns, 0).sum(axis=1, dtype=float)
-    named = _leaders(np.where(is_steady, 0, spiked_ns), step_ns, hosts)
+    least_total_ns = min(_LEAST_TOTAL_NS, least_steps * step_ns)
+    named = _leaders(np.where(is_steady, 0, spiked_ns), is_spike, least_total_ns, hosts)
+    # Where every rank is often somewhat late, a few larger delays are only the tail of that.
+    notable_ns = np.where(spike_ns > _SPIKE_SHARE * scale_ns, spike_ns, 0).sum(axis=1, dtype=float)
+    usual_ns = np.quantile(np.delete(notable_ns, named), 0.75)
+    named = [r for r in named if is_spike[r].sum() >= _HABIT or spiked_ns[r] > _LEAD * usual_ns]
     late_hosts = Counter(hosts[row] for row in (*named, *np.flatnonzero(is_steady)))
     sizes = Counter(hosts)
     found = []
     for row in (*named, *np.flatnonzero(is_steady).tolist()):
-        steps = np.isfinite(late_ns[row]) if is_steady[row] else is_spike[row]
-        excess_ns = spiked_ns[row] + is_steady[row] * level_ns[row] * counts[row]
+        steps = late_ns[row] > level_ns[row] / 4 if is_steady[row] else is_spike[row]
+        excess_ns = late_ns[row, steps].sum(dtype=float) if is_steady[row] else spiked_ns[row]
         is_node = len(sizes) > 1 and late_hosts[hosts[row]] >= max(0.75 * sizes[hosts[row]], 2)
         evidence = (
             f"{units.duration(excess_ns / steps.sum())} later than its group, on average, "
@@ -91,25 +112,44 @@ def judge(
 
 
 def _sigma(spike_ns: Floats) -> float:
-    # The median rank's own zeros would hide the spread, in a small group above all.
+    def spread(values: Floats) -> float:
+        # The median rank's own zeros would hide it, in a small group above all.
+        seen = values[np.isfinite(values)]
+        return float(np.quantile(seen, 0.6 + 0.3 / len(spike_ns)) * 1.1) if len(seen) else 0
+
     sample = np.abs(spike_ns[:, :: spike_ns.size // 1_000_000 + 1])
-    sample = sample[np.isfinite(sample)]
-    return float(np.quantile(sample, 0.6 + 0.3 / len(spike_ns)) * 1.1) if len(sample) else 0
+    # A rank that is late in half of the steps must not set the bar for itself.
+    quiet = np.argsort(np.nan_to_num(sample).max(axis=0), kind="stable")[: sample.shape[1] // 2]
+    return min(spread(sample), 2.5 * spread(sample[:, quiet]))
 
 
-def _leaders(lost_ns: Floats, step_ns: float, hosts: Sequence[str | None]) -> list[int]:
-    """The few ranks, or nodes of ranks, that lost far more than all the rest."""
+def _leaders(
+    lost_ns: Floats, is_spike: Mask, least_ns: float, hosts: Sequence[str | None]
+) -> list[int]:
+    """The ranks that lost far more than all the rest, unless the delay merely moved among them."""
     order = np.argsort(-lost_ns, kind="stable").tolist()
-    least_ns = max(min(_LEAST_TOTAL_NS, 10 * step_ns), 0.1 * lost_ns[order[0]], 1)
-    places: set[object] = set()
+    least_ns = max(least_ns, 0.1 * lost_ns[order[0]], 1)
     named: list[int] = []
     for count, row in enumerate(order[: len(order) // 2], 1):
-        places.add(hosts[row] if len(set(hosts)) > 1 else row)
-        if lost_ns[row] < least_ns or len(places) > _MOST_PLACES:
+        if lost_ns[row] < least_ns:
             break
-        if lost_ns[row] >= _LEAD * lost_ns[order[count]]:
+        is_gap = lost_ns[row] >= _LEAD * lost_ns[order[count]]
+        if is_gap and _occasions(order[:count], is_spike, hosts) <= _MOST_OCCASIONS:
             named = order[:count]
     return named
+
+
+def _occasions(rows: list[int], is_spike: Mask, hosts: Sequence[str | None]) -> int:
+    """Ranks that were late together count once, and one that is late again and again not at all."""
+    sizes, late = Counter(hosts), Counter(hosts[row] for row in rows)
+    nodes = {host for host in late if host and late[host] >= max(0.75 * sizes[host], 2)}
+    seen: list[Mask] = []
+    for steps in (is_spike[row] for row in rows if hosts[row] not in nodes):
+        episodes = int((steps[1:] & ~steps[:-1]).sum() + steps[0])
+        is_known = any((steps & other).sum() > (steps | other).sum() / 2 for other in seen)
+        if episodes < _HABIT and not is_known and len(seen) <= _MOST_OCCASIONS:
+            seen.append(steps)
+    return len(nodes) + len(seen)
 
 
 def _moving(late_ns: Floats, step_ns: float) -> list[str]:

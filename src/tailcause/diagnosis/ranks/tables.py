@@ -36,7 +36,13 @@ def compare(files: list[RankTable]) -> tuple[Findings, RankGrid]:
     # Where only waits were measured, "work" is a small difference between them.
     step_ns = max(_typical(work_ns), _typical(_sums(rows, shape)) / 2)
     hosts = {rank: host for file in files for rank, host in file.hosts.items()}
-    found, remarks = lateness.judge(late_ns, step_ns, [hosts.get(r) for r in ranks.tolist()])
+    # Of two ranks, one may as well have been short, with a row missing say.
+    is_pair = np.bincount(group_of)[group_of] == 2
+    middle_ns = lateness.median(work_ns, 1)[:, None]
+    usual_ns = lateness.median(np.where(work_ns <= middle_ns, work_ns, np.nan), 1)
+    rise_ns = np.where(is_pair[:, None], work_ns - usual_ns[:, None], np.inf)
+    where = [hosts.get(rank) for rank in ranks.tolist()]
+    found, remarks = lateness.judge(late_ns, work_ns, step_ns, where, rise_ns, least_steps=1)
     stragglers = [
         Straggler(
             rank=int(ranks[late.row]),

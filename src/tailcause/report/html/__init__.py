@@ -11,7 +11,7 @@ from tailcause.model.findings import Findings
 from tailcause.model.picture import Picture
 from tailcause.model.ranks import RankGrid
 from tailcause.model.units import counted
-from tailcause.report import terminal
+from tailcause.report import summary, terminal
 from tailcause.report.html import charts, heat, ledgers, words
 from tailcause.report.html.times import Times
 
@@ -21,11 +21,11 @@ _STYLES = ("vendor/uPlot.min.css", "page.css")
 
 
 def render(findings: Findings, pictures: Sequence[Picture], grid: RankGrid | None) -> str:
-    worst = terminal.worst_first(findings.incidents)
+    worst = summary.worst_first(findings.incidents)
     listed = worst[:_MAX_INCIDENTS]
     times = Times(worst, pictures)
     by_id = {key: ledger for picture in pictures for key, ledger in picture.ledgers.items()}
-    costs = terminal.costs(worst)
+    costs = summary.costs(worst)
     total_ms = sum(cost.excess_ms for cost in costs)
     script = "\n".join(map(_asset, _SCRIPTS))
     return _template().render(
@@ -69,5 +69,5 @@ def _template() -> jinja2.Template:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters |= {"ms": words.ms, "counted": counted, "cause": words.cause_text}
-    environment.globals |= {"words": words, "terminal": terminal}
+    environment.globals |= {"words": words, "summary": summary, "terminal": terminal}
     return environment.get_template("page.html")

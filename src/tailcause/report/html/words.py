@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tailcause.model.findings import Cause, CauseName, Findings, Straggler
 from tailcause.model.tables import MS
 from tailcause.model.units import counted, duration
-from tailcause.report.terminal import Cost, is_urgent, named, tally, who_was_late
+from tailcause.report.summary import Cost, is_urgent, named, tally, who_was_late
 
 _CAUSES: dict[CauseName, str] = {
     "cpu_contention": "CPU contention",
