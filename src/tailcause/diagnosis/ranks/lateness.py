@@ -32,8 +32,12 @@ class Late:
 
 def median(values: Floats, axis: int) -> Floats:
     """The lower one, so that half of the ranks can be late, and NaN where none was seen."""
+    return quantile(values, axis, 0.5)
+
+
+def quantile(values: Floats, axis: int, share: float) -> Floats:
     seen = np.isfinite(values).sum(axis=axis, keepdims=True)
-    at = np.maximum(seen - 1, 0) // 2
+    at = (np.maximum(seen - 1, 0) * share).astype(np.int64)
     return np.take_along_axis(np.sort(values, axis=axis), at, axis).squeeze(axis)
 
 

@@ -38,8 +38,7 @@ def compare(files: list[RankTable]) -> tuple[Findings, RankGrid]:
     hosts = {rank: host for file in files for rank, host in file.hosts.items()}
     # Of two ranks, one may as well have been short, with a row missing say.
     is_pair = np.bincount(group_of)[group_of] == 2
-    middle_ns = lateness.median(work_ns, 1)[:, None]
-    usual_ns = lateness.median(np.where(work_ns <= middle_ns, work_ns, np.nan), 1)
+    usual_ns = lateness.quantile(work_ns, 1, 0.2)
     rise_ns = np.where(is_pair[:, None], work_ns - usual_ns[:, None], np.inf)
     where = [hosts.get(rank) for rank in ranks.tolist()]
     found, remarks = lateness.judge(late_ns, work_ns, step_ns, where, rise_ns, least_steps=1)
