@@ -63,6 +63,19 @@ def test_an_incident_is_announced_early_and_closed_under_the_same_id():
     assert closed.incident.excess_ms == pytest.approx(96 * 20, rel=0.05)
 
 
+def test_a_cause_that_takes_over_is_announced_at_once_and_nothing_is_counted_twice():
+    live, story = Live(), Story()
+    phases = ((8, WORK), (0.25, *SLOW), (6, WORK, (State.THROTTLED, 20)), (8, WORK))
+    updates = [one for phase in phases for one in play(live, story, *phase)]
+    told = [(update.state, update.incident.causes[0].cause) for _, update in updates]
+    assert told == [
+        (s, c) for c in ("cpu_contention", "cpu_throttling") for s in ("open", "closed")
+    ]
+    assert updates[2][0] - updates[0][0] < 2.5
+    lost_ms = sum(update.incident.excess_ms for _, update in updates if update.state == "closed")
+    assert lost_ms == pytest.approx(200 * 20, rel=0.03)
+
+
 def test_an_objective_hides_what_stays_within_it():
     assert one_incident(Live(slo_ms=40)) == []
     assert len(one_incident(Live(slo_ms=25))) == 2

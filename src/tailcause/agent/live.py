@@ -1,16 +1,16 @@
-"""Runs the offline diagnosis over the recent past, and follows each incident until it closes."""
+"""Runs the offline diagnosis over the recent past, for each job when it is due."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tailcause.agent import tenants
+from tailcause.agent.following import Following
 from tailcause.agent.memory import Memory
 from tailcause.agent.screening import Screen
 from tailcause.diagnosis import pipeline
 from tailcause.model.errors import InputError
-from tailcause.model.findings import Incident
 from tailcause.model.notes import GpuFault
 from tailcause.model.tables import MS, SECOND, Floats, groups
 from tailcause.model.telemetry import Telemetry
@@ -18,25 +18,14 @@ from tailcause.model.updates import Update
 
 _MIN_HISTORY_NS, _MAX_HISTORY_NS = 40 * SECOND, 1800 * SECOND
 _HISTORY_SPANS = 30
-_CLOSE_AFTER_S = 2.5  # slow stretches up to a second apart are one incident, and sensors lag
-_UNKNOWN_AFTER_S = 2  # a hang is news, with or without a cause
-_FOLLOW_UP_NS = 1400 * MS
-_ROUTINE_NS, _NEWS_S = 30 * SECOND, 35
-
-
-@dataclass(eq=False)
-class _Known:
-    incident: Incident
-    since_ns: int
-    is_announced: bool = False
-    is_closed: bool = False
+_FOLLOW_UP_NS, _ROUTINE_NS = 1400 * MS, 30 * SECOND
 
 
 @dataclass
 class Job:
     active_ns: int
     screens: dict[int, Screen] = field(default_factory=dict)  # by span name
-    known: list[_Known] = field(default_factory=list)
+    incidents: Following = field(default_factory=Following)
     is_suspect: bool = False
     looks_left: int = 0  # at calm spans that have just given way to slow ones
     diagnosed_ns: int = 0
@@ -103,10 +92,10 @@ class Live:
         self.jobs = {
             name: job
             for name, job in self.jobs.items()
-            if now_ns - job.active_ns < history_ns or not all(k.is_closed for k in job.known)
+            if now_ns - job.active_ns < history_ns or job.incidents.open_since_ns
         }
         # An open incident needs the calm before it.
-        since_ns = [k.since_ns for job in self.jobs.values() for k in job.known if not k.is_closed]
+        since_ns = [ns for job in self.jobs.values() for ns in job.incidents.open_since_ns]
         self.memory.forget(max(min([now_ns, *since_ns]) - history_ns, now_ns - _MAX_HISTORY_NS))
 
     def updates(self, now_ns: int, now_unix: float, *, is_last: bool = False) -> list[Update]:
@@ -121,87 +110,28 @@ class Live:
                     tenants.view(telemetry, name),
                     "auto",
                     self._slo_ms,
-                    _told_ns(job, now_ns, now_unix),
+                    job.incidents.told_ns(now_ns, now_unix),
                 ).incidents
             except InputError:  # too few spans so far
                 found = ()
             except Exception as error:  # one tenant's spans must not cost the others their news
                 self._on_failure(error)
                 found = ()
-            unclaimed = list(job.known)
-            for incident in found:
-                _follow(job, unclaimed, incident, now_unix)
-            news = _news(name, job, np.inf if is_last else now_unix)
-            updates += news
+            is_overtaken = job.incidents.follow(found, now_ns, now_unix)
+            seen_ns, began_ns = job.stuck
+            stuck_ns = began_ns if now_ns - seen_ns < 2 * SECOND and not is_last else None
+            news = list(job.incidents.news(np.inf if is_last else now_unix, stuck_ns))
+            updates += [Update(name, state, incident) for state, incident in news]
             # The first slow spans may be too few to tell, so a flare gets a second look.
-            is_told = any(update.state == "open" for update in news)
-            job.looks_left = 0 if is_told else max(job.looks_left - 1, 0)
-            job.known = [
-                k for k in job.known if now_unix - k.incident.end < _MAX_HISTORY_NS / SECOND
-            ][-200:]
+            is_told = any(state == "open" for state, _ in news)
+            job.looks_left = 1 if is_overtaken else 0 if is_told else max(job.looks_left - 1, 0)
         return updates
 
 
 def _is_due(job: Job, now_ns: int) -> bool:
-    waited_ns, ongoing = now_ns - job.diagnosed_ns, [k for k in job.known if not k.is_closed]
-    if ongoing and all(known.is_announced for known in ongoing) and not job.looks_left:
+    waited_ns = now_ns - job.diagnosed_ns
+    if job.looks_left or job.incidents.has_untold:
+        return True
+    if job.incidents.open_since_ns:
         return waited_ns > _FOLLOW_UP_NS
-    is_routine = job.active_ns > job.diagnosed_ns and waited_ns > _ROUTINE_NS
-    return job.is_suspect or is_routine or bool(ongoing or job.looks_left)
-
-
-def _told_ns(job: Job, now_ns: int, now_unix: float) -> dict[str, int]:
-    """For each name, the end of the closed incidents that come before any open one."""
-    told_ns, has_open = {}, set()
-    for known in sorted(job.known, key=lambda known: known.incident.start):
-        if not known.is_closed:
-            has_open.add(known.incident.name)
-        elif known.incident.name not in has_open:
-            told_ns[known.incident.name] = now_ns - int((now_unix - known.incident.end) * SECOND)
-    return told_ns
-
-
-def _follow(job: Job, unclaimed: list[_Known], incident: Incident, now_unix: float) -> None:
-    """An incident's edges move as it grows, so it is recognised by overlap and keeps its id."""
-
-    def overlap_s(known: _Known) -> float:
-        return min(known.incident.end, incident.end) - max(known.incident.start, incident.start)
-
-    same = [k for k in unclaimed if k.incident.name == incident.name and overlap_s(k) >= 0]
-    if same:
-        # One that has split in two keeps its id for the first part.
-        known = max(
-            same,
-            key=lambda k: (
-                k.incident.causes[0].cause == incident.causes[0].cause,
-                not k.is_closed,
-                overlap_s(k),
-            ),
-        )
-        unclaimed.remove(known)
-        if not known.is_closed:
-            known.incident = replace(incident, id=known.incident.id)
-    # A shifting baseline may turn up something old. That is for `diagnose`, not for a page.
-    elif now_unix - incident.end < _NEWS_S:
-        job.known.append(_Known(incident, job.diagnosed_ns))
-
-
-def _news(name: str, job: Job, now_unix: float) -> list[Update]:
-    updates = []
-    for known in job.known:
-        incident = known.incident
-        next_span_s = min(incident.worst_ms, 5 * incident.normal_ms + 1000) / 1000
-        is_over = now_unix - incident.end > _CLOSE_AFTER_S + 2 * next_span_s
-        # A hang may outlast the history that it is diagnosed against.
-        seen_ns, began_ns = job.stuck
-        is_hang = incident.worst_ms > _UNKNOWN_AFTER_S * 1000 and began_ns < known.since_ns
-        if is_hang and job.diagnosed_ns - seen_ns < 2 * SECOND and now_unix < np.inf:
-            is_over = False
-        is_ripe = is_over or incident.end - incident.start > _UNKNOWN_AFTER_S
-        if not known.is_announced and (is_ripe or incident.causes[0].cause != "unknown"):
-            known.is_announced = True
-            updates.append(Update(name, "open", incident))
-        if is_over and not known.is_closed:
-            known.is_closed = True
-            updates.append(Update(name, "closed", incident))
-    return updates
+    return job.is_suspect or (job.active_ns > job.diagnosed_ns and waited_ns > _ROUTINE_NS)

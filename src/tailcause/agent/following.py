@@ -1,0 +1,122 @@
+"""Follows one job's incidents from one diagnosis to the next, until each closes."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Literal
+
+from tailcause.model.findings import Incident
+from tailcause.model.tables import SECOND
+
+_CLOSE_AFTER_S = 2.5  # slow stretches up to a second apart are one incident, and sensors lag
+_HANG_S = 2  # this long, it is news with or without a cause
+_NEWS_S, _KEPT_S, _MOST_KEPT = 35, 1800, 200
+
+
+@dataclass(eq=False)
+class _Known:
+    incident: Incident
+    since_ns: int
+    is_announced: bool = False
+    is_overtaken: bool = False
+    is_closed: bool = False
+
+
+class Following:
+    def __init__(self) -> None:
+        self._known: list[_Known] = []
+
+    @property
+    def open_since_ns(self) -> list[int]:
+        return [known.since_ns for known in self._known if not known.is_closed]
+
+    @property
+    def has_untold(self) -> bool:
+        return not all(known.is_announced for known in self._known)
+
+    def told_ns(self, now_ns: int, now_unix: float) -> dict[str, int]:
+        """For each name, the end of the closed incidents that come before any open one."""
+        ends_ns, has_open = {}, set()
+        for known in sorted(self._known, key=lambda known: known.incident.start):
+            name, end = known.incident.name, known.incident.end
+            if not known.is_closed:
+                has_open.add(name)
+            elif name not in has_open:
+                ends_ns[name] = now_ns - int((now_unix - end) * SECOND)
+        return ends_ns
+
+    def follow(self, found: Iterable[Incident], now_ns: int, now_unix: float) -> bool:
+        """Returns whether another cause has overtaken an incident, so that the rest is untold."""
+        self._known = [
+            k for k in self._known if now_unix - k.incident.end < _KEPT_S or not k.is_closed
+        ]
+        closed = [known for known in self._known if known.is_closed][:-_MOST_KEPT]
+        self._known = [known for known in self._known if known not in closed]
+        unclaimed = list(self._known)
+        for incident in found:
+            if known := _same(unclaimed, incident):
+                unclaimed.remove(known)
+                if not known.is_closed:
+                    known.is_overtaken = known.is_announced and _overtakes(incident, known.incident)
+                    if not known.is_overtaken:
+                        known.incident = replace(incident, id=known.incident.id)
+            # A shifting baseline may turn up something old. That is for `diagnose`, not for a page.
+            elif now_unix - incident.end < _NEWS_S:
+                self._known.append(_Known(incident, now_ns))
+        overtaken = [k.incident for k in self._known if k.is_overtaken and not k.is_closed]
+        for known, later in product(self._known, overtaken):
+            is_before = known.incident.name == later.name and known.incident.start < later.start
+            known.is_overtaken |= is_before  # so that the next diagnosis starts after them all
+        return bool(overtaken)
+
+    def news(
+        self, now_unix: float, stuck_since_ns: int | None
+    ) -> Iterator[tuple[Literal["open", "closed"], Incident]]:
+        for known in self._known:
+            incident = known.incident
+            next_span_s = min(incident.worst_ms, 5 * incident.normal_ms + 1000) / 1000
+            # A hang may outlast the history that it is diagnosed against.
+            is_hang = (
+                incident.worst_ms > _HANG_S * 1000 and (stuck_since_ns or 2**63) < known.since_ns
+            )
+            is_quiet = now_unix - incident.end > _CLOSE_AFTER_S + 2 * next_span_s
+            is_over = known.is_overtaken or (is_quiet and not is_hang)
+            is_ripe = is_over or incident.end - incident.start > _HANG_S
+            if not known.is_announced and (is_ripe or incident.causes[0].cause != "unknown"):
+                known.is_announced = True
+                yield "open", incident
+            if is_over and not known.is_closed:
+                known.is_closed = True
+                yield "closed", incident
+
+
+def _same(candidates: list[_Known], incident: Incident) -> _Known | None:
+    """An incident's edges move as it grows, so it is recognised by overlap and keeps its id."""
+
+    def overlap_s(known: _Known) -> float:
+        return min(known.incident.end, incident.end) - max(known.incident.start, incident.start)
+
+    def likeness(known: _Known) -> tuple[bool, bool, float]:
+        has_cause = known.incident.causes[0].cause == incident.causes[0].cause
+        return not known.is_closed, has_cause, overlap_s(known)
+
+    # What follows a closed one may overlap its last spans.
+    same = [
+        known
+        for known in candidates
+        if known.incident.name == incident.name
+        and overlap_s(known) >= (incident.end - incident.start) / 2 * known.is_closed
+    ]
+    return max(same, key=likeness, default=None)
+
+
+def _overtakes(grown: Incident, told: Incident) -> bool:
+    """Whoever was paged about the first cause should hear of the new one now, not at the end."""
+    old, new = told.causes[0].cause, grown.causes[0]
+    old_ms = sum(cause.excess_ms or 0 for cause in grown.causes if cause.cause == old)
+    return (
+        new.cause not in (old, "unknown")
+        and (new.excess_ms or 0) > 1.5 * old_ms
+        and grown.excess_ms > 2 * told.excess_ms
+        and grown.slow_spans > told.slow_spans
+    )
