@@ -180,13 +180,17 @@ def test_stored_slices_still_touch_and_add_up(slices):
     rows, now_ns = [], dict.fromkeys((1, 2, 3), SECOND + 123)
     for tid, parts in slices:
         start_ns, now_ns[tid] = now_ns[tid], now_ns[tid] + sum(parts)
-        rows += [(start_ns, now_ns[tid], ns, tid, 0, 0, state) for state, ns in enumerate(parts)]
-    packed = packing.Packer().pack(np.array(rows, LEDGER))
-    read = packing.unpack({name: packed[name] for name in packed.dtype.names})
+        rows += [(start_ns, now_ns[tid], ns, tid, ns, ns % 7, ns % 5) for ns in parts]
+    rows, packer = np.array(rows, LEDGER), packing.Packer()
+    half = sum(len(parts) for _, parts in slices[: len(slices) // 2])
+    batches = [packer.pack(part) for part in np.split(rows, [half]) if len(part)]
+    packed = np.concatenate(batches)
+    read = packing.unpack({n: packed[n] for n in packed.dtype.names}, list(map(len, batches)))
     for tid in now_ns:
-        own, written = read[read["tid"] == tid], [row[2] for row in rows if row[3] == tid]
+        own, written = read[read["tid"] == tid], rows[rows["tid"] == tid]
         assert own["dur_ns"].sum() == now_ns[tid] // 1000 * 1000 - SECOND
-        assert (np.abs(own["dur_ns"] - written) < 1000).all()
+        assert (np.abs(own["dur_ns"] - written["dur_ns"]) < 1000).all()
+        assert all((own[name] == written[name]).all() for name in ("who", "what", "state"))
         assert set(own["start_ns"]) <= {SECOND, *own["end_ns"]}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tailcause.model.notes import Label, Note, Series, Unobserved
 from tailcause.model.signals import Signal
-from tailcause.model.tables import SECOND, SIGNALS, SPANS, TABLES, Table, table
+from tailcause.model.tables import SECOND, SIGNALS, SPANS, TABLES, Table, joined, table
 from tailcause.model.telemetry import Telemetry
 
 _MAX_TEXTS = 16_384  # jobs choose them, so there must be an end
@@ -121,7 +121,7 @@ class Sink:
     def take(self) -> Telemetry:
         for name, rows in self._rows.items():
             self.add(name, np.array(rows, TABLES[name]))
-        tables = {name: np.concatenate(arrays) for name, arrays in self._arrays.items()}
+        tables = {name: joined(arrays) for name, arrays in self._arrays.items()}
         notes, self._notes = self._notes, []
         self._arrays.clear()
         self._rows.clear()

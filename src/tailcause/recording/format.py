@@ -43,17 +43,17 @@ def encode_rows(rows: Table, *, in_steps: bool = False) -> pa.RecordBatch:
 def decode_rows(
     table_name: str, stored: pa.Table, is_kept: packing.SliceFilter | None = None
 ) -> Table:
-    if "opens" in stored.column_names:
-        return packing.unpack(
-            {name: stored[name].to_numpy() for name in stored.column_names}, is_kept
-        )
+    batch_lengths = [len(batch) for batch in stored.column(0).chunks]
+    if "marks" in stored.column_names:
+        columns = {name: stored[name].to_numpy() for name in stored.column_names}
+        return packing.unpack(columns, batch_lengths, is_kept)
     dtype = TABLES[table_name]
     plain = {steps: name for name, steps in _STEPS.items()}
     names = {plain.get(name, name): name for name in stored.column_names}
     shared = names.keys() & set(dtype.names or ())
     rows = table(dtype, len(stored), **{name: stored[names[name]].to_numpy() for name in shared})
     if plain.keys() & set(stored.column_names):
-        packing.from_steps(rows, [len(batch) for batch in stored.column(0).chunks])
+        packing.from_steps(rows, batch_lengths)
     return rows
 
 

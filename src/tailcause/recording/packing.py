@@ -4,28 +4,31 @@ Rounding each edge and not each duration keeps a slice's rows adding up to its l
 """
 
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tailcause.model.tables import LEDGER, Mask, Table, convert
+from tailcause.model.tables import LEDGER, Mask, Table, table
 
 SliceFilter = Callable[[Table, Table], Mask]  # from threads and lengths in nanoseconds
 
-# A slice's first row has `opens` set, the gap since the end of the slice before it in the file,
-# and what its length has beyond its rows' sum.
+# A slice's first row has `_OPENS` set in `marks`, the gap since the end of the slice before it in
+# the file, and what its length has beyond its rows' sum. Within a batch, the columns from
+# `dur_us_low` on are in order of state, which puts like values together.
 PACKED = np.dtype(
     [
-        ("opens", "u1"),
+        ("marks", "u1"),  # the state
         ("gap_us", "i8"),
         ("slack_us", "i8"),
-        ("dur_us_low", "u1"),  # apart from the rest, as only this byte is noise
-        ("dur_us_high", "i8"),
         ("tid", "u4"),
+        ("dur_us_low", "u1"),  # byte by byte, as only the lowest is noise
+        ("dur_us_middle", "u1"),
+        ("dur_us_high", "i8"),
         ("who", "u4"),
         ("what", "u4"),
-        ("state", "u1"),
     ]
 )
+_OPENS = 128
 
 
 class Packer:
@@ -45,8 +48,18 @@ class Packer:
         edge_ns = start_ns + total_ns - (total_ns - dur_ns)[first][np.cumsum(opens) - 1]
         dur_us = edge_ns // 1000 - (edge_ns - dur_ns) // 1000
         start_us, end_us = start_ns[first] // 1000, end_ns[first] // 1000
-        packed = convert(
-            rows, PACKED, opens=opens, dur_us_low=dur_us & 255, dur_us_high=dur_us >> 8
+        by_state = np.argsort(rows["state"], kind="stable")
+        ordered_us = dur_us[by_state]
+        packed = table(
+            PACKED,
+            len(rows),
+            marks=rows["state"] + opens * np.uint8(_OPENS),
+            tid=tid,
+            dur_us_low=ordered_us & 255,
+            dur_us_middle=ordered_us >> 8 & 255,
+            dur_us_high=ordered_us >> 16,
+            who=rows["who"][by_state],
+            what=rows["what"][by_state],
         )
         packed["gap_us"][first] = start_us - np.concatenate(([self._end_us], end_us[:-1]))
         packed["slack_us"][first] = end_us - start_us - np.add.reduceat(dur_us, first)
@@ -73,11 +86,20 @@ def from_steps(rows: Table, batch_lengths: list[int]) -> None:
         rows["end_ns"] += rows["start_ns"]
 
 
-def unpack(columns: dict[str, Table], is_kept: SliceFilter | None = None) -> Table:
+def unpack(
+    columns: dict[str, Table], batch_lengths: list[int], is_kept: SliceFilter | None = None
+) -> Table:
     """Takes a file's rows from its start."""
+    state = columns["marks"] & _OPENS - 1
+    places = np.empty(len(state), np.intp)  # of each row in the columns that are ordered by state
+    for start, end in pairwise([0, *accumulate(batch_lengths)]):
+        places[start:end][np.argsort(state[start:end], kind="stable")] = np.arange(start, end)
     dur_us = columns["dur_us_high"] << 8
+    dur_us |= columns["dur_us_middle"]
+    dur_us <<= 8
     dur_us |= columns["dur_us_low"]
-    first = np.flatnonzero(columns["opens"])
+    dur_us = dur_us[places]
+    first = np.flatnonzero(columns["marks"] >= _OPENS)
     length_us = np.add.reduceat(dur_us, first) + columns["slack_us"][first]
     end_ns, length_ns = np.cumsum(columns["gap_us"][first] + length_us) * 1000, length_us * 1000
     counts = np.diff(first, append=len(dur_us))
@@ -88,6 +110,6 @@ def unpack(columns: dict[str, Table], is_kept: SliceFilter | None = None) -> Tab
     rows = np.empty(counts.sum(), LEDGER)
     rows["start_ns"] = np.repeat(end_ns - length_ns, counts)
     rows["end_ns"], rows["dur_ns"] = np.repeat(end_ns, counts), dur_us[chosen] * 1000
-    for name in ("tid", "who", "what", "state"):
-        rows[name] = columns[name][chosen]
+    rows["tid"], rows["state"], places = columns["tid"][chosen], state[chosen], places[chosen]
+    rows["who"], rows["what"] = columns["who"][places], columns["what"][places]
     return rows

@@ -256,7 +256,8 @@ class RingBuffer:
         data += self._data[mmap.PAGESIZE : mmap.PAGESIZE + size_bytes - len(data)]
         records = np.frombuffer(data, self._record)
         busy = np.flatnonzero(records["length"] & self._BUSY)
-        values: Table = records["value"][: busy[0] if len(busy) else count].copy()
+        done = records["value"][: busy[0] if len(busy) else count]
+        values: Table = done.view(f"V{done.itemsize}").copy().view(done.dtype)  # not field by field
         self._consumer[0] = position + len(values) * self._record.itemsize
         return values
 
