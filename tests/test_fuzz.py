@@ -185,7 +185,8 @@ def test_stored_slices_still_touch_and_add_up(slices):
     half = sum(len(parts) for _, parts in slices[: len(slices) // 2])
     batches = [packer.pack(part) for part in np.split(rows, [half]) if len(part)]
     packed = np.concatenate(batches)
-    read = packing.unpack({n: packed[n] for n in packed.dtype.names}, list(map(len, batches)))
+    columns = {name: packed[name] for name in packed.dtype.names}
+    read = packing.Unpacker().unpack(columns, list(map(len, batches)))
     for tid in now_ns:
         own, written = read[read["tid"] == tid], rows[rows["tid"] == tid]
         assert own["dur_ns"].sum() == now_ns[tid] // 1000 * 1000 - SECOND

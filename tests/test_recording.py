@@ -16,6 +16,7 @@ from support import ROOT, TAILCAUSE, cannot_run, cli, wait_for
 
 import tailcause
 from tailcause import InputError
+from tailcause.diagnosis import scene
 from tailcause.model.notes import Loss, Task
 from tailcause.model.telemetry import Telemetry
 from tailcause.recording import lean, reader, writer
@@ -149,6 +150,8 @@ def test_a_long_recording_gives_the_same_findings_when_it_is_read_lean(tmp_path,
 
     expected = verdicts()
     monkeypatch.setattr(lean, "WORTHWHILE_BYTES", 0)
+    monkeypatch.setattr(reader, "_PIECE_ROWS", 1000)
+    monkeypatch.setattr(scene, "_RUN_NS", 7 * 10**9)
     assert len(lean.read([tmp_path / "rec"])["ledger"]) < len(whole["ledger"])
     assert verdicts() == expected
     assert len(expected) > 5

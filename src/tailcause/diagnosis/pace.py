@@ -7,6 +7,7 @@ own code follows that yardstick differs from job to job, so it is fitted to the 
 import numpy as np
 
 from tailcause.diagnosis.detect import rough_ratio
+from tailcause.diagnosis.scene import Scene
 from tailcause.diagnosis.timeline import Timelines
 from tailcause.model.tables import Floats, Ints, State, Table, convert, groups
 
@@ -15,18 +16,11 @@ _MIN_SAMPLES = 5
 _MAX_STRETCH, _MAX_SENSITIVITY = 2.3, 2.5
 
 
-def slowed_ns(spans: Table, tids: Ints, timelines: Timelines) -> Floats | None:
+def slowed_ns(spans: Table, tids: Ints, scene: Scene) -> Floats | None:
     """None where the core's speed was not measured."""
-    spans = convert(spans, spans.dtype, start_ns=spans["start_ns"] + spans["queue_ns"])
-    run_ns, queued_ns, pace = (np.zeros(len(spans)) for _ in range(3))
-    for tid, members in groups(tids).items():
-        rows = timelines[tid]
-        running = rows.compress(rows["state"] == State.RUNNING)
-        timed = running.compress(running["who"] > 0)
-        run_ns[members] = _within(spans[members], running)
-        queued_ns[members] = _within(spans[members], rows.compress(rows["state"] == State.RUNNABLE))
-        pace[members] = _within(spans[members], timed, _steady(timed["who"]))
-        pace[members] /= np.maximum(_within(spans[members], timed), 1)
+    run_ns, queued_ns, pace = measures = np.zeros((3, len(spans)))
+    for rows, timelines in scene.timelines_for(spans, tids):
+        measures[:, rows] = _measure(spans.take(rows), tids[rows], timelines)
     yardsticks = [_level(times) for times in (pace, _steady(spans["pace_ns"])) if times.any()]
     if not yardsticks or np.count_nonzero(run_ns) < 2 * _MIN_SAMPLES:
         return None
@@ -38,6 +32,21 @@ def slowed_ns(spans: Table, tids: Ints, timelines: Timelines) -> Floats | None:
     # The job's other threads on this core slow down with it.
     cpu_ns = run_ns + np.minimum(queued_ns, run_ns * np.median(queued_ns / np.maximum(run_ns, 1)))
     return np.asarray(cpu_ns * share)
+
+
+def _measure(spans: Table, tids: Ints, timelines: Timelines) -> list[Floats]:
+    """Each span's time on a CPU and in its queue, and the yardstick meanwhile."""
+    spans = convert(spans, spans.dtype, start_ns=spans["start_ns"] + spans["queue_ns"])
+    run_ns, queued_ns, pace = (np.zeros(len(spans)) for _ in range(3))
+    for tid, members in groups(tids).items():
+        rows = timelines[tid]
+        running = rows.compress(rows["state"] == State.RUNNING)
+        timed = running.compress(running["who"] > 0)
+        run_ns[members] = _within(spans[members], running)
+        queued_ns[members] = _within(spans[members], rows.compress(rows["state"] == State.RUNNABLE))
+        pace[members] = _within(spans[members], timed, _steady(timed["who"]))
+        pace[members] /= np.maximum(_within(spans[members], timed), 1)
+    return [run_ns, queued_ns, pace]
 
 
 def _level(times_ns: Floats) -> Floats:

@@ -48,7 +48,7 @@ def illustrate(
 def _prepare(telemetry: Telemetry) -> tuple[Scene, dict[str, Table]]:
     if not len(telemetry["spans"]):
         telemetry = Telemetry.join([telemetry, steps.infer(telemetry)])
-    spans = telemetry["spans"][np.argsort(telemetry["spans"]["end_ns"], kind="stable")]
+    spans = telemetry["spans"].take(np.argsort(telemetry["spans"]["end_ns"], kind="stable"))
     return Scene(telemetry), split(spans, telemetry)
 
 

@@ -1,15 +1,15 @@
 """One host's telemetry, indexed for the many questions that incidents ask of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from tailcause.diagnosis.timeline import Timelines
 from tailcause.model.notes import Loss
-from tailcause.model.tables import SECOND, Table, Use
+from tailcause.model.tables import SECOND, Ints, Table, Use, groups
 from tailcause.model.telemetry import Telemetry
 
-_MARGIN_NS = 3 * SECOND
+_MARGIN_NS, _RUN_NS = 3 * SECOND, 60 * SECOND
 
 
 class Scene:
@@ -22,10 +22,20 @@ class Scene:
         self.losses = telemetry.all(Loss)
         self._usage: dict[Use, tuple[Table, int]] = {}  # in order, with the longest row's length
 
-    def around(self, start_ns: int, end_ns: int, margin_ns: int = _MARGIN_NS) -> "Scene":
+    def around(self, start_ns: int, end_ns: int) -> "Scene":
         """A scene with everything between the two times, which a long recording's lacks."""
         detail = self.telemetry.detail
-        return Scene(detail(start_ns - margin_ns, end_ns + margin_ns)) if detail else self
+        return Scene(detail(start_ns - _MARGIN_NS, end_ns + _MARGIN_NS, ())) if detail else self
+
+    def timelines_for(self, spans: Table, tids: Ints) -> Iterator[tuple[Ints, Timelines]]:
+        """Runs of the spans' row numbers, each with timelines that cover it."""
+        if not (detail := self.telemetry.detail):
+            yield np.arange(len(spans)), self.timelines
+            return
+        threads = tuple(np.unique(tids).tolist())
+        for run in groups(spans["end_ns"] // _RUN_NS).values():
+            first_ns, last_ns = int(spans["start_ns"][run].min()), int(spans["end_ns"][run].max())
+            yield run, Timelines(detail(first_ns - SECOND, last_ns + SECOND, threads))
 
     def usage(self, kind: Use, start_ns: int, end_ns: int) -> Table:
         if kind not in self._usage:

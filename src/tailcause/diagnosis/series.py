@@ -32,7 +32,7 @@ class Series:
 
     @cached_property
     def _slowed_ns(self) -> Floats | None:
-        return pace.slowed_ns(self._spans, self._threads[0], self._scene.timelines)
+        return pace.slowed_ns(self._spans, self._threads[0], self._scene)
 
     def pace_remark(self) -> str:
         return slow_core.remark(self._name, self._spans, self._slowed_ns)

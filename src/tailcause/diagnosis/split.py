@@ -11,10 +11,10 @@ def split(spans: Table, telemetry: Telemetry) -> dict[str, Table]:
     if len(overdue := stuck.overdue(telemetry)):
         spans = np.concatenate([spans, overdue])
         spans = spans[np.argsort(spans["end_ns"], kind="stable")]
-    spans = spans[~_were_frozen(spans, telemetry)]
+    spans = spans.compress(~_were_frozen(spans, telemetry))
     series = {}
     for number, rows in groups(spans["name"]).items():
-        name, named = telemetry.label("span", number), spans[rows]
+        name, named = telemetry.label("span", number), spans.take(rows)
         if np.mean(named["first_token_ns"] > 0) < 0.5:
             series[name] = named
             continue

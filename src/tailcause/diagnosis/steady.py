@@ -22,7 +22,7 @@ _MIN_CROWDED_SHARE, _MIN_IDLE_CPUS, _SAMPLE_SPANS = 0.25, 0.7, 1000
 
 
 def _series(telemetry: Telemetry) -> dict[str, Table]:
-    spans = telemetry["spans"][np.argsort(telemetry["spans"]["end_ns"], kind="stable")]
+    spans = telemetry["spans"].take(np.argsort(telemetry["spans"]["end_ns"], kind="stable"))
     return {name: rows for name, rows in split(spans, telemetry).items() if len(rows) >= MIN_SPANS}
 
 
@@ -51,7 +51,7 @@ def against_baseline(run: Telemetry, baseline: Telemetry) -> tuple[list[Incident
         )
         spans = np.concatenate([past, later(own, graft.delay_ns)])
         tids = np.r_[graft.ids(past_tids), own_tids]
-        detection = against(spans, len(past), pace.slowed_ns(spans, tids, both.timelines))
+        detection = against(spans, len(past), pace.slowed_ns(spans, tids, both))
         (rows,) = detection.incidents
         normal_ns = float(detection.expected_ns[rows].mean())
         excess_ns = float(detection.dur_ns[rows].mean() - normal_ns) * len(rows)

@@ -18,7 +18,8 @@ _CLEAR_LEAD = 0.03
 
 def resolve(spans: Table, telemetry: Telemetry, timelines: Timelines) -> tuple[Ints, str]:
     """Each span's thread as the recorder sees it, or 0, and a remark if any was inferred."""
-    tasks = [task for task in telemetry.all(Task) if task.is_target and task.tid in timelines.tids]
+    tasks = [task for task in telemetry.all(Task) if task.is_target]
+    tasks = [task for task in tasks if task.tid in timelines.tids or telemetry.detail]
     tids = np.zeros(len(spans), np.int64)
     remark = ""
     exact = {(task.pid, task.inner_tid): task.tid for task in tasks if task.inner_tid}

@@ -19,8 +19,9 @@ _N = TypeVar("_N", bound=Note)
 class Telemetry:
     tables: dict[str, Table] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
-    # Set where the tables hold only what finds incidents. It gives all between two times.
-    detail: "Callable[[int, int], Telemetry] | None" = None
+    # Set where the large tables are left on disk. It gives all between two times, or, if it is
+    # given threads, only what their timelines need.
+    detail: "Callable[[int, int, tuple[int, ...]], Telemetry] | None" = None
     _indexes: dict[tuple[int, str], tuple[Table, dict[int, Ints]]] = field(
         default_factory=dict, compare=False, repr=False
     )

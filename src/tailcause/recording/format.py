@@ -40,13 +40,11 @@ def encode_rows(rows: Table, *, in_steps: bool = False) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(columns, [_STEPS.get(n, n) if in_steps else n for n in names])
 
 
-def decode_rows(
-    table_name: str, stored: pa.Table, is_kept: packing.SliceFilter | None = None
-) -> Table:
+def decode_rows(table_name: str, stored: pa.Table, unpacker: packing.Unpacker) -> Table:
     batch_lengths = [len(batch) for batch in stored.column(0).chunks]
     if "marks" in stored.column_names:
         columns = {name: stored[name].to_numpy() for name in stored.column_names}
-        return packing.unpack(columns, batch_lengths, is_kept)
+        return unpacker.unpack(columns, batch_lengths)
     dtype = TABLES[table_name]
     plain = {steps: name for name, steps in _STEPS.items()}
     names = {plain.get(name, name): name for name in stored.column_names}
@@ -54,7 +52,7 @@ def decode_rows(
     rows = table(dtype, len(stored), **{name: stored[names[name]].to_numpy() for name in shared})
     if plain.keys() & set(stored.column_names):
         packing.from_steps(rows, batch_lengths)
-    return rows
+    return unpacker.chosen(rows) if table_name == "ledger" else rows
 
 
 def encode_notes(notes: list[Note]) -> pa.RecordBatch:

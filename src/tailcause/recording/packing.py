@@ -10,7 +10,7 @@ import numpy as np
 
 from tailcause.model.tables import LEDGER, Mask, Table, table
 
-SliceFilter = Callable[[Table, Table], Mask]  # from threads and lengths in nanoseconds
+SliceFilter = Callable[[Table, Table, Table], Mask]  # from thread, first state and nanoseconds
 
 # A slice's first row has `_OPENS` set in `marks`, the gap since the end of the slice before it in
 # the file, and what its length has beyond its rows' sum. Within a batch, the columns from
@@ -23,7 +23,7 @@ PACKED = np.dtype(
         ("tid", "u4"),
         ("dur_us_low", "u1"),  # byte by byte, as only the lowest is noise
         ("dur_us_middle", "u1"),
-        ("dur_us_high", "i8"),
+        ("dur_us_high", "u4"),
         ("who", "u4"),
         ("what", "u4"),
     ]
@@ -67,6 +67,47 @@ class Packer:
         return packed
 
 
+class Unpacker:
+    """One for each file, which it takes in order."""
+
+    def __init__(self, is_kept: SliceFilter | None = None) -> None:
+        self._is_kept, self._end_us = is_kept, 0
+
+    def chosen(self, rows: Table) -> Table:
+        """Of a ledger that was stored as plain rows."""
+        if not self._is_kept:
+            return rows
+        return rows.compress(
+            self._is_kept(rows["tid"], rows["state"], rows["end_ns"] - rows["start_ns"])
+        )
+
+    def unpack(self, columns: dict[str, Table], batch_lengths: list[int]) -> Table:
+        state = columns["marks"] & _OPENS - 1
+        places = np.empty(len(state), np.intp)  # of each row, in order of state
+        for start, end in pairwise([0, *accumulate(batch_lengths)]):
+            places[start:end][np.argsort(state[start:end], kind="stable")] = np.arange(start, end)
+        dur_us = columns["dur_us_high"].astype(np.int64) << 8
+        dur_us |= columns["dur_us_middle"]
+        dur_us <<= 8
+        dur_us |= columns["dur_us_low"]
+        dur_us = dur_us[places]
+        first = np.flatnonzero(columns["marks"] >= _OPENS)
+        length_us = np.add.reduceat(dur_us, first) + columns["slack_us"][first]
+        end_us = self._end_us + np.cumsum(columns["gap_us"][first] + length_us)
+        self._end_us, end_ns, length_ns = int(end_us[-1]), end_us * 1000, length_us * 1000
+        counts = np.diff(first, append=len(dur_us))
+        chosen: slice | Mask = np.s_[:]
+        if self._is_kept:
+            kept = self._is_kept(columns["tid"][first], state[first], length_ns)
+            chosen, counts = np.repeat(kept, counts), counts * kept
+        rows = np.empty(counts.sum(), LEDGER)
+        rows["start_ns"] = np.repeat(end_ns - length_ns, counts)
+        rows["end_ns"], rows["dur_ns"] = np.repeat(end_ns, counts), dur_us[chosen] * 1000
+        rows["tid"], rows["state"], places = columns["tid"][chosen], state[chosen], places[chosen]
+        rows["who"], rows["what"] = columns["who"][places], columns["what"][places]
+        return rows
+
+
 def as_steps(rows: Table) -> Table:
     """Sorted rows on a grid of time become runs of one number. Each batch starts anew."""
     rows = rows.copy()
@@ -84,32 +125,3 @@ def from_steps(rows: Table, batch_lengths: list[int]) -> None:
         np.cumsum(batch, out=batch)
     if column == "start_ns":
         rows["end_ns"] += rows["start_ns"]
-
-
-def unpack(
-    columns: dict[str, Table], batch_lengths: list[int], is_kept: SliceFilter | None = None
-) -> Table:
-    """Takes a file's rows from its start."""
-    state = columns["marks"] & _OPENS - 1
-    places = np.empty(len(state), np.intp)  # of each row in the columns that are ordered by state
-    for start, end in pairwise([0, *accumulate(batch_lengths)]):
-        places[start:end][np.argsort(state[start:end], kind="stable")] = np.arange(start, end)
-    dur_us = columns["dur_us_high"] << 8
-    dur_us |= columns["dur_us_middle"]
-    dur_us <<= 8
-    dur_us |= columns["dur_us_low"]
-    dur_us = dur_us[places]
-    first = np.flatnonzero(columns["marks"] >= _OPENS)
-    length_us = np.add.reduceat(dur_us, first) + columns["slack_us"][first]
-    end_ns, length_ns = np.cumsum(columns["gap_us"][first] + length_us) * 1000, length_us * 1000
-    counts = np.diff(first, append=len(dur_us))
-    chosen: slice | Mask = np.s_[:]
-    if is_kept:
-        kept = is_kept(columns["tid"][first], length_ns)
-        chosen, counts = np.repeat(kept, counts), counts * kept
-    rows = np.empty(counts.sum(), LEDGER)
-    rows["start_ns"] = np.repeat(end_ns - length_ns, counts)
-    rows["end_ns"], rows["dur_ns"] = np.repeat(end_ns, counts), dur_us[chosen] * 1000
-    rows["tid"], rows["state"], places = columns["tid"][chosen], state[chosen], places[chosen]
-    rows["who"], rows["what"] = columns["who"][places], columns["what"][places]
-    return rows

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -13,9 +13,10 @@ from tailcause.model.notes import Note, Origin, Unobserved
 from tailcause.model.tables import TABLES, Table
 from tailcause.model.telemetry import Telemetry
 from tailcause.recording import format
-from tailcause.recording.packing import SliceFilter
+from tailcause.recording.packing import SliceFilter, Unpacker
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
+_PIECE_ROWS = 20_000
 
 
 def find(path: Path) -> list[Path]:
@@ -35,12 +36,16 @@ def origin(path: Path) -> Origin:
     """Reads only the start."""
     _check_manifest(path)
     first = path / format.file_name(0, format.NOTES)
-    return _read_stream(first, format.NOTES, 1)[0].origin if first.exists() else Telemetry().origin
+    return Telemetry.join(_read_stream(first, format.NOTES, 1)[0] if first.exists() else []).origin
 
 
-def read_table(path: Path, segment: int, name: str, is_kept: SliceFilter | None = None) -> Table:
+def read_pieces(
+    path: Path, segment: int, name: str, is_kept: SliceFilter | None = None
+) -> list[Table]:
+    """One table of one segment, in parts that are not empty."""
     file = path / format.file_name(segment, name)
-    return (_read_stream(file, name, is_kept=is_kept)[0] if file.exists() else Telemetry())[name]
+    pieces = _read_stream(file, name, is_kept=is_kept)[0] if file.exists() else []
+    return [piece[name] for piece in pieces if len(piece[name])]
 
 
 def read(path: Path, leave_out: Container[str] = ()) -> Telemetry:
@@ -52,8 +57,8 @@ def read(path: Path, leave_out: Container[str] = ()) -> Telemetry:
         if name in leave_out:
             damaged += [] if _has_end(file) else [file.name]
         elif name in TABLES or name == format.NOTES:
-            part, is_whole = _read_stream(file, name)
-            parts.append(part)
+            pieces, is_whole = _read_stream(file, name)
+            parts += pieces
             if not is_whole:
                 damaged.append(file.name)
     telemetry = Telemetry.join([*parts, Telemetry({}, _damage_notes(path, damaged))])
@@ -97,26 +102,38 @@ def _check_manifest(path: Path) -> None:
 
 def _read_stream(
     file: Path, name: str, most_batches: int | None = None, is_kept: SliceFilter | None = None
-) -> tuple[Telemetry, bool]:
+) -> tuple[list[Telemetry], bool]:
+    """The file's pieces, and whether that is all of it."""
     try:
         data = file.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {file} ({error.strerror}); check its owner.") from None
-    is_whole = data.endswith(_END_OF_STREAM)
-    batches = []
+    pieces, unpacker = [], Unpacker(is_kept)
+    try:
+        for stored in _in_pieces(data, most_batches):
+            if name == format.NOTES:
+                pieces.append(Telemetry({}, format.decode_notes(stored)))
+            else:
+                pieces.append(Telemetry({name: format.decode_rows(name, stored, unpacker)}))
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, IndexError):
+        return pieces, False
+    return pieces, bool(pieces) and data.endswith(_END_OF_STREAM)
+
+
+def _in_pieces(data: bytes, most_batches: int | None) -> Iterator[pa.Table]:
+    """Small enough to be decoded in the CPU's cache. Damage is raised after what came before."""
+    batches, rows, damage = [], 0, None
     try:
         options = pa.ipc.IpcReadOptions(use_threads=False)
         for batch in islice(pa.ipc.open_stream(data, options=options), most_batches):
             batch.validate(full=True)
             batches.append(batch)
-    except (pa.ArrowException, OSError):
-        is_whole = False
-    if not batches:
-        return Telemetry(), False
-    stored = pa.Table.from_batches(batches)
-    try:
-        if name == format.NOTES:
-            return Telemetry({}, format.decode_notes(stored)), is_whole
-        return Telemetry({name: format.decode_rows(name, stored, is_kept)}), is_whole
-    except (ValueError, KeyError, TypeError, IndexError):
-        return Telemetry(), False
+            if (rows := rows + len(batch)) >= _PIECE_ROWS:
+                yield pa.Table.from_batches(batches)
+                batches, rows = [], 0
+    except (pa.ArrowException, OSError) as error:
+        damage = error
+    if batches:
+        yield pa.Table.from_batches(batches)
+    if damage:
+        raise damage

@@ -50,7 +50,7 @@ def _first_cause(
     scene: Scene, calm: tuple[Table, Ints], slow: tuple[Table, Ints], excess_ns: float
 ) -> Cause:
     spans, tids = (np.concatenate(both) for both in zip(calm, slow, strict=True))
-    detection = against(spans, len(calm[0]), pace.slowed_ns(spans, tids, scene.timelines))
+    detection = against(spans, len(calm[0]), pace.slowed_ns(spans, tids, scene))
     # Every rank's step is as long as the slowest's, so the loss is not in the durations.
     case = Case(scene, spans, tids, detection, detection.incidents[0], excess_ns)
     return attribute(case)[0][0]
