@@ -11,7 +11,7 @@ import os
 import sys
 from _thread import start_new_thread
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, cycle, repeat
 from operator import itemgetter
 from time import monotonic_ns, sleep
 
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 _SHORTEST_NS, _MAX_MODULES = 500_000, 50_000
 _IMPORT_GAP_NS, _IMPORT_REPORT_NS = 5 * 10**6, 20 * 10**6
-_SAMPLE_PERIOD_S, _STACK_DEPTH = 0.04, 4
+# A fixed period would fall in step with a job that releases the GIL about as often.
+_SAMPLE_PERIODS_S, _STACK_DEPTH = (0.040, 0.023, 0.051, 0.034, 0.057, 0.029, 0.046), 4
 
 
 def gc_callback(action: Iterator[object]) -> Callable[..., object]:
@@ -135,8 +136,9 @@ def _sample(ring: Ring) -> None:
     try:
         numbers: dict[tuple[CodeType, ...], int] = {}
         last_ns = monotonic_ns()
+        periods_s = cycle(_SAMPLE_PERIODS_S)
         while ring.is_recorded(last_ns):
-            sleep(_SAMPLE_PERIOD_S)
+            sleep(next(periods_s))
             start_ns, last_ns = last_ns, monotonic_ns()
             ring.report_long_open(start_ns, last_ns)
             for tid, stack in _stacks(set(ring.open_spans.copy().values())):
