@@ -30,7 +30,7 @@ EVIDENCE = {
 
 @pytest.fixture(scope="module")
 def loop(ebpf, tmp_path_factory):
-    trials = {name: Trial([name], 1, 0.9, quiet_s=2.2) for name in EVIDENCE}
+    trials = {name: Trial([name], 2, 0.9, quiet_s=2.2) for name in EVIDENCE}
     return experiment(tmp_path_factory.mktemp("loop"), "loop", trials)
 
 
