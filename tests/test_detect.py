@@ -71,3 +71,14 @@ def test_a_long_request_is_not_a_slow_one():
     durations[2000:2100] *= 2
     ((first, last),) = found(durations, size=size)
     assert (first, last) == pytest.approx((2000, 2099), abs=2)
+
+
+def test_a_surge_that_is_most_of_the_requests_is_not_the_baseline():
+    gaps_ms = np.r_[np.full(300, 20), np.full(2400, 5), np.full(300, 20)]
+    dur_ms = np.where(gaps_ms == 5, 200, 10) * np.random.default_rng(0).uniform(0.9, 1.1, 3000)
+    dur_ms[2900:2910] += 60
+    start_ns = np.cumsum(gaps_ms) * MS
+    spans = table(SPANS, 3000, start_ns=start_ns, end_ns=start_ns + dur_ms * MS, size=np.nan)
+    found = detect(spans[np.argsort(spans["end_ns"])])
+    assert found.expected_ns.mean() == pytest.approx(10 * MS, rel=0.1)
+    assert len(found.incidents) == 2

@@ -46,7 +46,7 @@ def detect(spans: Table, slowed_ns: Floats | None = None) -> Detection:
     size_class = _size_classes(spans["size"])
     # Short spans feel every cache miss and clock change; over seconds those average out.
     floor = float(np.interp(np.log10(np.median(dur_ns) / MS), [1.5, 4], [0.25, 0.05]))
-    is_calm = _calm(rough_ratio(spans["size"], dur_ns), floor / 2)
+    is_calm = _calm(rough_ratio(spans["size"], dur_ns), spans["start_ns"], floor / 2)
     expected_ns = _expected(spans["size"], dur_ns, size_class, is_calm)
     excess_ns = dur_ns - expected_ns
     # A tiny message may take ten times as long without anyone noticing.
@@ -121,19 +121,31 @@ def _expected(size: Floats, dur_ns: Floats, classes: Ints, use: Mask) -> Floats:
     return expected_ns
 
 
-def _calm(ratio: Floats, margin: float) -> Mask:
+def _calm(ratio: Floats, start_ns: Ints, margin: float) -> Mask:
     width = int(np.clip(len(ratio) // 12, 1, _MAX_BLOCK))
     block = np.minimum(np.arange(len(ratio)) // width, len(ratio) // width - 1)
     counts = np.bincount(block)
     means = np.bincount(block, ratio) / counts
     spreads = np.sqrt(np.bincount(block, (ratio - means[block]) ** 2) / counts)
-    level = np.quantile(means, _CALM_QUANTILE)
+    level = float(np.quantile(means, _CALM_QUANTILE))
+    # A surge of requests may be most of the spans, and yet leave much of the time calm.
+    if 1.5 * (by_time := _level_by_time(means, block, start_ns)) < level:
+        level = by_time
     # A block of one or two spans shows no spread of its own, but its neighbours do.
     noise = max(
         float(np.median(spreads[means <= level])) / np.sqrt(width),
         float(np.quantile(np.abs(np.diff(means)), 0.3)) * (1.5 if width < 4 else 0),
     )
     return np.asarray((means <= level * (1 + margin) + 3.5 * noise)[block])
+
+
+def _level_by_time(means: Floats, block: Ints, start_ns: Ints) -> float:
+    gaps_ns = np.diff(np.sort(start_ns), prepend=start_ns.min())
+    lengths_ns = np.bincount(block, gaps_ns)
+    order = np.argsort(means)
+    totals_ns = np.cumsum(np.minimum(lengths_ns, 5 * np.median(lengths_ns))[order])
+    at = int(np.searchsorted(totals_ns, _CALM_QUANTILE * totals_ns[-1]))
+    return float(means[order[min(at + 1, len(order) - 1)]])
 
 
 def _thresholds(calm_slowdown: Floats, floor: float) -> tuple[float, float]:
