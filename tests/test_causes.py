@@ -252,3 +252,13 @@ def test_paging_takes_its_cpu_time_along_but_not_far_more_work():
 
     assert causes(9)[0] == "memory_pressure"
     assert causes(40)[:2] == ["application", "memory_pressure"]
+
+
+@pytest.mark.parametrize(("helper", "cause"), [(State.DISK, "io_pressure"), (State.TIMER, "peer")])
+def test_an_event_loop_that_awaits_its_helper_blames_no_peer(helper, cause):
+    story, traffic = Story(), {"usage": [(Use.LINK_TX, LINK, JOB, 0, 1000, 1)]}
+    story.task(WORKER, "job", pid=JOB, is_target=True)
+    normal, slow = ([WORK, (State.NETWORK, ms, NEIGHBOUR)] for ms in (2, 40))
+    seen = episode(normal, slow, traffic, traffic | {"other": (WORKER, helper)}, story).telemetry()
+    seen.tables["spans"] = seen["spans"].repeat(2)  # two requests at a time on one thread
+    assert pipeline.diagnose(seen).incidents[0].causes[0].cause == cause

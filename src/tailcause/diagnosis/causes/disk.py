@@ -35,7 +35,7 @@ def explain(case: Case) -> list[Share]:
         if mount and mount.detail.startswith(_NO_BLOCK_DEVICE):
             shares.append(_slow_mount(case, amount_ns, mount))
             excess_ns -= amount_ns
-    return [*shares, _slow_disk(case, excess_ns)] if excess_ns > 1 else shares
+    return [*shares, slow_disk(case, excess_ns)] if excess_ns > 1 else shares
 
 
 def flooder(case: Case) -> Suspect | None:
@@ -73,7 +73,7 @@ def _latency_ns(done: Table, window: Window) -> float | None:
     return window.total(done, "amount") / count if count else None
 
 
-def _slow_disk(case: Case, excess_ns: float) -> Share:
+def slow_disk(case: Case, excess_ns: float) -> Share:
     evidence = [f"{duration(excess_ns)} waiting for disk"]
     sent, done = case.usage(Use.DISK_SUBMIT), case.usage(Use.DISK_DONE)
     is_own = np.isin(sent["pid"], case.pids(State.DISK))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tailcause.diagnosis.case import Case
-from tailcause.diagnosis.causes import steal
+from tailcause.diagnosis.causes import disk, steal
 from tailcause.diagnosis.causes.share import LIKELY, MEASURED, PLAUSIBLE, Share, unknown
 from tailcause.diagnosis.window import Window
 from tailcause.model.signals import Signal
@@ -101,9 +101,10 @@ def _queueing(case: Case, link: int, slow: _Queue, pids: list[int], waited: str)
     normal = _queue(case, link, case.normal.padded(BIN_NS, 0), pids)
     other_share = slow.other_bytes / max(slow.other_bytes + slow.own_bytes, 1)
     normal_share = normal.other_bytes / max(normal.other_bytes + normal.own_bytes, 1)
-    is_crowded = other_share > normal_share + 0.15 or (
-        other_share > 0.5 and slow.delay_ns > 1.5 * normal.delay_ns
+    has_grown = (
+        slow.delay_ns > 1.5 * normal.delay_ns or slow.backlog_bytes > 2 * normal.backlog_bytes
     )
+    is_crowded = other_share > normal_share + 0.15 or (other_share > 0.5 and has_grown)
     # Even if each of the job's packets had waited in turn, a short queue cannot explain much.
     could_explain = (
         slow.drops > 0
@@ -180,10 +181,13 @@ def _late_peer(case: Case, path: list[int], waited: str) -> Share:
     excess_ns = case.excess_ns(State.NETWORK)
     if stolen := steal.behind(case, excess_ns, "waiting for a reply"):
         return stolen
+    is_event_loop = case.spans_overlap and len(case.span_tids) == 1
+    if is_event_loop and _has_helper_on_disk(case):
+        return disk.slow_disk(case, excess_ns)
     links = ", ".join(sorted({case.telemetry.label("link", link) for link in path}))
     evidence = [waited, f"no queue or loss on the job's path ({links}) explains it"]
     senders = case.excess_by("who", State.NETWORK)
-    if case.spans_overlap and len(case.span_tids) == 1:
+    if is_event_loop:
         senders = {pid: ns for pid, ns in senders.items() if not _is_client(case, pid)}
     suspect = case.suspect(senders)
     if suspect and suspect.task.pid in case.pids(State.NETWORK):
@@ -194,6 +198,17 @@ def _late_peer(case: Case, path: list[int], waited: str) -> Share:
             evidence.append("it may itself have been held up, by a busy or slower CPU")
             return Share("peer", excess_ns, LIKELY, evidence)
     return Share("peer", excess_ns, MEASURED if suspect else LIKELY, evidence, suspect)
+
+
+def _has_helper_on_disk(case: Case) -> bool:
+    """A loop that awaits a helper thread is woken by packets all the same."""
+    tasks = filter(None, map(case.task, case.scene.timelines.tids - case.span_tids))
+    for tid in (task.tid for task in tasks if task.pid in case.span_pids):
+        rows = case.scene.timelines[tid]
+        rows = rows[rows["state"] == State.DISK]
+        if case.slow.rate(rows, "dur_ns") - case.normal.rate(rows, "dur_ns") > SECOND / 2:
+            return True
+    return False
 
 
 def _is_client(case: Case, pid: int) -> bool:
