@@ -262,3 +262,8 @@ def test_an_event_loop_that_awaits_its_helper_blames_no_peer(helper, cause):
     seen = episode(normal, slow, traffic, traffic | {"other": (WORKER, helper)}, story).telemetry()
     seen.tables["spans"] = seen["spans"].repeat(2)  # two requests at a time on one thread
     assert pipeline.diagnose(seen).incidents[0].causes[0].cause == cause
+
+
+def test_correlation_finds_a_quota_between_two_reads_of_its_counter():
+    story = episode([WORK], [WORK, (State.THROTTLED, 20)])
+    assert story.incident("correlation").causes[0].cause == "cpu_throttling"

@@ -96,6 +96,7 @@ def test_replayed_sessions_meet_the_targets(replayed):
     assert real["default"]["top_1"]["share"] >= 0.95
     assert real["default"]["culprit"]["share"] >= 0.9
     assert real["default"]["top_1"]["right"] > real["paper"]["top_1"]["right"] >= 4
+    assert real["gpu_only"]["top_1"]["right"] == 0
     assert simulated["default"]["top_1"]["share"] >= 0.9
 
 

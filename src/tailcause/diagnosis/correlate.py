@@ -11,7 +11,7 @@ from tailcause.diagnosis.window import Window
 from tailcause.model.advice import ADVICE
 from tailcause.model.findings import Cause, CauseName
 from tailcause.model.signals import THROTTLE_REASONS, Signal
-from tailcause.model.tables import BIN_NS, MS, SECOND, Floats, Ints, Mask, Table, Use
+from tailcause.model.tables import BIN_NS, MS, SECOND, Floats, Ints, Mask, State, Table, Use
 
 _WINDOW_NS, _BASELINE_NS, _MAX_LAG_NS = 5 * SECOND, 30 * SECOND, 200 * MS
 _SIGMAS, _MIN_CORRELATION = 3, 0.3
@@ -155,6 +155,13 @@ def _metrics(scene: Scene, edges_ns: Ints) -> Iterator[tuple[_Metric, str, Float
         rows = scene.usage(kind, int(edges_ns[0]), int(edges_ns[-1]))
         totals = np.histogram(rows["start_ns"], edges_ns, weights=rows[column].astype(float))[0]
         yield metric, "", totals / (np.diff(edges_ns) / SECOND)
+    # A resting recorder reads cpu.stat too rarely for a correlation.
+    if (is_throttled := telemetry["ledger"]["state"] == State.THROTTLED).any():
+        rows = telemetry["ledger"].compress(is_throttled)
+        stopped_ns = Window(rows["start_ns"], rows["end_ns"]).overlap_ns(
+            edges_ns[:-1], edges_ns[1:]
+        )
+        yield _SIGNALS[Signal.THROTTLED], "", stopped_ns / np.diff(edges_ns)
 
 
 def _smooth(values: Floats, width: int) -> Floats:

@@ -18,7 +18,7 @@ from tailcause.lab.trials import Trial
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Findings, Incident
 from tailcause.model.notes import Series, Task
-from tailcause.model.tables import SECOND, Table, Use
+from tailcause.model.tables import SECOND, State, Table, Use
 from tailcause.model.telemetry import Telemetry
 from tailcause.recording import reader
 
@@ -103,8 +103,12 @@ def _gpu_metrics_only(telemetry: Telemetry) -> Telemetry:
         for n in telemetry.notes
         if not isinstance(n, Series) or n.signal.startswith(("gpu", "pcie"))
     ]
-    usage = telemetry["usage"]
-    return Telemetry(telemetry.tables | {"usage": usage[usage["kind"] >= Use.GPU_MEMORY]}, notes)
+    usage, ledger = telemetry["usage"], telemetry["ledger"]
+    tables = {
+        "usage": usage[usage["kind"] >= Use.GPU_MEMORY],
+        "ledger": ledger[ledger["state"] != State.THROTTLED],  # the detector needs the rest
+    }
+    return Telemetry(telemetry.tables | tables, notes)
 
 
 def _with_spans(telemetry: Telemetry, log: Table) -> Telemetry:
