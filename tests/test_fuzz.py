@@ -228,3 +228,17 @@ def test_input_past_a_limit_is_refused(tmp_path, monkeypatch, content, message):
     (tmp_path / "f").write_bytes(content())
     with pytest.raises(InputError, match=message):
         tailcause.diagnose(latency=tmp_path / "f")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("option", "text", "message"),
+    [
+        ("gpu", "clocks.sm\n1400\n1e60\n1400\n", "no GPU reports"),
+        ("latency", "timestamp,latency_ms\n" + "1800000000,5\n" * 2 + "1e300,5\n", "not a Unix"),
+    ],
+)
+def test_an_absurd_number_is_refused(tmp_path, option, text, message):
+    (tmp_path / "f").write_text(text)
+    with pytest.raises(InputError, match=message):
+        tailcause.diagnose(**{option: tmp_path / "f"})

@@ -141,13 +141,23 @@ def read(path: Path, hints: Hints) -> GpuLog:
         sheet.columns[name] = ["" if cell[:1] == "[" else _UNIT.sub("", cell) for cell in cells]
     values = {}
     for signal, (headings, unit) in _SIGNALS.items():
-        found = [numbers(sheet, name) for name in headings.split() if name in sheet.columns]
+        found = [_readings(sheet, name) for name in headings.split() if name in sheet.columns]
         if found:
             values[signal] = next((v for v in found if np.isfinite(v).any()), found[0]) * unit
     if (reasons := _reasons(sheet)) is not None:
         values[Signal.GPU_REASONS] = reasons
     gpus = _gpus(sheet)
     return GpuLog(path, gpus, values, *_times(sheet, gpus, hints), sheet.remarks)
+
+
+def _readings(sheet: Sheet, name: str) -> Floats:
+    values = numbers(sheet, name)
+    if len(absurd := np.flatnonzero(np.abs(values) > 1e18)):
+        cell = sheet.columns[name][absurd[0]][:40]
+        raise sheet.error(
+            int(absurd[0]), f"{name} is {cell!r}, which no GPU reports; remove the line."
+        )
+    return values
 
 
 def _last_cell_is_odd(sheet: Sheet) -> bool:

@@ -129,7 +129,7 @@ def unix_ns(sheet: Sheet, column: str, hints: Hints) -> Ints:
         n for n in UNITS_NS.values() if _UNIX_SECONDS[0] < typical * n / SECOND < _UNIX_SECONDS[1]
     )
     unit_ns = next(fitting, SECOND)
-    seconds = values * unit_ns / SECOND
+    seconds = values * (unit_ns / SECOND)
     outside = np.flatnonzero(~((seconds > _UNIX_SECONDS[0]) & (seconds < _UNIX_SECONDS[1])))
     if len(outside):
         problem = f"{column} is {cells[outside[0]][:40]!r}, which is not a Unix time"
