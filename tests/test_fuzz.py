@@ -236,6 +236,7 @@ def test_input_past_a_limit_is_refused(tmp_path, monkeypatch, content, message):
     [
         ("gpu", "clocks.sm\n1400\n1e60\n1400\n", "no GPU reports"),
         ("latency", "timestamp,latency_ms\n" + "1800000000,5\n" * 2 + "1e300,5\n", "not a Unix"),
+        ("latency", "timestamp,latency_s\n1800000000,1e300\n1800000001,5\n", "line 2"),
     ],
 )
 def test_an_absurd_number_is_refused(tmp_path, option, text, message):

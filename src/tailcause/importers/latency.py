@@ -239,7 +239,7 @@ def durations_ns(sheet: Sheet, column: str, hints: Hints) -> Floats:
     unit = unit_of(column, hints)
     if unit is None:
         raise InputError(f"{sheet.path}: the column {column} has no unit; give it with --unit.")
-    dur_ns = numbers(sheet, column) * UNITS_NS[unit]
+    dur_ns = numbers(sheet, column).clip(-1e30, 1e30) * UNITS_NS[unit]  # short of overflow
     if len(wrong := np.flatnonzero((dur_ns < 0) | (dur_ns > _MAX_DURATION_NS))):
         value = sheet.columns[column][wrong[0]]
         raise sheet.error(
