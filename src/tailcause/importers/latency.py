@@ -245,7 +245,7 @@ def durations_ns(sheet: Sheet, column: str, hints: Hints) -> Floats:
         raise sheet.error(
             int(wrong[0]), f"{column} is {value} {unit}; fix the row, or give --unit."
         )
-    return dur_ns
+    return np.asarray(dur_ns)
 
 
 def _ids(sheet: Sheet, column: str) -> Ints:
