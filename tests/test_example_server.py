@@ -42,9 +42,10 @@ def model():
 
 
 def load_with_a_hog(rig, port):
-    def ask(seconds):
+    def ask(seconds, at_least=1):
         end = time.monotonic() + seconds
-        while time.monotonic() < end:
+        while time.monotonic() < end or at_least > 0:
+            at_least -= 1
             text = "+".join(["a+sentence+to+embed"] * 10)
             with urllib.request.urlopen(f"http://127.0.0.1:{port}/embed?text={text}") as response:
                 assert len(json.load(response)) == 384
@@ -56,9 +57,9 @@ def load_with_a_hog(rig, port):
 
     wait_for(is_up, 90)
     hog = rig.program("loads.cpu", {"threads": 5}, cpus=[rig.job_cpu]).await_pause()
-    ask(3)
+    ask(3, at_least=50)
     hog.signal(signal.SIGCONT)
-    ask(2)
+    ask(2, at_least=12)  # on a slow machine, only a few fit in that time
     hog.end()
     ask(1)
     return hog.pid
