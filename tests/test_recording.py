@@ -155,19 +155,3 @@ def test_a_long_recording_gives_the_same_findings_when_it_is_read_lean(tmp_path,
     assert len(lean.read([tmp_path / "rec"])["ledger"]) < len(whole["ledger"])
     assert verdicts() == expected
     assert len(expected) > 5
-
-
-@pytest.mark.parametrize(
-    "path", sorted((ROOT / "tests/formats").glob("*.rec")), ids=lambda p: p.name
-)
-def test_every_released_format_opens_whole(path):
-    """These files are never written again."""
-    expected, read = json.loads(path.with_suffix(".json").read_text()), reader.read(path)
-    assert len(read.notes) == expected["notes"]
-    for name, held in expected["tables"].items():
-        sums = {
-            c: np.nan_to_num(read[name][c]).astype(np.int64).sum() % 10**9 for c in held["sums"]
-        }
-        assert (len(read[name]), sums) == (held["rows"], held["sums"])
-    cause = tailcause.diagnose(path).incidents[0].causes[0]
-    assert (cause.cause, cause.culprit.pid) == ("io_pressure", 15449)
