@@ -47,7 +47,7 @@ class Story:
                 signal, resource = key if isinstance(key, tuple) else (key, "")
                 self.sink.gauge(signal, t_ns, value, resource)
             for row in usage:
-                self.sink.add_row("usage", t_ns - BIN_NS, t_ns, *row, 1)
+                self.sink.add_row("usage", t_ns - BIN_NS, t_ns, *row, 1, 0)
         return self
 
     def telemetry(self):

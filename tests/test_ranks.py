@@ -1,6 +1,8 @@
 """Who was late, on generated recordings whose nodes all have different clocks."""
 
 import json
+import mmap
+import os
 import shutil
 import sys
 from dataclasses import replace
@@ -14,10 +16,11 @@ from support import cli, free_port
 import tailcause
 from tailcause.collect.rdma import Rdma
 from tailcause.collect.sink import Sink
+from tailcause.collect.targets import Targets
 from tailcause.lab import generated
 from tailcause.lab.generated import Delay, GeneratedJob, save
 from tailcause.model.launch import rank_of
-from tailcause.model.notes import Label
+from tailcause.model.notes import Label, Uses
 from tailcause.model.signals import Signal
 from tailcause.model.tables import CLOCK, LEDGER, SECOND, Call, State, convert, table
 from tailcause.model.telemetry import Telemetry
@@ -233,16 +236,28 @@ def test_a_congested_rdma_port_explains_a_wait(notices, cause):
 
 
 def test_rdma_counters_are_scaled_and_a_full_one_is_not_read_as_calm(tmp_path):
-    port, sink = tmp_path / "mlx5_0/ports/1", Sink()
+    root = tmp_path / "ib"
+    port, sink = root / "mlx5_0/ports/1", Sink()
     (port / "counters").mkdir(parents=True)
     (port / "state").write_text("4: ACTIVE\n")
     (port / "counters/port_xmit_wait").write_text(f"{2**32 - 1}\n")
-    source = Rdma(sink, tmp_path)
+    shutil.copytree(port, root / "mlx5_1/ports/1")  # another tenant's
+    (tmp_path / "ib_verbs/uverbs3").mkdir(parents=True)
+    (tmp_path / "ib_verbs/uverbs3/ibdev").write_text("mlx5_0\n")
+    doorbell = tmp_path / "dev/infiniband/uverbs3"
+    doorbell.parent.mkdir(parents=True)
+    doorbell.write_bytes(bytes(4096))
+    with open(doorbell, "rb") as file:
+        _held = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    source = Rdma(sink, Targets([os.getpid()]), root)
     for second, words in enumerate((100, 350)):
-        (port / "counters/port_xmit_data").write_text(f"{words}\n")
+        for counters in root.glob("*/ports/1/counters"):
+            (counters / "port_xmit_data").write_text(f"{words}\n")
         source.poll(second * SECOND)
     seen = sink.take()
     assert seen.series(Signal.RDMA_TX)["mlx5_0/1"]["value"].tolist() == [1000]
+    assert seen.series(Signal.RDMA_TX).keys() == {"mlx5_0/1"}
+    assert seen.all(Uses) == [Uses(os.getpid(), "rdma", ["mlx5_0/1"])]
     assert not seen.series(Signal.RDMA_WAIT)
     assert "is full" in seen.unobserved["RDMA"]
 

@@ -235,7 +235,7 @@ def test_a_quiet_run_has_a_chart_for_each_host_and_no_list(visit, contended):
 def test_a_fault_with_no_spans_and_a_hang_past_the_end_can_be_opened(visit):
     story = Story()
     story.sink.label("gpu", 0, "GPU-0")
-    story.sink.add_row("usage", 0, SECOND, Use.GPU_MEMORY, 0, JOB, 0, 1, 1, 1)
+    story.sink.add_row("usage", 0, SECOND, Use.GPU_MEMORY, 0, JOB, 0, 1, 1, 1, 0)
     story.sink.note(GpuFault(SECOND, 0, 79))
     findings, picture = pipeline.illustrate(story.telemetry())
     (fault,) = findings.incidents

@@ -15,6 +15,7 @@ from tailcause.model.notes import (
     Series,
     Task,
     Unobserved,
+    Uses,
 )
 from tailcause.model.telemetry import Telemetry
 
@@ -28,6 +29,8 @@ def _subject(note: Note) -> Hashable | None:
             return Task, note.tid
         case Rank():
             return Rank, note.pid
+        case Uses():
+            return Uses, note.pid, note.kind
         case Label():
             return Label, note.kind, note.id
         case Series():
@@ -76,7 +79,8 @@ class Memory:
         for tid, dead_ns in self._dead_since_ns.items():
             if dead_ns < oldest_ns:
                 del self._lasting[Task, tid]
-                self._lasting.pop((Rank, tid), None)
+                for subject in ((Rank, tid), (Uses, tid, "cgroup"), (Uses, tid, "rdma")):
+                    self._lasting.pop(subject, None)
 
     def forget_the_unused(self, series_in_use: set[int]) -> None:
         """Containers come and go, and with them cgroups and links."""

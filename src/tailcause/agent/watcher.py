@@ -85,7 +85,10 @@ class Watcher:
         self._collector = Collector(
             targets or Targets(),
             Options(
-                settings.use_ebpf, resting_period_ns=SECOND, most_spans_per_s=_MOST_SPANS_PER_S
+                settings.use_ebpf,
+                resting_period_ns=SECOND,
+                has_many_jobs=True,
+                most_spans_per_s=_MOST_SPANS_PER_S,
             ),
         )
         cleanup.callback(self._finish)

@@ -1,5 +1,6 @@
 """Finds a process's cgroups and reads their limits, under cgroup v1, v2 or both."""
 
+import mmap
 import os
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -56,6 +57,11 @@ class Cgroup:
         events = self._read("memory.events")
         hits = [procfs.number(events, key) for key in ("high ", "max ")]
         return sum(filter(None, hits)) if events else None
+
+    def refaulted_bytes(self) -> int | None:
+        stat = self._read("memory.stat")
+        pages = [procfs.number(stat, f"workingset_refault_{kind} ") for kind in ("file", "anon")]
+        return None if pages[0] is None else sum(filter(None, pages)) * mmap.PAGESIZE
 
 
 class Hierarchy:

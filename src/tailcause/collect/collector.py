@@ -50,6 +50,7 @@ class Collector:
                 "ebpf" if has_probes else "procfs",
                 os.cpu_count() or 1,
                 os.urandom(8).hex(),
+                options.has_many_jobs,
             )
         )
         self.spans = Spans(sink, targets, time.monotonic_ns(), options.most_spans_per_s)
@@ -60,7 +61,7 @@ class Collector:
             Counters(sink, targets, _TICK_NS if has_probes else 100 * MS, has_probes=has_probes),
             self.nvml,
             Ranks(sink, targets),
-            *([rdma] if (rdma := Rdma(sink)).ports else []),
+            *([rdma] if (rdma := Rdma(sink, targets)).ports else []),
             *from_servers,
         ]
         self.uprobes = None

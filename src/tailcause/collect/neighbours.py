@@ -7,7 +7,7 @@ from tailcause.collect.sink import Sink
 from tailcause.model.signals import Signal
 from tailcause.model.tables import MS, Use
 
-_SECTOR_BYTES = 512
+_SECTOR_BYTES, _MAX_FILES = 512, 64
 
 
 class Neighbours:
@@ -17,6 +17,7 @@ class Neighbours:
         self._sink = sink
         self._until_ns = self._polled_ns = 0
         self._disks: dict[int, tuple[int, int]] = {}
+        self._busy_disks: set[int] = set()
         self._processes: dict[int, tuple[int, int, int]] = {}
         self._named: dict[int, str] = {}
 
@@ -35,11 +36,10 @@ class Neighbours:
         self, now_ns: int, kind: Use, resource: int, pid: int, amount: int, count: int
     ) -> None:
         if amount >= 0 and count > 0:
-            row = (self._polled_ns, now_ns, kind, resource, pid, 0, amount, count, 0)
-            self._sink.add_row("usage", *row)
+            self._sink.add_usage(self._polled_ns, now_ns, kind, resource, pid, amount, count)
 
     def _poll_disks(self, now_ns: int) -> None:
-        sectors = 0
+        sectors, self._busy_disks = 0, set()
         for line in procfs.read("/proc/diskstats").splitlines():
             major, minor, name, *texts = line.split()
             values = [int(text) for text in texts]
@@ -51,6 +51,7 @@ class Neighbours:
             done, spent_ns = values[0] + values[4], (values[3] + values[7]) * MS
             if before := self._disks.get(disk):
                 self._add(now_ns, Use.DISK_DONE, disk, 0, spent_ns - before[1], done - before[0])
+                self._busy_disks |= {disk} if done > before[0] else set()
             self._disks[disk] = (done, spent_ns)
         if self._disks:
             self._sink.counter(Signal.DISK_BYTES, now_ns, sectors * _SECTOR_BYTES)
@@ -72,13 +73,33 @@ class Neighbours:
                     )
             # A parent inherits the totals of each child that it reaps.
             if io_bytes > io_before and stat.reaped_faults == reaped_before:
-                self._add(now_ns, Use.DISK_SUBMIT, 0, pid, io_bytes - io_before, 1)
+                self._add(now_ns, Use.DISK_SUBMIT, self._disk_of(pid), pid, io_bytes - io_before, 1)
             is_busy = (stat.cpu_ns, io_bytes) != (cpu_before_ns, io_before)
             if is_busy and self._named.get(pid) != stat.comm:
                 self._named[pid] = stat.comm
                 if task := tasks.describe(pid, pid, now_ns, is_target=False):
                     self._sink.note(task)
         self._named = {pid: comm for pid, comm in self._named.items() if pid in self._processes}
+
+    def _disk_of(self, pid: int) -> int:
+        """The one busy disk that its I/O can have gone to, or 0. /proc gives only a total."""
+        disks = (
+            self._busy_disks & open_disks(pid) if len(self._busy_disks) > 1 else self._busy_disks
+        )
+        return min(disks) if len(disks) == 1 else 0
+
+
+def open_disks(pid: int) -> set[int]:
+    """Those that hold its open files. A stat of the files could hang on a dead mount."""
+    fds = procfs.numbered_entries(f"/proc/{pid}/fdinfo")[:_MAX_FILES]
+    used = {procfs.number(procfs.read(f"/proc/{pid}/fdinfo/{fd}"), "mnt_id:") for fd in fds}
+    mounts = (line.split() for line in procfs.read(f"/proc/{pid}/mountinfo").splitlines())
+    disks = set()
+    for device in {fields[2] for fields in mounts if int(fields[0]) in used}:
+        is_partition = os.path.exists(f"/sys/dev/block/{device}/partition")
+        if number := procfs.read(f"/sys/dev/block/{device}/{'../' * is_partition}dev"):
+            disks.add(procfs.device_number(number))
+    return disks
 
 
 def _busy_cpus(pid: int) -> list[int]:

@@ -228,8 +228,8 @@ class Nvml:
     def _add_use(
         self, kind: Use, gpu: _Gpu, pid: int, start_ns: int, end_ns: int, amount: int | None
     ) -> None:
-        row = (start_ns, end_ns, kind, gpu.index, pid, 0, amount or 0, amount is not None, 0)
-        self._later(self._sink.add_row, "usage", *row)
+        row = (start_ns, end_ns, kind, gpu.index, pid, amount or 0, amount is not None)
+        self._later(self._sink.add_usage, *row)
         if pid not in self._named and (task := tasks.describe(pid, pid, end_ns, is_target=False)):
             self._named.add(pid)
             self._later(self._sink.note, task)

@@ -47,6 +47,7 @@ class _Thread:
     queued_ns: int
     sleeps: int = -1
     cpu: int = 0
+    locate_at_ns: int = 0
     was_asleep: bool = False
     queued_in_advance_ns: int = 0
     sleep: tuple[State, Call] = (State.ASLEEP, Call.OTHER)
@@ -127,8 +128,9 @@ class Sampler:
             thread.queued_in_advance_ns += gap_ns - _COUNTER_LAG_NS
             queued_ns += gap_ns - _COUNTER_LAG_NS
         is_queueing = queued_ns > self.period_ns // 10
-        if is_queueing and (stat := procfs.stat(thread.pid, thread.tid)):
-            thread.cpu = stat.cpu
+        needs_cpu = is_queueing or (run_ns and now_ns >= thread.locate_at_ns)
+        if needs_cpu and (stat := procfs.stat(thread.pid, thread.tid)):
+            thread.cpu, thread.locate_at_ns = stat.cpu, now_ns + _SURVEY_PERIOD_NS
         if is_queueing or (thread.was_asleep and thread.sleep[0] == State.DISK):
             self._neighbours.look_until(now_ns + SECOND)
         parts = [

@@ -8,7 +8,7 @@ import numpy as np
 
 from tailcause.model.notes import Label, Note, Series, Unobserved
 from tailcause.model.signals import Signal
-from tailcause.model.tables import SECOND, SIGNALS, SPANS, TABLES, Table, joined, table
+from tailcause.model.tables import SECOND, SIGNALS, SPANS, TABLES, Table, Use, joined, table
 from tailcause.model.telemetry import Telemetry
 
 _MAX_TEXTS = 16_384  # jobs choose them, so there must be an end
@@ -74,6 +74,18 @@ class Sink:
             "size": size,
         } | columns
         self.add_row("spans", *(given.get(column, 0) for column in SPANS.names or ()))
+
+    def add_usage(
+        self,
+        start_ns: int,
+        end_ns: int,
+        kind: Use,
+        resource: int,
+        pid: int,
+        amount: int,
+        count: int,
+    ) -> None:
+        self.add_row("usage", start_ns, end_ns, kind, resource, pid, 0, amount, count, 0, 0)
 
     def unobserved(self, topic: str, text: str) -> None:
         """Declares a blind spot, or withdraws it when `text` is empty."""

@@ -163,7 +163,7 @@ def _memory_hog(stage: Stage, strength: float, name: str) -> Armed:
     group, room_mb = stage.cgroup("memory"), 16
     stat = procfs.read(f"{group.folder}/memory.stat")
     cache_bytes = sum(procfs.number(stat, key) or 0 for key in ("active_file ", "inactive_file "))
-    kept_bytes = int(between(0.5, 0.2, strength) * DATASET_BYTES)
+    kept_bytes = int(between(0.15, 0.03, strength) * DATASET_BYTES)
     megabytes = room_mb + min(max(cache_bytes - kept_bytes, 0) >> 20, 1024)
     hog = _load(stage, name, "loads.memory", {"megabytes": megabytes}, groups=[group.folder])
     used_file = "memory.current" if group.is_v2 else "memory.usage_in_bytes"

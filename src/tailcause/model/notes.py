@@ -34,6 +34,15 @@ class Rank:
 
 
 @dataclass(frozen=True)
+class Uses:
+    """The resources of one kind whose signals bear on a process: "cgroup" or "rdma"."""
+
+    pid: int
+    kind: str
+    names: list[str]
+
+
+@dataclass(frozen=True)
 class Label:
     """The name behind a number: of a span, stack, link, disk, mount or gpu."""
 
@@ -81,13 +90,15 @@ class Origin:
     ledger_source: str  # "ebpf" or "procfs"
     cpus: int
     run: str = ""  # the same in all that one collector wrote
+    has_many_jobs: bool = False  # the targets are a host's tenants, and not one job
 
 
-Note = Task | Rank | Label | Series | Unobserved | Loss | GpuFault | Origin
+Note = Task | Rank | Uses | Label | Series | Unobserved | Loss | GpuFault | Origin
 
 NOTE_TYPES: dict[str, type[Note]] = {
     "task": Task,
     "rank": Rank,
+    "uses": Uses,
     "label": Label,
     "series": Series,
     "unobserved": Unobserved,

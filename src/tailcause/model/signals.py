@@ -26,6 +26,7 @@ class Signal(str, Enum):
     THROTTLED = "throttled_share"
     CPU_QUOTA = "cpu_quota_cores"
     MEMORY_LIMIT_HITS = "memory_limit_hits_per_s"
+    REFAULTS = "refaulted_bytes_per_s"  # evicted, and then needed again
 
     # The resource is a scraped server's address.
     REQUESTS_WAITING = "requests_waiting"

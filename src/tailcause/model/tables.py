@@ -74,6 +74,8 @@ class Use(IntEnum):
     CPU = 8  # CPU, nanoseconds
     GPU_MEMORY = 9  # GPU, bytes; `count` is 0 where the driver hides them
     GPU_BUSY = 10  # GPU, percent
+    STEAL = 11  # CPU, nanoseconds that the probes saw the hypervisor take
+    PROC_STEAL = 12  # the same by /proc/stat
 
 
 class Activity(IntEnum):
@@ -140,6 +142,7 @@ LEDGER = _columns(
     [*_INTERVAL, ("dur_ns", "i8"), ("tid", "u4"), ("who", "u4"), ("what", "u4"), ("state", "u1")]
 )
 
+# `on_cpu` is one more than the number of the CPU that did the kernel's work, or 0 if not known.
 USAGE = _columns(
     [
         *_INTERVAL,
@@ -150,6 +153,7 @@ USAGE = _columns(
         ("amount", "i8"),
         ("count", "u4"),
         ("peak", "u4"),
+        ("on_cpu", "u2"),
     ]
 )
 

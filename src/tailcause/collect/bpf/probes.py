@@ -38,6 +38,7 @@ _HOST_SIGNALS = {
     Signal.STEAL: ("stolen_ns", 1 / BIN_NS),
 }
 _BUSY_ROWS_PER_S, _BUSY_COUNTS_PER_S = 20_000, 2500  # a rest would fill a quarter of the room
+_LEAST_STEAL_NS = BIN_NS // 20  # a healthy guest loses less than this all the time
 _TID = np.dtype("u4")
 
 
@@ -135,6 +136,10 @@ class Probes:
         t_ns = (numbers + 1) * BIN_NS + self.clock_offset_ns
         for signal, (column, scale) in _HOST_SIGNALS.items():
             self._sink.gauges(signal, t_ns, (bins[column] * is_current).sum(axis=0) * scale)
+        cpu, at = np.nonzero(is_current & (bins["stolen_ns"] >= _LEAST_STEAL_NS))
+        edges_ns = {"start_ns": t_ns[at] - BIN_NS, "end_ns": t_ns[at]}
+        stolen = {"resource": cpu, "amount": bins["stolen_ns"][cpu, at], "count": 1}
+        self._sink.add("usage", table(USAGE, len(at), kind=Use.STEAL, **edges_ns, **stolen))
 
     def _read_usage(self, last_bin: int) -> int:
         """Returns how many counts it took."""
@@ -149,6 +154,7 @@ class Probes:
         start_ns = (last_bin - age.astype(np.int64)) * BIN_NS
         sums = {name: values[name] for name in ("amount", "count", "peak")}
         rows = convert(keys, USAGE, start_ns=start_ns, end_ns=start_ns + BIN_NS, **sums)
+        rows["on_cpu"] = keys["cpu"] + 1
         self.add(
             "usage", rows.take(np.lexsort((start_ns, rows["pid"], rows["resource"], rows["kind"])))
         )
