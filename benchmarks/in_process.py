@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tailcause
-from tailcause import _ring
+from tailcause.instrument import ring as _ring
 
 ROUNDS = 40
 

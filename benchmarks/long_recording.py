@@ -16,8 +16,8 @@ from tailcause.lab.stage import Stage, stop_recorder
 from tailcause.lab.trials import Trial, inject
 from tailcause.model.tables import SECOND, Table
 from tailcause.model.telemetry import Telemetry
-from tailcause.recording import reader
-from tailcause.recording.writer import Writer
+from tailcause.store import reader
+from tailcause.store.writer import Writer
 
 LENGTH_S, CHUNK_S = 60, 2
 

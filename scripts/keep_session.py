@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tailcause.lab import runner
 from tailcause.lab.blind import blind
-from tailcause.recording import reader, writer
+from tailcause.store import reader, writer
 
 
 def keep(source: Path, target: Path) -> None:

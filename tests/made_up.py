@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tailcause.collect.sink import Sink
 from tailcause.diagnosis import pipeline
 from tailcause.model.notes import Origin, Task
 from tailcause.model.tables import BIN_NS, MS, SECOND, State
+from tailcause.sources.sink import Sink
 
 JOB, WORKER, NEIGHBOUR = 100, 101, 200
 WALL_NS = 1_800_000_000 * SECOND

@@ -16,7 +16,7 @@ from tailcause.lab.rig import open_rig
 from tailcause.lab.score import incident_during
 from tailcause.lab.stage import Stage, stop_recorder
 from tailcause.lab.trials import inject
-from tailcause.recording import reader
+from tailcause.store import reader
 
 ROOT = Path(__file__).parent.parent
 TAILCAUSE = [sys.executable, "-m", "tailcause"]

@@ -11,8 +11,8 @@ from support import NO_CAPABILITIES, TAILCAUSE, cli, sample, wait_for
 
 import tailcause
 from tailcause.model.tables import State
-from tailcause.recording import reader, writer
 from tailcause.report import terminal
+from tailcause.store import reader, writer
 
 HOSTILE = "\x1b[2J[bold]x\n"
 

@@ -17,16 +17,17 @@ from hypothesis import strategies as st
 from made_up import JOB, NEIGHBOUR, WORK, episode
 
 import tailcause
-from tailcause import InputError, _ring
+from tailcause import InputError
 from tailcause.agent.live import Live
-from tailcause.collect.ring_reader import RingReader
-from tailcause.collect.sink import Sink
 from tailcause.diagnosis.detect import MIN_EXCESS_NS, detect
-from tailcause.importers import sheet
+from tailcause.instrument import ring as _ring
 from tailcause.lab.generated import save
 from tailcause.model.notes import Task
 from tailcause.model.tables import LEDGER, MS, SECOND, SPANS, State, table
-from tailcause.recording import packing
+from tailcause.sources.files import sheet
+from tailcause.sources.sink import Sink
+from tailcause.sources.spans.ring_reader import RingReader
+from tailcause.store import packing
 
 TIMES = int(os.environ.get("TAILCAUSE_FUZZ", 0))
 EFFORT = settings(

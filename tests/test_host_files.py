@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from tailcause.collect import cgroups, owners, procfs
 from tailcause.model.clock import Clock
 from tailcause.model.tables import CLOCK, MS, SECOND, table
+from tailcause.sources import procfs
+from tailcause.sources.procfs import cgroups, owners
 
 V1 = "30 25 0:26 / {0}/cpu rw - cgroup cgroup rw,cpu,cpuacct\n"
 V2 = "31 25 0:27 / {0}/unified rw shared:4 - cgroup2 cgroup2 rw\n"

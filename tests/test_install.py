@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from support import ROOT, TAILCAUSE, wait_for
 
-from tailcause.collect import cgroups, procfs
+from tailcause.sources import procfs
+from tailcause.sources.procfs import cgroups
 
 pytestmark = pytest.mark.live
 

@@ -5,8 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tailcause import InputError
-from tailcause.importers import latency
-from tailcause.importers.values import Hints
+from tailcause.sources.files import latency
+from tailcause.sources.files.values import Hints
 
 T0 = 1_800_000_000  # 2027-01-15 08:00:00 UTC
 EXPECTED_MS = [(0, 250), (1000, 1500)]

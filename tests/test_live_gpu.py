@@ -9,10 +9,6 @@ import pytest
 from support import cannot_run, experiment, wait_for
 
 import tailcause
-from tailcause.collect import nvml
-from tailcause.collect.bpf import attach, canary
-from tailcause.collect.collector import Collector
-from tailcause.collect.targets import Targets
 from tailcause.diagnosis import steps
 from tailcause.lab import gpu_check, harm
 from tailcause.lab.faults import FAULTS
@@ -21,7 +17,11 @@ from tailcause.lab.trials import Trial
 from tailcause.model.signals import Signal
 from tailcause.model.tables import GpuFunction
 from tailcause.model.telemetry import Telemetry
-from tailcause.recording import reader
+from tailcause.sources import nvml
+from tailcause.sources.bpf import attach, canary
+from tailcause.sources.collector import Collector
+from tailcause.sources.procfs.targets import Targets
+from tailcause.store import reader
 
 pytestmark = pytest.mark.live
 

@@ -14,7 +14,7 @@ from tailcause.lab.simgpu import SimulatedGpus
 from tailcause.lab.stage import start_recorder, stop_recorder
 from tailcause.lab.trials import Trial
 from tailcause.model.tables import Activity
-from tailcause.recording import reader
+from tailcause.store import reader
 
 pytestmark = pytest.mark.live
 

@@ -13,9 +13,6 @@ import pytest
 from support import NO_CAPABILITIES, TAILCAUSE, cli, experiment, wait_for
 
 import tailcause
-from tailcause.collect.bpf import layout
-from tailcause.collect.collector import Collector
-from tailcause.collect.targets import Targets
 from tailcause.diagnosis.overlay import cut
 from tailcause.diagnosis.timeline import Timelines
 from tailcause.lab.faults import FAULTS
@@ -24,7 +21,10 @@ from tailcause.lab.trials import Trial
 from tailcause.model.notes import Loss
 from tailcause.model.signals import Signal
 from tailcause.model.tables import BIN_NS, State, table
-from tailcause.recording import reader
+from tailcause.sources.bpf import layout
+from tailcause.sources.collector import Collector
+from tailcause.sources.procfs.targets import Targets
+from tailcause.store import reader
 
 pytestmark = pytest.mark.live
 

@@ -11,8 +11,8 @@ from tailcause.model.errors import InputError, TailcauseError
 from tailcause.model.findings import Findings
 from tailcause.model.signals import Signal
 from tailcause.model.tables import MS, SECOND, State
-from tailcause.recording import reader
 from tailcause.report import perfetto
+from tailcause.store import reader
 
 NOTHING = Findings(spans=0)
 

@@ -14,9 +14,6 @@ from made_up import NEIGHBOUR, WORK, Story, episode
 from support import cli, free_port
 
 import tailcause
-from tailcause.collect.rdma import Rdma
-from tailcause.collect.sink import Sink
-from tailcause.collect.targets import Targets
 from tailcause.lab import generated
 from tailcause.lab.generated import Delay, GeneratedJob, save
 from tailcause.model.launch import rank_of
@@ -24,6 +21,9 @@ from tailcause.model.notes import Label, Uses
 from tailcause.model.signals import Signal
 from tailcause.model.tables import CLOCK, LEDGER, SECOND, Call, State, convert, table
 from tailcause.model.telemetry import Telemetry
+from tailcause.sources.procfs.rdma import Rdma
+from tailcause.sources.procfs.targets import Targets
+from tailcause.sources.sink import Sink
 
 STEPS = 300
 EPISODE = np.where(np.arange(STEPS) // 50 == 3, 30.0, 0)

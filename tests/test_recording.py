@@ -19,7 +19,7 @@ from tailcause import InputError
 from tailcause.diagnosis import scene
 from tailcause.model.notes import Loss, Task
 from tailcause.model.telemetry import Telemetry
-from tailcause.recording import lean, reader, writer
+from tailcause.store import lean, reader, writer
 
 STEPPER = (
     "import time, tailcause\nfor _ in range({}):\n  with tailcause.span('s'): time.sleep(.002)"

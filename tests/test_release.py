@@ -21,8 +21,8 @@ from tailcause.lab.stage import start_recorder, stop_recorder
 from tailcause.model.findings import CauseName
 from tailcause.model.tables import Activity
 from tailcause.model.updates import Update
-from tailcause.recording import reader
 from tailcause.report.metrics import Metrics
+from tailcause.store import reader
 
 COMMIT = "6c41931c68bac5ee90019ce943e66dc100bbb748"
 RELEASE = ROOT / "tests/release"

@@ -18,8 +18,8 @@ from tailcause.model.ranks import RankGrid
 from tailcause.model.signals import Signal
 from tailcause.model.tables import LEDGER, MS, SECOND, SPANS, State, Use, table
 from tailcause.model.telemetry import Telemetry
-from tailcause.recording import reader
 from tailcause.report import html
+from tailcause.store import reader
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\x1b[2J\u202e<!--\udc80"
 SPELLED_OUT = r"</script><img src=x onerror=alert(1)>\x1b[2J\u202e<!--\udc80"

@@ -11,7 +11,7 @@ from tailcause.diagnosis import pipeline
 from tailcause.diagnosis.envelope import extremes
 from tailcause.model.signals import Signal
 from tailcause.model.tables import State
-from tailcause.recording import reader
+from tailcause.store import reader
 
 
 @settings(max_examples=60, deadline=None)

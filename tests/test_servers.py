@@ -18,12 +18,12 @@ from prometheus_client import CollectorRegistry, Histogram, start_http_server
 from support import free_port, sample, wait_for
 
 import tailcause
-from tailcause.collect import scrape
-from tailcause.collect.otlp import Otlp
-from tailcause.collect.sink import Sink
 from tailcause.diagnosis import pipeline
 from tailcause.model.signals import Signal
 from tailcause.model.tables import MS, SECOND, State
+from tailcause.sources.servers import scrape
+from tailcause.sources.servers.otlp import Otlp
+from tailcause.sources.sink import Sink
 
 
 def test_a_real_overload_is_queueing_with_no_baseline():

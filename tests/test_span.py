@@ -11,11 +11,11 @@ import pytest
 from support import cli
 
 import tailcause
-from tailcause import _ring
-from tailcause.collect.ring_reader import RingReader
-from tailcause.collect.sink import Sink
+from tailcause.instrument import ring as _ring
 from tailcause.model.notes import Loss
-from tailcause.recording import reader
+from tailcause.sources.sink import Sink
+from tailcause.sources.spans.ring_reader import RingReader
+from tailcause.store import reader
 
 
 @pytest.fixture
@@ -169,7 +169,7 @@ with tailcause.span("parent"):
 def test_it_works_on_a_python_built_without_memfd_create():
     code = (
         "import os, tailcause\ndel os.memfd_create\nwith tailcause.span('s'): "
-        "pass\nprint(tailcause._ring.holder.ring.header[2])"
+        "pass\nprint(tailcause.instrument.ring.holder.ring.header[2])"
     )
     assert python(code) == "1\n"
 

@@ -22,15 +22,15 @@ from tailcause._http import Handler, Server
 from tailcause.agent import memory
 from tailcause.agent.live import Live
 from tailcause.agent.tenants import job_of
-from tailcause.collect.sink import Sink
 from tailcause.lab.simgpu import SimulatedGpus
 from tailcause.model.notes import Series, Task
 from tailcause.model.signals import Signal
 from tailcause.model.tables import MS, SECOND, SPANS, State, table
-from tailcause.recording import reader, rolling
 from tailcause.report import metrics
 from tailcause.report.otlp_logs import as_otlp
 from tailcause.report.poster import Poster
+from tailcause.sources.sink import Sink
+from tailcause.store import reader, rolling
 
 SLOW = (WORK, (State.RUNNABLE, 20, NEIGHBOUR))
 

@@ -5,12 +5,12 @@ The names in `__all__` are the public interface. Every submodule is private.
 
 from __future__ import annotations
 
-from tailcause._span import span
+from tailcause.instrument.span import span
 
 TYPE_CHECKING = False  # `typing` is slow to import, and jobs import this module
 if TYPE_CHECKING:
     from tailcause._api import diagnose
-    from tailcause._embedded import ExplainMiddleware, explain
+    from tailcause.instrument.embedded import ExplainMiddleware, explain
     from tailcause.model.errors import InputError
     from tailcause.model.findings import Cause, Culprit, Findings, Incident, Straggler
 
@@ -34,6 +34,6 @@ def __getattr__(name: str) -> object:
     from importlib import import_module
 
     homes = {"diagnose": "_api", "InputError": "model.errors"}
-    homes |= dict.fromkeys(("explain", "ExplainMiddleware"), "_embedded")
+    homes |= dict.fromkeys(("explain", "ExplainMiddleware"), "instrument.embedded")
     home = homes.get(name, "model.findings")
     return getattr(import_module(f"tailcause.{home}"), name)

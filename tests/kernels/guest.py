@@ -12,15 +12,15 @@ import time
 from collections.abc import Callable
 
 import tailcause
-from tailcause.collect import procfs
-from tailcause.collect.bpf import canary, layout, libbpf, loader, symbols
 from tailcause.lab.rig import Rig, open_rig
 from tailcause.lab.score import incident_during
 from tailcause.lab.stage import start_recorder, stop_recorder
 from tailcause.lab.trials import Trial
 from tailcause.model.notes import Loss
 from tailcause.model.tables import State, Use
-from tailcause.recording import reader
+from tailcause.sources import procfs
+from tailcause.sources.bpf import canary, layout, libbpf, loader, symbols
+from tailcause.store import reader
 
 QUIET_S, FAULT_S = 2.5, 1.5
 CLONE_NEWNS, CLONE_NEWPID = 0x20000, 0x20000000

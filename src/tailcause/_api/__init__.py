@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tailcause._api.analysis import Request, analyse
 from tailcause.diagnosis.series import Method
-from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Findings
+from tailcause.sources.files.values import Hints
 
 PathLike = str | os.PathLike[str]
 

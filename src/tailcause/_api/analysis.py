@@ -12,14 +12,14 @@ from tailcause._api.node import Order, Summary
 from tailcause._api.workers import workers
 from tailcause.diagnosis.ranks import tables
 from tailcause.diagnosis.series import Method
-from tailcause.importers import files, gpu_log
-from tailcause.importers.gpu_log import GpuLog
-from tailcause.importers.latency import LatencyLog
-from tailcause.importers.values import Hints
 from tailcause.model import units
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Findings
 from tailcause.model.tables import SECOND
+from tailcause.sources.files import gpu_log, layouts
+from tailcause.sources.files.gpu_log import GpuLog
+from tailcause.sources.files.latency import LatencyLog
+from tailcause.sources.files.values import Hints
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ def analyse(request: Request, report: Report = lambda _: None) -> Analysis:
     if request.baseline and not request.recordings:
         raise InputError("--baseline compares two ledgers; also give this run's recording.")
     nodes, problems = inputs.nodes(request.recordings)
-    report("Reading the files...")
-    logs, rank_tables, samples = files.read(request.latency, request.hints)
+    report("Reading the layouts...")
+    logs, rank_tables, samples = layouts.read(request.latency, request.hints)
     samples = [] if nodes or logs else samples[:1]
     logs += samples
     gpu_logs = [gpu_log.read(path, request.hints) for path in request.gpu]

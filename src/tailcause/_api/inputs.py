@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from tailcause.diagnosis import steps
-from tailcause.importers.gpu_log import GpuLog
-from tailcause.importers.latency import LatencyLog
 from tailcause.model.clock import Clock
 from tailcause.model.errors import InputError
 from tailcause.model.notes import Label, Note, Series, Unobserved
 from tailcause.model.tables import SECOND, SIGNALS, Ints, Table, table
 from tailcause.model.telemetry import Telemetry
-from tailcause.recording import lean, reader
+from tailcause.sources.files.gpu_log import GpuLog
+from tailcause.sources.files.latency import LatencyLog
+from tailcause.store import lean, reader
 
 _FIRST_SERIES = 1 << 22  # clear of a recording's own
 

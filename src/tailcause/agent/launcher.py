@@ -8,12 +8,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tailcause.agent.node_post import Post, with_ours
 from tailcause.agent.recorder import Recorder, Say, Sleep, handling
-from tailcause.collect.options import Options
-from tailcause.collect.steplines import StepLines
-from tailcause.collect.targets import Targets
+from tailcause.agent.rendezvous import Leader, with_ours
 from tailcause.model.errors import InputError, TailcauseError
+from tailcause.sources.options import Options
+from tailcause.sources.procfs.targets import Targets
+from tailcause.sources.spans.steplines import StepLines
 
 _LINGER_NS = 10**9
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
@@ -34,9 +34,9 @@ def run(
         ours = recorder.collector.spans.open_mailbox()
     joined: set[int] = set()
     if listener:
-        post = Post(listener, ours, recorder.collector.targets.add)
-        recorder.collector.add(post)
-        joined = post.joined
+        leader = Leader(listener, ours, recorder.collector.targets.add)
+        recorder.collector.add(leader)
+        joined = leader.joined
     recorder.collector.poll()
     job: subprocess.Popen[bytes] | None = None
     early: list[int] = []

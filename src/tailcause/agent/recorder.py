@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tailcause.collect.collector import Collector
-from tailcause.collect.options import Options
-from tailcause.collect.targets import Targets
 from tailcause.model.errors import TailcauseError
 from tailcause.model.notes import Loss
 from tailcause.model.tables import MS, SECOND
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.units import counted, duration
-from tailcause.recording.writer import Writer
+from tailcause.sources.collector import Collector
+from tailcause.sources.options import Options
+from tailcause.sources.procfs.targets import Targets
+from tailcause.store.writer import Writer
 
 _SETTLE_NS = 100 * MS
 Say = Callable[[str], None]

@@ -12,19 +12,19 @@ import numpy as np
 from tailcause.agent import footprint, status
 from tailcause.agent.live import Live
 from tailcause.agent.recorder import Say, Sleep, allow_many_files, handling
-from tailcause.collect import procfs
-from tailcause.collect.collector import Collector
-from tailcause.collect.options import Options
-from tailcause.collect.targets import Targets
 from tailcause.model.notes import Label, Loss, Unobserved
 from tailcause.model.tables import HIDDEN_ID, MS, SECOND, Use
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.updates import Status, Update
-from tailcause.recording.rolling import Rolling
 from tailcause.report import metrics
 from tailcause.report.lines import as_json
 from tailcause.report.otlp_logs import as_otlp
 from tailcause.report.poster import Poster
+from tailcause.sources import procfs
+from tailcause.sources.collector import Collector
+from tailcause.sources.options import Options
+from tailcause.sources.procfs.targets import Targets
+from tailcause.store.rolling import Rolling
 
 _TICK_NS, _STORE_NS = 250 * MS, 2 * SECOND
 _SWEEP_NS, _STALLED_NS = 20 * SECOND, 10 * SECOND

@@ -66,8 +66,8 @@ def diagnose(
 ) -> None:
     """Find the slow spans and late ranks, and say why they were slow."""
     from tailcause._api.analysis import Request, analyse
-    from tailcause.importers.values import Hints
     from tailcause.report.terminal import show
+    from tailcause.sources.files.values import Hints
 
     columns = dict(text.partition("=")[::2] for text in column or ())
     request = Request(

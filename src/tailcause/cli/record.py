@@ -46,25 +46,25 @@ def run(
     scrape_metric: ScrapeMetric = None,
 ) -> None:
     """Run a command, record it, and print the findings on standard error."""
-    from tailcause.agent import node_post
+    from tailcause.agent import rendezvous
     from tailcause.model import launch
 
     if shutil.which(command[0]) is None:
         raise InputError(f"Cannot run {command[0]}; check that it exists and is executable.")
-    is_shared = node_post.is_one_of_many(command)
+    is_shared = rendezvous.is_one_of_many(command)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     job = re.sub(r"[^\w.-]", "_", launch.job_id(os.environ)) if is_shared else ""
     folder = output or Path(f"tailcause-{job or stamp}.rec")
     # Whichever rank prints the steps needs a recorder on its own output.
-    met = node_post.meet(folder) if is_shared and step_pattern is None else None
+    met = rendezvous.meet(folder) if is_shared and step_pattern is None else None
     if isinstance(met, dict):
-        node_post.become(command, met)
+        rendezvous.become(command, met)
 
     from tailcause.agent import launcher
-    from tailcause.collect.collector import host_name
-    from tailcause.collect.options import Options
-    from tailcause.collect.steplines import checked_pattern
-    from tailcause.recording.writer import claim
+    from tailcause.sources.collector import host_name
+    from tailcause.sources.options import Options
+    from tailcause.sources.spans.steplines import checked_pattern
+    from tailcause.store.writer import claim
 
     pattern = None if step_pattern is None else checked_pattern(step_pattern)
     options = Options(not no_ebpf, otlp_http, otlp_grpc, scrape, scrape_metric)
@@ -109,8 +109,8 @@ def record(
 ) -> None:
     """Record processes that are already running."""
     from tailcause.agent import recorder
-    from tailcause.collect.options import Options
-    from tailcause.collect.targets import Targets
+    from tailcause.sources.options import Options
+    from tailcause.sources.procfs.targets import Targets
 
     if not pid and not cgroup:
         raise InputError("There is nothing to record; give --pid or --cgroup.")

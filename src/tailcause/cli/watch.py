@@ -52,8 +52,8 @@ def watch(
 
     footprint.prepare()
     from tailcause.agent import watcher
-    from tailcause.collect.targets import Targets
     from tailcause.report import lines
+    from tailcause.sources.procfs.targets import Targets
 
     targets = Targets(pid or (), cgroup or ()) if pid or cgroup else None
     settings = watcher.Settings(

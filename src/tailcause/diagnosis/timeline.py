@@ -4,14 +4,7 @@ import numpy as np
 
 from tailcause.diagnosis.overlay import in_order, relabel, with_gpu_waits
 from tailcause.model.notes import Task
-from tailcause.model.tables import (
-    MS,
-    Activity,
-    Call,
-    State,
-    Table,
-    joined,
-)
+from tailcause.model.tables import MS, Activity, Call, State, Table, joined
 from tailcause.model.telemetry import Telemetry
 
 ON_CPU = (State.RUNNING, State.SOFTIRQ_NET, State.SOFTIRQ_OTHER, State.STOLEN)

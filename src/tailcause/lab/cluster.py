@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tailcause.collect import cgroups, procfs
 from tailcause.lab import network
 from tailcause.lab.faults import between, weighted_cpu_hog
 from tailcause.lab.programs.common import Knob, open_knobs
@@ -14,6 +13,8 @@ from tailcause.lab.programs.work import BLOCK_BYTES
 from tailcause.lab.rig import Process, Rig, Unavailable
 from tailcause.lab.stage import require, write_datasets
 from tailcause.model.findings import CauseName
+from tailcause.sources import procfs
+from tailcause.sources.procfs import cgroups
 
 RANKS = 4
 Start = Callable[[], object]

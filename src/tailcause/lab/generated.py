@@ -9,7 +9,7 @@ import numpy as np
 from tailcause.model.notes import Label, Note, Origin, Rank, Task
 from tailcause.model.tables import CLOCK, LEDGER, MS, SECOND, SPANS, Floats, State, Table, table
 from tailcause.model.telemetry import Telemetry
-from tailcause.recording.writer import Writer
+from tailcause.store.writer import Writer
 
 NEIGHBOUR = 99
 _FIRST_PID, _WALL_NS = 1000, 1_800_000_000 * SECOND

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tailcause.collect import nvml
-from tailcause.collect.sink import Sink
 from tailcause.diagnosis import steps
 from tailcause.diagnosis.detect import MIN_SPANS
 from tailcause.lab import harm, runner
@@ -21,7 +19,9 @@ from tailcause.lab.stage import Stage
 from tailcause.lab.summary import top_cause
 from tailcause.lab.trials import Trial
 from tailcause.model.tables import SECOND, GpuFunction, Use
-from tailcause.recording import reader
+from tailcause.sources import nvml
+from tailcause.sources.sink import Sink
+from tailcause.store import reader
 
 _REAL_FAULTS = ["real_gpu_tenant", "real_pcie_hog", "real_power_hog", "cpu_hog"]
 _SIMULATED_FAULTS = ["gpu_tenant", "pcie_hog", "gpu_power", "cpu_hog"]

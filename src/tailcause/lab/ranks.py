@@ -25,7 +25,7 @@ from tailcause.model.findings import Findings
 from tailcause.model.notes import Origin
 from tailcause.model.tables import SECOND, Use
 from tailcause.model.telemetry import Telemetry
-from tailcause.recording import reader
+from tailcause.store import reader
 
 LABELS = "ranks.json"
 _QUIET_S, _AFTER_S, _CONTROL_S = 3.5, 1.0, 6

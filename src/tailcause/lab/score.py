@@ -9,7 +9,6 @@ import numpy as np
 
 from tailcause.diagnosis import pipeline
 from tailcause.diagnosis.series import Method
-from tailcause.importers.latency import LatencyLog
 from tailcause.lab import harm, live, runner
 from tailcause.lab.blind import blind
 from tailcause.lab.faults import FAULTS
@@ -20,7 +19,8 @@ from tailcause.model.findings import Findings, Incident
 from tailcause.model.notes import Series, Task
 from tailcause.model.tables import SECOND, State, Table, Use
 from tailcause.model.telemetry import Telemetry
-from tailcause.recording import reader
+from tailcause.sources.files.latency import LatencyLog
+from tailcause.store import reader
 
 METHODS = ("default", "paper", "gpu_only", "no_ebpf")
 

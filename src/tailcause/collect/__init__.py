@@ -1,1 +1,0 @@
-"""Sources of measurements. Each says what it could not see."""

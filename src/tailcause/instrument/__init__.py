@@ -1,0 +1,1 @@
+"""All that runs inside the job. It loads only the standard library."""

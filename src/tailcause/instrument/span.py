@@ -1,0 +1,170 @@
+"""`tailcause.span`. Loads only the standard library, and never blocks or raises."""
+
+from __future__ import annotations
+
+from _thread import _local, get_ident, get_native_id
+from os import register_at_fork
+from time import monotonic_ns
+
+from tailcause.instrument import hooks
+from tailcause.instrument.ring import FIRST, HEAD, LEASE, SLOT, SLOTS, SLOTS_AT, Ring, holder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, TypeVar
+
+    Function = TypeVar("Function", bound=Callable[..., Any])
+
+_pack = SLOT.pack_into
+_SLOT_BYTES, _LAST_SLOT = SLOT.size, SLOTS - 1
+_NOT_GIVEN = float("nan")
+_MAX_OPEN_SPANS = 65_536
+
+
+class _Thread(_local):
+    def __init__(self) -> None:
+        self.ids = (get_ident(), get_native_id())
+
+
+_thread = _Thread()
+register_at_fork(after_in_child=_thread.__init__)  # type: ignore[misc]
+
+
+def _first_use() -> Ring | None:
+    try:
+        return hooks.install(holder)
+    except Exception:
+        return None
+
+
+def _tend(ring: Ring, now_ns: int, begun: span) -> None:
+    """The chores that need not be done for every span."""
+    ring.measure_pace(now_ns)
+    # The sampler reports the other long ones, but only if it gets to run.
+    ring.report_open(begun, _thread.ids[1])
+    if len(ring.open_spans) > _MAX_OPEN_SPANS:  # entered and never left
+        ring.open_spans.clear()
+    if not ring.has_sampler and ring.is_recorded(now_ns):
+        ring.has_sampler = True
+        hooks.start_sampler(ring)
+
+
+def _withdraw(ring: Ring, ended: span) -> None:
+    """A span that could not be written must not look stuck."""
+    try:  # noqa: SIM105
+        ring.report_open(ended, 0, is_over=True)
+    except Exception:
+        pass
+
+
+class span:
+    """Marks one step or request, as a context manager or a decorator.
+
+    `size` is the amount of work, such as tokens or bytes: spans are compared with others of the
+    same name and a similar size. `queued_s` is how long the request had already waited in a
+    queue. Both can also be set on the span before it ends.
+    """
+
+    __slots__ = ("_name", "_start_ns", "queued_s", "size")
+
+    def __init__(
+        self, name: str, *, size: float | None = None, queued_s: float | None = None
+    ) -> None:
+        self._name = name
+        self.size = size
+        self.queued_s = queued_s
+
+    def __enter__(self) -> span:
+        ring = holder.ring or _first_use()
+        self._start_ns = now_ns = monotonic_ns()
+        if ring is not None and now_ns < ring.header[LEASE]:
+            ring.open_spans[self] = _thread.ids
+            if now_ns > ring.pace_due_ns:
+                try:  # noqa: SIM105 - contextlib is one more import for the job
+                    _tend(ring, now_ns, self)
+                except Exception:
+                    pass
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        end_ns = monotonic_ns()
+        ring = holder.ring
+        if ring is None:
+            return
+        ids = ring.open_spans.pop(self, None)
+        if ids is None and end_ns > ring.header[LEASE]:
+            ring.is_young = False
+            return
+        try:
+            name_id = ring.name_ids.get(self._name)
+            if name_id is None:
+                name_id = ring.add_name(self._name)
+                name_id |= FIRST if name_id and ring.is_young else 0
+            size = _NOT_GIVEN if self.size is None else float(self.size)
+            queued_s = _NOT_GIVEN if self.queued_s is None else float(self.queued_s)
+            tid = (ids or _thread.ids)[1]
+            n = next(ring.sequence)
+            at = SLOTS_AT + (n & _LAST_SLOT) * _SLOT_BYTES
+            _pack(
+                ring.memory,
+                at,
+                n,
+                self._start_ns,
+                end_ns,
+                size,
+                queued_s,
+                tid,
+                name_id,
+                ring.pace_ns,
+                n,
+            )
+            ring.header[HEAD] = n
+        except Exception:
+            _withdraw(ring, self)
+
+    def __call__(self, function: Function) -> Function:
+        return wrap(function, lambda: span(self._name, size=self.size, queued_s=self.queued_s))
+
+
+def wrap(function: Function, context: Callable[[], Any]) -> Function:
+    """Runs each call inside a new context. For a generator, that lasts until it is exhausted."""
+    import inspect
+    from functools import wraps
+
+    def plain(*args: object, **kwargs: object) -> object:
+        with context():
+            return function(*args, **kwargs)
+
+    async def coroutine(*args: object, **kwargs: object) -> object:
+        with context():
+            return await function(*args, **kwargs)
+
+    def generator(*args: object, **kwargs: object) -> Any:
+        with context():
+            return (yield from function(*args, **kwargs))
+
+    async def async_generator(*args: object, **kwargs: object) -> Any:
+        with context():
+            inner = function(*args, **kwargs)
+            step = inner.asend(None)
+            while True:
+                try:
+                    item = await step
+                except StopAsyncIteration:
+                    return
+                try:
+                    step = inner.asend((yield item))
+                except GeneratorExit:
+                    await inner.aclose()
+                    raise
+                except BaseException as error:
+                    step = inner.athrow(error)
+
+    kinds: dict[Callable[[Any], bool], Callable[..., Any]] = {
+        inspect.iscoroutinefunction: coroutine,
+        inspect.isgeneratorfunction: generator,
+        inspect.isasyncgenfunction: async_generator,
+    }
+    wrapper = next((wrapper for is_kind, wrapper in kinds.items() if is_kind(function)), plain)
+    return wraps(function)(wrapper)  # type: ignore[return-value]

@@ -1,0 +1,1 @@
+"""Each source yields tables, and says what it could not see."""

@@ -1,0 +1,114 @@
+"""Puts uprobes on one process's CUDA and NCCL functions, and takes them off again."""
+
+import os
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tailcause.model.tables import FIRST_COLLECTIVE, GpuFunction
+from tailcause.sources import procfs
+from tailcause.sources.bpf import canary, symbols
+from tailcause.sources.bpf.libbpf import BpfError, Link, Object
+from tailcause.sources.bpf.symbols import FUNCTIONS, Function, Library, Site
+
+# What a hit costs the job, as measured in a VM. Bare metal is cheaper.
+_TRAP_NS, _SINGLE_STEP_NS = 2000, 13_000
+
+_UNSAFE = (
+    "return probes can kill a process under seccomp on this kernel, so waits have no length; "
+    "use Linux 6.14 or later"
+)
+
+# The cookie's function number holds the kind in its low byte and the layer above it.
+KIND_MASK = 0xFF
+
+
+@dataclass
+class Process:
+    pid: int
+    links: dict[GpuFunction, list[Link]] = field(default_factory=dict)
+    cost_ns: dict[GpuFunction, int] = field(default_factory=dict)  # of one call, through all layers
+    done: set[tuple[tuple[str, int], GpuFunction]] = field(default_factory=set)
+    paused_until_ns: dict[GpuFunction, int] = field(default_factory=dict)
+    pauses: int = 0
+    next_scan_ns: int = 0
+    scans: int = 0
+    fired: set[GpuFunction] = field(default_factory=set)
+    problem: str = ""
+
+
+class Attacher:
+    def __init__(self, probes: Object) -> None:
+        self._entry, self._return = (
+            probes.programs["on_gpu_entry"],
+            probes.programs["on_gpu_return"],
+        )
+        self._sites: dict[tuple[str, int], dict[str, Site]] = {}
+
+    @cached_property
+    def _returns_survive_seccomp(self) -> bool:
+        return canary.survives_seccomp(self._return)
+
+    def scan(self, process: Process, now_ns: int) -> None:
+        """Attaches to whatever the process has loaded since the last scan."""
+        kinds = {kind for kind in GpuFunction if process.paused_until_ns.get(kind, 0) <= now_ns}
+        for library in symbols.mapped_libraries(process.pid):
+            wanted = {kind for kind in kinds if (library.identity, kind) not in process.done}
+            if not wanted:
+                continue
+            process.done |= {(library.identity, kind) for kind in wanted}
+            try:
+                self._attach(process, library, wanted)
+            except BpfError as error:
+                if procfs.is_alive(process.pid):
+                    process.problem = f"{error} on {library.name}; uprobes may need CAP_SYS_ADMIN"
+            except Exception as error:  # the file is the job's, and may hold anything
+                process.problem = f"cannot read {library.name} ({error})"
+
+    def _attach(self, process: Process, library: Library, kinds: set[GpuFunction]) -> None:
+        file = library.open()
+        if file is None:
+            raise OSError("CAP_SYS_PTRACE is needed for other users' files")
+        with file:
+            if library.identity not in self._sites:
+                self._sites[library.identity] = symbols.find(file, list(FUNCTIONS))
+            path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+            charged: set[GpuFunction] = set()
+            for name, site in self._sites[library.identity].items():
+                kind = FUNCTIONS[name].kind
+                if kind in kinds:
+                    cost_ns = self._attach_function(process, path, FUNCTIONS[name], site)
+                    # A call goes through one of a library's variants, but through every library.
+                    process.cost_ns[kind] = process.cost_ns.get(kind, 0) + cost_ns * (
+                        kind not in charged
+                    )
+                    charged.add(kind)
+
+    def _attach_function(self, process: Process, path: str, function: Function, site: Site) -> int:
+        """Returns what one call will cost."""
+        # For every process alike: a return probe on a shared file can reach a filtered one.
+        awaits_return = function.kind < FIRST_COLLECTIVE and self._returns_survive_seccomp
+        if not self._returns_survive_seccomp:
+            process.problem = _UNSAFE
+        arguments = (function.count_at, function.datatype_at, function.stream_at)
+        flags = (awaits_return, function.layer, process.pauses % 256)
+        cookie = int.from_bytes(
+            struct.pack("<H6B", function.layer << 8 | function.kind, *arguments, *flags), "little"
+        )
+        links = process.links.setdefault(function.kind, [])
+        for program in (self._return, self._entry) if awaits_return else (self._entry,):
+            is_return = program is self._return
+            links.append(
+                program.attach_uprobe(process.pid, path, site.offset, cookie, is_return=is_return)
+            )
+        return (_SINGLE_STEP_NS if site.is_single_stepped else _TRAP_NS) + _TRAP_NS * awaits_return
+
+
+def detach(process: Process, kinds: list[GpuFunction]) -> None:
+    links = [link for kind in kinds for link in process.links.pop(kind, [])]
+    process.done = {(library, kind) for library, kind in process.done if kind not in kinds}
+    process.cost_ns = {kind: cost for kind, cost in process.cost_ns.items() if kind not in kinds}
+    # Each removal waits for the kernel's readers to pass, and those waits can overlap.
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(Link.close, links))

@@ -1,0 +1,33 @@
+"""Which optional sources to use."""
+
+from dataclasses import dataclass
+
+from tailcause.model.errors import InputError
+from tailcause.sources.sink import Sink, Source
+
+
+@dataclass(frozen=True)
+class Options:
+    use_ebpf: bool = True
+    otlp_http: str | None = None
+    otlp_grpc: str | None = None
+    scrape: str | None = None
+    scrape_metric: str | None = None
+    resting_period_ns: int = 1_500_000_000  # between polls, while the probes' buffers suffice
+    has_many_jobs: bool = False
+    most_spans_per_s: int = 1_000_000  # of all targets; the rest is counted as lost
+
+    def server_sources(self, sink: Sink) -> list[Source]:
+        """Imported only when wanted, as they are slow to load."""
+        sources: list[Source] = []
+        if self.scrape_metric and not self.scrape:
+            raise InputError("--scrape-metric has nothing to read from; add --scrape URL.")
+        if self.scrape:
+            from tailcause.sources.servers.scrape import Scrape
+
+            sources.append(Scrape(sink, self.scrape, self.scrape_metric))
+        if self.otlp_http or self.otlp_grpc:
+            from tailcause.sources.servers.otlp import Otlp
+
+            sources.append(Otlp(sink, self.otlp_http, self.otlp_grpc))
+        return sources

@@ -1,0 +1,116 @@
+"""Finds a process's cgroups and reads their limits, under cgroup v1, v2 or both."""
+
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from tailcause.model.tables import SECOND
+from tailcause.sources import procfs
+
+UNIFIED = ""  # v2 has one tree for all controllers, listed without a name
+
+
+def parse_memberships(text: str) -> dict[str, str]:
+    """Each controller's path, from /proc/PID/cgroup."""
+    paths = {}
+    for line in text.splitlines():
+        parts = line.split(":", 2)
+        if len(parts) == 3:
+            paths.update(dict.fromkeys(parts[1].split(","), parts[2]))
+    return paths
+
+
+def memberships(pid: int) -> dict[str, str]:
+    return parse_memberships(procfs.read(f"/proc/{pid}/cgroup"))
+
+
+@dataclass(frozen=True)
+class Cgroup:
+    path: str
+    folder: Path
+    is_v2: bool
+
+    def _read(self, name: str) -> str:
+        return procfs.read(f"{self.folder}/{name}")
+
+    def quota_cores(self) -> float | None:
+        if self.is_v2:
+            values = self._read("cpu.max").split()
+        else:
+            values = (self._read("cpu.cfs_quota_us") + self._read("cpu.cfs_period_us")).split()
+        return int(values[0]) / int(values[1]) if len(values) == 2 and values[0].isdigit() else None
+
+    def throttled_s(self) -> float | None:
+        key, per_second = ("throttled_usec ", 10**6) if self.is_v2 else ("throttled_time ", SECOND)
+        total = procfs.number(self._read("cpu.stat"), key)
+        return None if total is None else total / per_second
+
+    def is_frozen(self) -> bool:
+        if self.is_v2:
+            return "frozen 1" in self._read("cgroup.events")
+        return self._read("freezer.state").startswith("FR")
+
+    def memory_limit_hits(self) -> int | None:
+        if not self.is_v2:
+            return procfs.number(self._read("memory.failcnt"), "")
+        events = self._read("memory.events")
+        hits = [procfs.number(events, key) for key in ("high ", "max ")]
+        return sum(filter(None, hits)) if events else None
+
+    def refaulted_bytes(self) -> int | None:
+        stat = self._read("memory.stat")
+        pages = [procfs.number(stat, f"workingset_refault_{kind} ") for kind in ("file", "anon")]
+        return None if pages[0] is None else sum(filter(None, pages)) * mmap.PAGESIZE
+
+
+class Hierarchy:
+    def __init__(self, mounts: list[procfs.Mount] | None = None) -> None:
+        mounts = procfs.mounts(os.getpid()) if mounts is None else mounts
+        self._mounts = [mount for mount in mounts if mount.type in ("cgroup", "cgroup2")]
+
+    def mount(self, controller: str) -> procfs.Mount | None:
+        """Where a controller lives: its v1 tree if it has one, else the v2 tree."""
+        v1 = (m for m in self._mounts if m.type == "cgroup" and controller in m.options)
+        v2 = (m for m in self._mounts if m.type == "cgroup2")
+        return next(v1, None) or next(v2, None)
+
+    def lineage(self, paths: dict[str, str], controller: str) -> list[Cgroup]:
+        """A process's cgroup, then the visible ancestors, whose limits bind it too."""
+        mount = self.mount(controller)
+        if mount is None:
+            return []
+        is_v2 = mount.type == "cgroup2"
+        path = PurePosixPath(paths.get(UNIFIED if is_v2 else controller, ".."))
+        if ".." in path.parts:
+            return []
+        return [
+            Cgroup(str(level), Path(mount.point) / level.relative_to(mount.root), is_v2)
+            for level in (path, *path.parents)
+            if level.is_relative_to(mount.root)
+        ]
+
+    def folder(self, path: str) -> Path | None:
+        """Takes a folder, or a path as /proc/PID/cgroup shows it."""
+        trees = sorted(self._mounts, key=lambda mount: mount.type != "cgroup2")
+        folders = [Path(path), *(Path(mount.point) / path.lstrip("/") for mount in trees)]
+        return next((f for f in folders if os.path.exists(f / "cgroup.procs")), None)
+
+    def paths_by_id(self, controller: str) -> dict[int, str]:
+        """A cgroup's id in the kernel is its folder's inode number."""
+        mount = self.mount(controller)
+        paths = {}
+        for folder, _, _ in os.walk(mount.point) if mount else ():
+            assert mount
+            try:
+                inode = os.stat(folder).st_ino
+            except OSError:
+                continue
+            paths[inode] = str(PurePosixPath(mount.root, os.path.relpath(folder, mount.point)))
+        return paths
+
+
+def members(folder: Path) -> set[int]:
+    """The processes in a cgroup and below it. Those in a hidden PID namespace read as 0."""
+    lists = (procfs.read(f"{below}/cgroup.procs") for below, _, _ in os.walk(folder))
+    return {int(pid) for text in lists for pid in text.split()} - {0}

@@ -1,0 +1,32 @@
+"""Notes which rank each target is. Of its environment, nothing else is kept."""
+
+from tailcause.model import launch
+from tailcause.model.notes import Rank
+from tailcause.model.tables import SECOND
+from tailcause.sources import procfs
+from tailcause.sources.procfs.targets import Targets
+from tailcause.sources.sink import Sink
+
+_YOUNG_NS = 5 * SECOND  # a launcher's child gets its variables only at exec
+
+
+class Ranks:
+    period_ns = SECOND
+
+    def __init__(self, sink: Sink, targets: Targets) -> None:
+        self._sink, self._targets = sink, targets
+        self._known: dict[int, tuple[int, Rank | None]] = {}
+
+    def poll(self, now_ns: int) -> None:
+        known = self._known
+        self._known = {pid: known.get(pid, (now_ns, None)) for pid in self._targets.pids}
+        for pid, (since_ns, before) in self._known.items():
+            if now_ns - since_ns < _YOUNG_NS:
+                entries = procfs.read(f"/proc/{pid}/environ").split("\0")
+                rank = launch.rank_of(pid, dict(entry.partition("=")[::2] for entry in entries))
+                if rank and rank != before:
+                    self._known[pid] = since_ns, rank
+                    self._sink.note(rank)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,108 @@
+"""Who uses the CPUs and disks, as far as /proc shows it without privileges."""
+
+import os
+
+from tailcause.model.signals import Signal
+from tailcause.model.tables import MS, Use
+from tailcause.sources import procfs
+from tailcause.sources.procfs import tasks
+from tailcause.sources.sink import Sink
+
+_SECTOR_BYTES, _MAX_FILES = 512, 64
+
+
+class Neighbours:
+    """Reading every process is costly, so it happens only while the job is kept waiting."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._until_ns = self._polled_ns = 0
+        self._disks: dict[int, tuple[int, int]] = {}
+        self._busy_disks: set[int] = set()
+        self._processes: dict[int, tuple[int, int, int]] = {}
+        self._named: dict[int, str] = {}
+
+    def look_until(self, t_ns: int) -> None:
+        self._until_ns = t_ns
+
+    def poll(self, now_ns: int) -> None:
+        self._poll_disks(now_ns)
+        if now_ns < self._until_ns:
+            self._poll_processes(now_ns)
+        else:
+            self._processes = {}
+        self._polled_ns = now_ns
+
+    def _add(
+        self, now_ns: int, kind: Use, resource: int, pid: int, amount: int, count: int
+    ) -> None:
+        if amount >= 0 and count > 0:
+            self._sink.add_usage(self._polled_ns, now_ns, kind, resource, pid, amount, count)
+
+    def _poll_disks(self, now_ns: int) -> None:
+        sectors, self._busy_disks = 0, set()
+        for line in procfs.read("/proc/diskstats").splitlines():
+            major, minor, name, *texts = line.split()
+            values = [int(text) for text in texts]
+            if len(values) < 8 or not any(values) or not os.path.exists(f"/sys/block/{name}"):
+                continue
+            disk = procfs.device_number(f"{major}:{minor}")
+            self._sink.label("disk", disk, name)
+            sectors += values[2] + values[6]
+            done, spent_ns = values[0] + values[4], (values[3] + values[7]) * MS
+            if before := self._disks.get(disk):
+                self._add(now_ns, Use.DISK_DONE, disk, 0, spent_ns - before[1], done - before[0])
+                self._busy_disks |= {disk} if done > before[0] else set()
+            self._disks[disk] = (done, spent_ns)
+        if self._disks:
+            self._sink.counter(Signal.DISK_BYTES, now_ns, sectors * _SECTOR_BYTES)
+
+    def _poll_processes(self, now_ns: int) -> None:
+        earlier, self._processes = self._processes, {}
+        for pid in procfs.numbered_entries("/proc"):
+            if (stat := procfs.stat(pid)) is None:
+                continue
+            io = "" if stat.is_kernel else procfs.read(f"/proc/{pid}/io")
+            io_bytes = sum(procfs.number(io, key) or 0 for key in ("read_bytes:", "write_bytes:"))
+            self._processes[pid] = (stat.cpu_ns, io_bytes, stat.reaped_faults)
+            cpu_before_ns, io_before, reaped_before = earlier.get(pid, self._processes[pid])
+            if stat.cpu_ns > cpu_before_ns:
+                cpus = _busy_cpus(pid) or [stat.cpu]
+                for cpu in cpus:
+                    self._add(
+                        now_ns, Use.CPU, cpu, pid, (stat.cpu_ns - cpu_before_ns) // len(cpus), 1
+                    )
+            # A parent inherits the totals of each child that it reaps.
+            if io_bytes > io_before and stat.reaped_faults == reaped_before:
+                self._add(now_ns, Use.DISK_SUBMIT, self._disk_of(pid), pid, io_bytes - io_before, 1)
+            is_busy = (stat.cpu_ns, io_bytes) != (cpu_before_ns, io_before)
+            if is_busy and self._named.get(pid) != stat.comm:
+                self._named[pid] = stat.comm
+                if task := tasks.describe(pid, pid, now_ns, is_target=False):
+                    self._sink.note(task)
+        self._named = {pid: comm for pid, comm in self._named.items() if pid in self._processes}
+
+    def _disk_of(self, pid: int) -> int:
+        """The one busy disk that its I/O can have gone to, or 0. /proc gives only a total."""
+        disks = (
+            self._busy_disks & open_disks(pid) if len(self._busy_disks) > 1 else self._busy_disks
+        )
+        return min(disks) if len(disks) == 1 else 0
+
+
+def open_disks(pid: int) -> set[int]:
+    """Those that hold its open files. A stat of the files could hang on a dead mount."""
+    fds = procfs.numbered_entries(f"/proc/{pid}/fdinfo")[:_MAX_FILES]
+    used = {procfs.number(procfs.read(f"/proc/{pid}/fdinfo/{fd}"), "mnt_id:") for fd in fds}
+    mounts = (line.split() for line in procfs.read(f"/proc/{pid}/mountinfo").splitlines())
+    disks = set()
+    for device in {fields[2] for fields in mounts if int(fields[0]) in used}:
+        is_partition = os.path.exists(f"/sys/dev/block/{device}/partition")
+        if number := procfs.read(f"/sys/dev/block/{device}/{'../' * is_partition}dev"):
+            disks.add(procfs.device_number(number))
+    return disks
+
+
+def _busy_cpus(pid: int) -> list[int]:
+    stats = (procfs.stat(pid, tid) for tid in procfs.threads(pid))
+    return [stat.cpu for stat in stats if stat and stat.state == "R"]

@@ -1,0 +1,1 @@
+"""Requests from a server's own traces and metrics."""

@@ -1,0 +1,129 @@
+"""Receives OTLP traces over HTTP and gRPC."""
+
+import time
+import zlib
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
+from typing import Any
+
+from tailcause._http import Handler, Server, parse_address
+from tailcause.model.errors import InputError
+from tailcause.model.notes import Loss
+from tailcause.model.tables import MS, SECOND
+from tailcause.sources.servers import traces
+from tailcause.sources.sink import Sink
+
+_MAX_BODY_BYTES, _MAX_PENDING, _MAX_NAMES = 16 << 20, 100_000, 1024
+_MAX_AGE_NS = 86_400 * SECOND
+
+
+class Otlp:
+    """Starts listening at once, so that a bad address fails before anything is recorded."""
+
+    period_ns = 250 * MS
+
+    def __init__(self, sink: Sink, http_address: str | None, grpc_address: str | None) -> None:
+        self._sink = sink
+        self._pending: deque[traces.Request] = deque()
+        self._dropped = self._reported = 0
+        self._names: set[str] = set()
+        self._since_ns = time.monotonic_ns()
+        self._http: Server | None = None
+        self._grpc: Any = None
+        try:
+            from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
+
+            self._messages = trace_service_pb2
+            if http_address:
+                self._serve_http(http_address)
+            if grpc_address:
+                self._serve_grpc(*parse_address(grpc_address))
+        except ImportError:
+            raise InputError(
+                "Receiving OTLP needs more packages; install the `otlp` extra."
+            ) from None
+        except RuntimeError as error:
+            raise InputError(f"Cannot listen for OTLP ({error}); choose another address.") from None
+        sink.unobserved("OTLP", "no request's span arrived; check the server's exporter endpoint")
+
+    def _accept(self, export: Any) -> None:
+        for request in traces.requests(export):
+            if len(self._pending) < _MAX_PENDING:
+                self._pending.append(request)
+            else:
+                self._dropped += 1
+
+    def _receive(self, handler: Handler) -> HTTPStatus:
+        from google.protobuf.message import DecodeError
+
+        length = handler.headers.get("Content-Length", "")
+        if handler.path != "/v1/traces":
+            return HTTPStatus.NOT_FOUND
+        if "protobuf" not in handler.headers.get("Content-Type", ""):
+            return HTTPStatus.UNSUPPORTED_MEDIA_TYPE
+        if not length.isdecimal():
+            return HTTPStatus.LENGTH_REQUIRED
+        if int(length) > _MAX_BODY_BYTES:
+            return HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+        body = handler.rfile.read(int(length))
+        try:
+            if handler.headers.get("Content-Encoding") in ("gzip", "deflate"):
+                body = zlib.decompressobj(wbits=47).decompress(body, _MAX_BODY_BYTES)
+            self._accept(self._messages.ExportTraceServiceRequest.FromString(body))
+        except (DecodeError, zlib.error):
+            return HTTPStatus.BAD_REQUEST
+        return HTTPStatus.OK
+
+    def _serve_http(self, address: str) -> None:
+        receive = self._receive
+
+        class Routes(Handler):
+            def do_POST(self) -> None:
+                self.reply(receive(self), "application/x-protobuf")
+
+        self._http = Server(address, Routes)
+
+    def _serve_grpc(self, host: str, port: int) -> None:
+        import grpc
+
+        def export(message: Any, context: object) -> bytes:
+            self._accept(message)
+            return b""
+
+        method = grpc.unary_unary_rpc_method_handler(
+            export, self._messages.ExportTraceServiceRequest.FromString
+        )
+        service = grpc.method_handlers_generic_handler(
+            "opentelemetry.proto.collector.trace.v1.TraceService", {"Export": method}
+        )
+        options = [("grpc.max_receive_message_length", _MAX_BODY_BYTES), ("grpc.so_reuseport", 0)]
+        self._grpc = grpc.server(ThreadPoolExecutor(2), [service], options=options)
+        self._grpc.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+        self._grpc.start()
+
+    def poll(self, now_ns: int) -> None:
+        offset_ns = time.time_ns() - time.monotonic_ns()
+        for _ in range(len(self._pending)):
+            request = self._pending.popleft()
+            start_ns, end_ns = request.start_ns - offset_ns, request.end_ns - offset_ns
+            if not now_ns - _MAX_AGE_NS < start_ns <= end_ns < now_ns + SECOND:
+                self._sink.unobserved(
+                    "OTLP clock", "spans from another clock than this host's were left out"
+                )
+            elif start_ns >= self._since_ns:
+                if len(self._names) < _MAX_NAMES:
+                    self._names.add(request.name)
+                name = request.name if request.name in self._names else "(other names)"
+                self._sink.add_span(name, start_ns, end_ns, request.size, **request.columns)
+                self._sink.unobserved("OTLP", "")
+        if lost := self._dropped - self._reported:
+            self._reported += lost
+            self._sink.note(Loss(now_ns - self.period_ns, now_ns, "OTLP spans", lost))
+
+    def close(self) -> None:
+        if self._http:
+            self._http.close()
+        if self._grpc:
+            self._grpc.stop(1).wait()
+        self.poll(time.monotonic_ns())

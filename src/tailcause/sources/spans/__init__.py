@@ -1,0 +1,1 @@
+"""Spans from a job's rings and from its output."""

@@ -1,0 +1,39 @@
+"""Keeps the spans of one ring that have begun and not ended."""
+
+from collections import deque
+
+import numpy as np
+
+from tailcause.instrument import ring
+from tailcause.model.tables import Table
+
+_MAX_KEPT, _MAX_REPORTED = 4096, 16
+
+
+class OpenSpans:
+    """A span is known by its start. Takes and returns the ring's slots."""
+
+    def __init__(self, dtype: np.dtype[np.void]) -> None:
+        self._slots = np.zeros(0, dtype)
+        # The sampler's word that a long span is open may come after the span's own end.
+        self._ended_ns: deque[int] = deque(maxlen=_MAX_KEPT)
+
+    def update(self, openings: Table, ended: Table) -> None:
+        is_long = ended["end_ns"] - ended["start_ns"] >= ring.LONG_OPEN_NS
+        self._ended_ns.extend(ended["start_ns"][is_long].tolist())
+        slots = np.concatenate([self._slots, openings])
+        done_ns = np.sort(np.r_[ended["start_ns"], slots["start_ns"][slots["queued_s"] < 0], 0])
+        at = np.searchsorted(done_ns, slots["start_ns"]).clip(0, len(done_ns) - 1)
+        self._slots = slots[done_ns[at] != slots["start_ns"]][-_MAX_KEPT:]
+
+    def clear(self) -> None:
+        """Where slots were lost, an end may be among them."""
+        self._slots = self._slots[:0]
+
+    def oldest(self, now_ns: int) -> Table:
+        slots = self._slots[self._slots["start_ns"] <= now_ns - ring.LONG_OPEN_NS]
+        if not len(slots):
+            return slots
+        self._slots = self._slots[~np.isin(self._slots["start_ns"], list(self._ended_ns))]
+        slots = self._slots[np.unique(self._slots["start_ns"], return_index=True)[1]]
+        return slots[slots["start_ns"] <= now_ns - ring.LONG_OPEN_NS][:_MAX_REPORTED]

@@ -1,0 +1,185 @@
+"""Reads one process's span ring.
+
+A ring is untrusted: it is read with pread and never mapped, copied before it is checked, and
+its spans get their pid from the process that holds it.
+"""
+
+import os
+import struct
+from contextlib import suppress
+
+import numpy as np
+
+from tailcause.instrument import ring
+from tailcause.model.notes import Loss
+from tailcause.model.tables import ACTIVITIES, SECOND, SPANS, Activity, Table, convert
+from tailcause.sources import procfs
+from tailcause.sources.sink import Sink
+from tailcause.sources.spans.open_spans import OpenSpans
+
+_SLOT = np.dtype(
+    [
+        ("number", "<i8"),
+        ("start_ns", "<i8"),
+        ("end_ns", "<i8"),
+        ("size", "<f4"),
+        ("queued_s", "<f4"),
+        ("tid", "<u4"),
+        ("name", "<u2"),
+        ("pace_ns", "<u2"),
+        ("number_again", "<i8"),
+    ]
+)
+_GC_STAMP = np.dtype([("number", "<i8"), ("t_ns", "<i8"), ("tid", "<u4"), ("value", "<u4")])
+_SHORTEST_PAUSE_NS = 500_000
+_LEASE_NS = 60 * SECOND
+_MAX_QUEUED_S = 86_400
+_RACING_THREADS = 64  # a thread may publish an older head after another's newer one
+
+
+class RingReader:
+    def __init__(self, fd: int, pid: int, sink: Sink, since_ns: int) -> None:
+        self._fd, self.pid, self._sink, self._since_ns = fd, pid, sink, since_ns
+        self._offset_ns = procfs.monotonic_offset_ns(pid) - procfs.monotonic_offset_ns(os.getpid())
+        self._labels: dict[int, int] = {}
+        self.has_spans = False
+        self._open, self._uid = OpenSpans(_SLOT), os.fstat(fd).st_uid
+        self._next = 1
+        self._stuck_at = self._last_collection = 0
+        self._polled_ns = 0
+
+    def waiting(self) -> int:
+        """How many slots the next poll would take."""
+        return min(max(self._head() - self._next + 1, 0), ring.SLOTS)
+
+    def poll(self, now_ns: int, most_slots: int = ring.SLOTS) -> None:
+        """Of more than `most_slots`, it takes the newest and counts the rest as lost."""
+        with suppress(OSError, struct.error):
+            lease = struct.pack("<q", now_ns + self._offset_ns + _LEASE_NS)
+            os.pwrite(self._fd, lease, ring.LEASE * 8)
+        self._read_collections(now_ns)
+        slots = self._take(now_ns, most_slots)
+        self._polled_ns = now_ns
+        if len(slots):
+            self._add(slots, now_ns)
+        if len(long := self._open.oldest(now_ns)):
+            name = self._label("span", long["name"] ^ ring.OPEN, ring.HEADER_BYTES, ring.NAME_BYTES)
+            rows = convert(long, SPANS, name=name, pid=self.pid, end_ns=now_ns)
+            self._sink.add("open_spans", rows)
+
+    def _add(self, slots: Table, now_ns: int) -> None:
+        for edge in ("start_ns", "end_ns"):
+            slots[edge] -= self._offset_ns
+        is_sane = (slots["start_ns"] <= slots["end_ns"]) & (slots["end_ns"] < now_ns + 60 * SECOND)
+        slots = slots[is_sane & (slots["start_ns"] >= self._since_ns)]
+        kind = slots["name"]
+        ended = slots[kind & ring.FIRST - 1 < ring.NAMES]
+        self._add_spans(ended)
+        self._open.update(slots[kind ^ ring.OPEN < ring.NAMES], ended)
+        self._add_events(slots[(kind == ring.IMPORT) | (kind == ring.STACK)])
+
+    def _add_spans(self, slots: Table) -> None:
+        if not len(slots):
+            return
+        self.has_spans = True
+        is_given = (slots["queued_s"] >= 0) & (slots["queued_s"] < _MAX_QUEUED_S)
+        queue_ns = (np.where(is_given, slots["queued_s"], 0) * SECOND).astype(np.int64)
+        name = self._label(
+            "span", slots["name"] & ring.FIRST - 1, ring.HEADER_BYTES, ring.NAME_BYTES
+        )
+        columns = {
+            "start_ns": slots["start_ns"] - queue_ns,
+            "queue_ns": queue_ns,
+            "is_first": slots["name"] >= ring.FIRST,
+        }
+        self._sink.add("spans", convert(slots, SPANS, name=name, pid=self.pid, **columns))
+
+    def _add_events(self, slots: Table) -> None:
+        if not len(slots):
+            return
+        slots = slots[(slots["size"] >= 0) & (slots["size"] < ring.STACKS)]
+        events = convert(
+            slots,
+            ACTIVITIES,
+            kind=np.where(slots["name"] == ring.STACK, Activity.STACK, Activity.IMPORT),
+            pid=self.pid,
+            value=slots["size"],
+        )
+        is_stack = events["kind"] == Activity.STACK
+        events["value"][is_stack] = self._label(
+            "stack", events["value"][is_stack], ring.STACKS_AT, ring.STACK_BYTES
+        )
+        self._sink.add("activities", events)
+
+    def _read_collections(self, now_ns: int) -> None:
+        stamps = np.frombuffer(
+            os.pread(self._fd, ring.GC_STAMPS * _GC_STAMP.itemsize, ring.GC_STAMPS_AT), _GC_STAMP
+        )
+        starts, stops = stamps[::2], stamps[1::2]
+        is_new = (stops["number"] > self._last_collection) & (
+            stops["number"] == starts["number"] + 1
+        )
+        if not is_new.any():
+            return
+        starts, stops = starts[is_new], stops[is_new]
+        self._last_collection = int(stops["number"].max())
+        times = {
+            "start_ns": starts["t_ns"] - self._offset_ns,
+            "end_ns": stops["t_ns"] - self._offset_ns,
+        }
+        pauses = convert(stops, ACTIVITIES, kind=Activity.GC, pid=self.pid, **times)
+        is_sane = (pauses["start_ns"] >= self._since_ns) & (pauses["end_ns"] < now_ns + 60 * SECOND)
+        self._sink.add(
+            "activities",
+            pauses[is_sane & (pauses["end_ns"] >= pauses["start_ns"] + _SHORTEST_PAUSE_NS)],
+        )
+
+    def _head(self) -> int:
+        return int.from_bytes(os.pread(self._fd, 8, ring.HEAD * 8), "little", signed=True)
+
+    def _take(self, now_ns: int, most_slots: int) -> Table:
+        head = self._head()
+        if not self._next - _RACING_THREADS <= head < 1 << 62:
+            return np.zeros(0, _SLOT)
+        first = max(self._next, head - min(most_slots, ring.SLOTS) + 1)
+        wanted = min(head + _RACING_THREADS - first + 1, ring.SLOTS)
+        slots = self._copy(first, wanted)
+        numbers = first + np.arange(wanted)
+        is_whole = (slots["number"] == numbers) & (slots["number_again"] == numbers)
+        written = int(np.flatnonzero(is_whole)[-1]) + 1 if is_whole.any() else 0
+        holes = np.flatnonzero(
+            ~is_whole[:written] & (slots["number"][:written] <= numbers[:written])
+        )
+        # A hole is a slot that is being written. It gets one more poll.
+        if len(holes) and first + int(holes[0]) != self._stuck_at:
+            written = int(holes[0])
+            self._stuck_at = first + written
+        lost = first - self._next + int((~is_whole[:written]).sum())
+        if lost:
+            self._open.clear()
+        # On a first read, what was overwritten is lost only if the rest is from our time.
+        oldest_ns = int(slots["start_ns"][0]) - self._offset_ns
+        if lost and (self._polled_ns or oldest_ns >= self._since_ns):
+            self._sink.note(Loss(self._polled_ns or self._since_ns, now_ns, "spans", lost))
+        self._next = first + written
+        return np.asarray(slots[:written][is_whole[:written]])
+
+    def _copy(self, first: int, count: int) -> Table:
+        at = first % ring.SLOTS
+        to_end = min(count, ring.SLOTS - at)
+        data = os.pread(self._fd, to_end * _SLOT.itemsize, ring.SLOTS_AT + at * _SLOT.itemsize)
+        data += os.pread(self._fd, (count - to_end) * _SLOT.itemsize, ring.SLOTS_AT)
+        return np.frombuffer(data, _SLOT)
+
+    def _label(self, kind: str, numbers: Table, table_at: int, entry_bytes: int) -> Table:
+        """Turns the ring's own numbers for texts into the recording's."""
+        entries, positions = np.unique(numbers, return_inverse=True)
+        places = [table_at + number * entry_bytes for number in entries.tolist()]
+        for at in places:
+            if at not in self._labels:
+                text = os.pread(self._fd, entry_bytes, at).partition(b"\0")[0]
+                self._labels[at] = self._sink.number(kind, text.decode(errors="replace"), self._uid)
+        return np.array([self._labels[at] for at in places], np.uint32)[positions]
+
+    def close(self) -> None:
+        os.close(self._fd)

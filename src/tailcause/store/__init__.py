@@ -1,0 +1,1 @@
+"""Recordings and the agent's history: whatever telemetry is read back from."""
