@@ -10,11 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from tailcause.diagnosis.graft import later
 from tailcause.lab.rig import open_rig
 from tailcause.lab.stage import Stage, stop_recorder
 from tailcause.lab.trials import Trial, inject
-from tailcause.model.tables import SECOND, Table
+from tailcause.model.tables import SECOND, Table, later
 from tailcause.model.telemetry import Telemetry
 from tailcause.store import reader
 from tailcause.store.writer import Writer

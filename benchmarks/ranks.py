@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tailcause.lab.generated import NEIGHBOUR, Delay, GeneratedJob, save
-from tailcause.model.tables import State
+from tailcause.model.states import State
 from tailcause.sources import procfs
 
 SIZES = ((104, 10_000), (1024, 1000), (1024, 10_000))

@@ -14,9 +14,10 @@ from tailcause.store import reader, writer
 
 
 def keep(source: Path, target: Path) -> None:
-    out = writer.Writer(target / runner.WITH_EBPF)
-    out.append(blind(reader.read(source / runner.WITH_EBPF)))
-    out.close()
+    for recording in source.glob("*.rec"):
+        out = writer.Writer(target / recording.name)
+        out.append(blind(reader.read(recording)))
+        out.close()
     (target / f"{runner.LOG}.gz").write_bytes(gzip.compress((source / runner.LOG).read_bytes()))
     shutil.copy(source / runner.LABELS, target)
 

@@ -2,13 +2,33 @@
 
 import numpy as np
 
-from tailcause.diagnosis import pipeline
+from tailcause import pipeline
+from tailcause.analysis.node import Options
 from tailcause.model.notes import Origin, Task
-from tailcause.model.tables import BIN_NS, MS, SECOND, State
+from tailcause.model.states import State
+from tailcause.model.tables import BIN_NS, MS, SECOND
 from tailcause.sources.sink import Sink
 
 JOB, WORKER, NEIGHBOUR = 100, 101, 200
 WALL_NS = 1_800_000_000 * SECOND
+
+
+def diagnosed(telemetry, method="auto", slo_ms=0):
+    return pipeline.explain([telemetry], Options(method, slo_ms)).findings
+
+
+def drawn_for(telemetry, method="auto", slo_ms=0):
+    found = pipeline.explain([telemetry], Options(method, slo_ms), wants_charts=True)
+    return found.findings, found.charts[0]
+
+
+def facts(part):
+    """Each fact's values, by its key."""
+    return by_key(part.facts)
+
+
+def by_key(found):
+    return {fact.key: fact.values for fact in found}
 
 
 class Story:
@@ -17,6 +37,7 @@ class Story:
     def __init__(self, source="ebpf"):
         self.sink = Sink()
         self.now_ns = SECOND
+        self.on_cpu = 0  # where the kernel does the work behind `usage`
         self._noise = np.random.default_rng(0)
         self.sink.note(Origin("node", source, 2))
         self.sink.add_row("clock", 0, WALL_NS)
@@ -47,15 +68,20 @@ class Story:
                 signal, resource = key if isinstance(key, tuple) else (key, "")
                 self.sink.gauge(signal, t_ns, value, resource)
             for row in usage:
-                self.sink.add_row("usage", t_ns - BIN_NS, t_ns, *row, 1, 0)
+                self.sink.add_row("usage", t_ns - BIN_NS, t_ns, *row, 1, self.on_cpu + 1)
         return self
 
     def telemetry(self):
         self.sink.add_row("clock", self.now_ns, WALL_NS + self.now_ns)
         return self.sink.take()
 
+    def first_part(self):
+        """The worst cause of the only incident, as data."""
+        (found,) = pipeline.explain([self.telemetry()]).result.slowdowns
+        return found.parts[0]
+
     def incident(self, method="auto"):
-        (incident,) = pipeline.diagnose(self.telemetry(), method).incidents
+        (incident,) = diagnosed(self.telemetry(), method).incidents
         return incident
 
 

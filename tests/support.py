@@ -10,12 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from made_up import facts
 
 import tailcause
 from tailcause.lab.rig import open_rig
 from tailcause.lab.score import incident_during
 from tailcause.lab.stage import Stage, stop_recorder
 from tailcause.lab.trials import inject
+from tailcause.model.verdicts import Result
+from tailcause.pipeline import files
+from tailcause.report.findings import incident_id
 from tailcause.store import reader
 
 ROOT = Path(__file__).parent.parent
@@ -53,6 +57,15 @@ def wait_for(condition, timeout_s=30):
         time.sleep(0.02)
 
 
+def diagnosis(*recordings, latency=(), **more):
+    """As `tailcause.diagnose`, with the result as data beside the findings."""
+    return files.diagnose(files.Request(list(recordings), list(latency), **more))
+
+
+def worst_part(result):
+    return max(result.slowdowns, key=lambda found: found.excess_ns).parts[0]
+
+
 @dataclass
 class Experiment:
     recording: Path
@@ -60,6 +73,7 @@ class Experiment:
     job_pid: int
     trials: dict
     findings: tailcause.Findings
+    result: Result
 
     @property
     def telemetry(self):
@@ -69,6 +83,11 @@ class Experiment:
         incident = incident_during(self.findings, self.trials[name])
         assert incident, f"no incident during {name}: {self.findings}"
         return incident
+
+    def facts(self, name):
+        """Those of that incident's first cause."""
+        (found,) = (x for x in self.result.slowdowns if incident_id(x) == self.incident(name).id)
+        return facts(found.parts[0])
 
 
 def experiment(folder, workload, trials, *, flags=(), from_log=False, tail_s=1.5, **options):
@@ -82,5 +101,5 @@ def experiment(folder, workload, trials, *, flags=(), from_log=False, tail_s=1.5
         stop_recorder(recorder)
         stage.job.end()
         recording, log = (Path(shutil.move(p, folder)) for p in (rig.scratch / "rec", stage.log))
-    findings = tailcause.diagnose(recording, latency=[log] * from_log)
-    return Experiment(recording, log, stage.job.pid, trials, findings)
+    found = diagnosis(recording, latency=[log] * from_log)
+    return Experiment(recording, log, stage.job.pid, trials, found.findings, found.result)

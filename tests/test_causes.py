@@ -1,12 +1,14 @@
 """Each rule on made-up telemetry, with the case that must not trigger it beside it."""
 
 import pytest
-from made_up import JOB, NEIGHBOUR, WORK, WORKER, Story, episode
+from made_up import JOB, NEIGHBOUR, WORK, WORKER, Story, diagnosed, episode, facts
 
-from tailcause.diagnosis import pipeline
-from tailcause.model.notes import GpuFault, Loss
+from tailcause import pipeline
+from tailcause.model.notes import GpuFault, Loss, Uses
 from tailcause.model.signals import Signal
-from tailcause.model.tables import HIDDEN_ID, SECOND, State, Use
+from tailcause.model.states import State
+from tailcause.model.tables import HIDDEN_ID, SECOND, Use
+from tailcause.model.verdicts import Basis, Fact
 
 LINK, DISK = 7, 8
 
@@ -27,22 +29,24 @@ def test_the_parts_add_up_to_the_latency_lost():
     assert "io_pressure" in incident.ruled_out
 
 
-def test_steal_is_confident_only_when_proc_stat_agrees():
-    def cause(counted):
-        extras = [{"signals": {Signal.PROC_STEAL: share}} for share in (0, counted)]
-        return episode([WORK], [WORK, (State.STOLEN, 20)], *extras).incident().causes[0]
+def test_steal_is_confirmed_only_when_proc_stat_agrees():
+    def part(*counted):
+        return episode([WORK], [WORK, (State.STOLEN, 20)], {}, {"usage": counted}).first_part()
 
-    assert cause(0.66).cause == cause(0).cause == "cpu_steal"
-    assert cause(0.66).confidence >= 0.9 > cause(0).confidence
+    agreed, alone = part((Use.PROC_STEAL, 0, 0, 0, 6_600_000, 1)), part()
+    assert agreed.cause == alone.cause == "cpu_steal"
+    assert (agreed.kind.basis, alone.kind.basis) == (Basis.CONFIRMED, Basis.INFERRED)
+    assert agreed.confidence >= 0.9 > alone.confidence
 
 
-@pytest.mark.parametrize(("steal", "cause"), [(0.6, "cpu_steal"), (0, "application")])
-def test_a_late_timer_is_steal_only_if_the_cpu_was_stolen(steal, cause):
-    extras = [{"signals": {Signal.STEAL: share}} for share in (0, steal)]
-    assert top(episode([WORK, (State.TIMER, 2)], [WORK, (State.TIMER, 20)], *extras)) == (
-        cause,
-        None,
-    )
+@pytest.mark.parametrize(("stolen_cpu", "cause"), [(0, "cpu_steal"), (1, "application")])
+def test_a_late_timer_is_steal_only_if_the_jobs_own_cpu_was_stolen(stolen_cpu, cause):
+    stolen = {
+        "usage": [(Use.STEAL, stolen_cpu, 0, 0, 6_000_000, 1)],
+        "signals": {Signal.STEAL: 0.6},
+    }
+    story = episode([WORK, (State.TIMER, 2)], [WORK, (State.TIMER, 20)], {}, stolen)
+    assert top(story) == (cause, None)
 
 
 def test_a_culprit_outside_our_pid_namespace_has_a_name_but_no_pid():
@@ -103,12 +107,23 @@ def test_a_peer_is_not_blamed_when_the_path_was_not_seen():
     assert top(story) == ("unknown", None)
 
 
-def test_packet_processing_is_the_senders_doing():
-    flood = {"usage": [(Use.LINK_RX, LINK, NEIGHBOUR, 0, 10**6, 5000)]}
-    assert top(episode([WORK], [WORK, (State.SOFTIRQ_NET, 20)], {}, flood)) == (
-        "network_contention",
-        NEIGHBOUR,
-    )
+@pytest.mark.parametrize(
+    ("cpu", "expected"), [(0, ("network_contention", NEIGHBOUR)), (1, ("unknown", None))]
+)
+def test_packet_processing_is_the_doing_of_a_sender_whose_packets_came_to_that_cpu(cpu, expected):
+    flood, story = {"usage": [(Use.LINK_RX, LINK, NEIGHBOUR, 0, 10**6, 5000)]}, Story()
+    story.on_cpu = cpu
+    assert top(episode([WORK], [WORK, (State.SOFTIRQ_NET, 20)], {}, flood, story)) == expected
+
+
+def test_a_flood_on_a_link_that_was_already_busy_names_the_newcomer():
+    story, steady = Story(), (Use.LINK_TX, LINK, 300, 0, 400_000, 270)
+    story.task(300, "replicator")
+    own, queue = (Use.LINK_TX, LINK, JOB, 0, 20_000, 14), (Use.LINK_QUEUE, LINK, 0, 0)
+    normal = {"usage": [own, steady, (*queue, 300 * 20_000, 300)]}
+    slow = {"usage": [own, steady, FLOOD, (*queue, 300 * 10**6, 300)]}
+    waits = [[WORK, (State.NETWORK, ms)] for ms in (1, 30)]
+    assert top(episode(*waits, normal, slow, story)) == ("network_contention", NEIGHBOUR)
 
 
 @pytest.mark.parametrize(
@@ -129,9 +144,9 @@ def test_a_network_file_system_is_named_and_the_busy_disk_is_not():
     story = Story()
     story.sink.label("mount", 44, "/lustre", "lustre")
     flood = {"usage": [(Use.DISK_SUBMIT, DISK, NEIGHBOUR, 0, 10**7, 10)]}
-    cause = episode([WORK], [WORK, (State.DISK, 30, 0, 44)], {}, flood, story).incident().causes[0]
+    cause = episode([WORK], [WORK, (State.DISK, 30, 0, 44)], {}, flood, story).first_part()
     assert (cause.cause, cause.culprit) == ("io_pressure", None)
-    assert "/lustre" in cause.evidence[0]
+    assert facts(cause)["mount_wait"]["mount"].text == "/lustre"
 
 
 def test_a_wait_goes_on_in_the_other_threads_ledger():
@@ -153,30 +168,29 @@ def test_time_that_was_not_seen_is_unknown_and_rules_nothing_out():
 def test_lost_events_lower_confidence_and_are_reported():
     story = episode([WORK], [WORK, (State.RUNNABLE, 20, NEIGHBOUR)])
     story.sink.note(Loss(5 * SECOND, 6 * SECOND, "ledger rows", 212))
-    findings = pipeline.diagnose(story.telemetry())
-    assert findings.incidents[0].causes[0].confidence < 0.9
-    assert "lost events: 212 ledger rows" in findings.unobserved
+    result = pipeline.explain([story.telemetry()]).result
+    assert result.slowdowns[0].parts[0].confidence < 0.9
+    assert result.slowdowns[0].ruled_out == ()
+    assert result.unobserved == [(Fact("lost_events", what="ledger rows", count=212), "node")]
 
 
 def test_each_span_name_has_its_own_baseline():
     story = Story().steps(300, WORK, name="train").steps(100, (State.RUNNING, 80), name="eval")
-    assert pipeline.diagnose(story.telemetry()).incidents == ()
+    assert diagnosed(story.telemetry()).incidents == ()
 
 
 @pytest.mark.parametrize(("pace_ns", "causes"), [(200, ["application"]), (340, [])])
 def test_a_slower_core_is_not_blamed_on_the_job(pace_ns, causes):
-    findings = pipeline.diagnose(
-        episode([(State.RUNNING, 10, 200)], [(State.RUNNING, 19, pace_ns)]).telemetry()
-    )
-    assert [incident.causes[0].cause for incident in findings.incidents] == causes
-    assert any(text.startswith("CPU speed") for text in findings.unobserved) == (not causes)
+    story = episode([(State.RUNNING, 10, 200)], [(State.RUNNING, 19, pace_ns)])
+    result = pipeline.explain([story.telemetry()]).result
+    assert [found.parts[0].cause for found in result.slowdowns] == causes
+    assert [fact.key for fact, _ in result.unobserved] == ["cpu_speed"] * (not causes)
 
 
 def test_a_long_spell_on_a_slower_core_is_an_incident():
     story = Story().steps(600, (State.RUNNING, 10, 200)).steps(400, (State.RUNNING, 19, 340))
-    cause = story.incident().causes[0]
-    assert cause.cause == "unknown"
-    assert "hyperthread" in cause.evidence[0]
+    part = story.first_part()
+    assert (part.cause, part.facts[0].key) == ("unknown", "slow_core")
 
 
 def test_correlation_ranks_the_metric_that_moved_with_latency():
@@ -237,7 +251,7 @@ def test_a_gpu_wait_with_no_sensors_is_unknown():
 def test_one_trouble_that_follows_another_at_once_is_an_incident_of_its_own():
     story = Story().steps(400, WORK)
     story.steps(60, WORK, (State.RUNNABLE, 20, NEIGHBOUR)).steps(30, WORK, (State.THROTTLED, 20))
-    incidents = pipeline.diagnose(story.steps(200, WORK).telemetry()).incidents
+    incidents = diagnosed(story.steps(200, WORK).telemetry()).incidents
     assert [(i.causes[0].cause, i.slow_spans) for i in incidents] == [
         ("cpu_contention", 60),
         ("cpu_throttling", 30),
@@ -261,9 +275,84 @@ def test_an_event_loop_that_awaits_its_helper_blames_no_peer(helper, cause):
     normal, slow = ([WORK, (State.NETWORK, ms, NEIGHBOUR)] for ms in (2, 40))
     seen = episode(normal, slow, traffic, traffic | {"other": (WORKER, helper)}, story).telemetry()
     seen.tables["spans"] = seen["spans"].repeat(2)  # two requests at a time on one thread
-    assert pipeline.diagnose(seen).incidents[0].causes[0].cause == cause
+    assert diagnosed(seen).incidents[0].causes[0].cause == cause
 
 
 def test_correlation_finds_a_quota_between_two_reads_of_its_counter():
     story = episode([WORK], [WORK, (State.THROTTLED, 20)])
     assert story.incident("correlation").causes[0].cause == "cpu_throttling"
+
+
+@pytest.mark.parametrize(
+    ("source", "missing", "ruled_out"),
+    [
+        ("ebpf", "", {"cpu_throttling", "cpu_steal", "network_contention", "memory_pressure"}),
+        ("ebpf", "memory reclaim", {"cpu_throttling", "cpu_steal", "network_contention"}),
+        ("ebpf", "network queues", {"cpu_throttling", "cpu_steal", "memory_pressure"}),
+        ("procfs", "", set()),
+    ],
+)
+def test_only_what_was_observed_is_ruled_out(source, missing, ruled_out):
+    story = episode([WORK], [(State.RUNNING, 40)], story=Story(source))
+    story.sink.unobserved(missing, "refused")
+    assert set(story.incident().ruled_out) == ruled_out | {"cpu_contention", "io_pressure"}
+
+
+@pytest.mark.parametrize("is_sampled_meanwhile", [True, False])
+def test_a_gpu_cause_is_ruled_out_only_if_its_sensor_was_read_at_that_time(is_sampled_meanwhile):
+    story, listed = Story(), {"usage": [(Use.GPU_MEMORY, 0, JOB, 0, 10**9, 1)]}
+    story.sink.label("gpu", 0, "GPU-0")
+    sampled = listed | {"signals": {(Signal.GPU_SM_CLOCK, "GPU-0"): 1800}}
+    story.steps(400, WORK, (State.GPU, 5), **sampled).steps(300, WORK, (State.GPU, 5), **listed)
+    story.steps(
+        60, (State.RUNNING, 40), (State.GPU, 5), **sampled if is_sampled_meanwhile else listed
+    )
+    on_gpu = {name for name in story.incident().ruled_out if name.startswith(("gpu", "pcie"))}
+    assert on_gpu == ({"gpu_throttling"} if is_sampled_meanwhile else set())
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "cause"), [("/job", "memory_pressure"), ("/other", "application")]
+)
+def test_more_reads_are_paging_only_if_the_jobs_own_cgroup_refaulted(cgroup, cause):
+    story = Story("procfs")
+    story.sink.note(Uses(JOB, "cgroup", ["/", "/job"]))
+    usual = {"usage": [(Use.DISK_SUBMIT, DISK, JOB, 0, 4096, 1)]}
+    slow = {
+        "usage": [(Use.DISK_SUBMIT, DISK, JOB, 0, 10**6, 9)],
+        "signals": {(Signal.REFAULTS, cgroup): 1e8},
+    }
+    assert top(episode([WORK], [WORK, (State.DISK, 20)], usual, slow, story)) == (cause, None)
+
+
+@pytest.mark.parametrize(
+    ("holder", "expected"),
+    [(WORKER, ("unknown", None)), (NEIGHBOUR, ("cpu_contention", NEIGHBOUR))],
+)
+def test_without_probes_a_busy_process_of_the_job_is_no_contention(holder, expected):
+    story, busy = Story("procfs"), {"usage": [(Use.CPU, 0, holder, 0, 6_600_000, 1)]}
+    story.task(WORKER, "loader", parent_pid=JOB, is_target=True)
+    assert top(episode([WORK], [WORK, (State.RUNNABLE, 20)], {}, busy, story)) == expected
+
+
+def test_spans_with_no_thread_are_correlated_with_the_jobs_own_time_and_not_the_hosts():
+    busy_host = {"signals": {Signal.RUNQ_DELAY: 5}}
+    seen = episode(
+        [WORK], [WORK, (State.DISK, 20)], {"signals": {Signal.RUNQ_DELAY: 0}}, busy_host
+    ).telemetry()
+    seen["spans"]["count"] = 1  # as scraped from a server
+    assert [c.cause for c in diagnosed(seen).incidents[0].causes] == ["io_pressure"]
+    assert [c.cause for c in diagnosed(seen, "correlation").incidents[0].causes] == [
+        "cpu_contention"
+    ]
+
+
+def test_two_hogs_with_a_calm_between_them_are_each_named():
+    story = Story().steps(400, WORK)
+    story.task(300, "second")
+    story.steps(40, WORK, (State.RUNNABLE, 20, NEIGHBOUR)).steps(60, WORK)
+    story.steps(30, WORK, (State.RUNNABLE, 20, 300)).steps(200, WORK)
+    assert [i.causes[0].culprit.pid for i in diagnosed(story.telemetry()).incidents] == [
+        NEIGHBOUR,
+        300,
+    ]

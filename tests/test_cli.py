@@ -10,7 +10,7 @@ from made_up import NEIGHBOUR, WALL_NS, WORK, Story, episode
 from support import NO_CAPABILITIES, TAILCAUSE, cli, sample, wait_for
 
 import tailcause
-from tailcause.model.tables import State
+from tailcause.model.states import State
 from tailcause.report import terminal
 from tailcause.store import reader, writer
 

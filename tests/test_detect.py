@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tailcause.diagnosis.detect import detect
-from tailcause.model.tables import MS, SPANS, table
+from tailcause.analysis.detection import detect
+from tailcause.model.tables import MS, SPANS, lengths_ns, table
 
 
 def spans_of(dur_ms, size=np.nan):
@@ -10,12 +10,16 @@ def spans_of(dur_ms, size=np.nan):
     return table(SPANS, len(end_ns), start_ns=np.r_[0, end_ns[:-1]], end_ns=end_ns, size=size)
 
 
+def detected(spans):
+    return detect(spans, lengths_ns(spans).astype(float))
+
+
 def noisy(ms, count, spread=0.03, seed=0):
     return ms * np.random.default_rng(seed).lognormal(0, spread, count)
 
 
 def found(dur_ms, **columns):
-    return [(rows[0], rows[-1]) for rows in detect(spans_of(dur_ms, **columns)).incidents]
+    return [(rows[0], rows[-1]) for rows in detected(spans_of(dur_ms, **columns)).incidents]
 
 
 @pytest.mark.parametrize(("ms", "count"), [(1, 20_000), (20, 3000), (1000, 200), (60_000, 12)])
@@ -47,7 +51,7 @@ def test_an_incident_that_fills_most_of_the_run_does_not_poison_the_baseline(slo
     durations = noisy(10, 1000)
     durations[slow] *= 3
     assert found(durations) == [(slow.start, slow.stop - 1)]
-    assert detect(spans_of(durations)).expected_ns[0] == pytest.approx(10 * MS, rel=0.05)
+    assert detected(spans_of(durations)).expected_ns[0] == pytest.approx(10 * MS, rel=0.05)
 
 
 def test_stalls_far_apart_are_separate_incidents():
@@ -79,6 +83,6 @@ def test_a_surge_that_is_most_of_the_requests_is_not_the_baseline():
     dur_ms[2900:2910] += 60
     start_ns = np.cumsum(gaps_ms) * MS
     spans = table(SPANS, 3000, start_ns=start_ns, end_ns=start_ns + dur_ms * MS, size=np.nan)
-    found = detect(spans[np.argsort(spans["end_ns"])])
+    found = detected(spans[np.argsort(spans["end_ns"])])
     assert found.expected_ns.mean() == pytest.approx(10 * MS, rel=0.1)
     assert len(found.incidents) == 2

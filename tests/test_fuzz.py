@@ -19,11 +19,13 @@ from made_up import JOB, NEIGHBOUR, WORK, episode
 import tailcause
 from tailcause import InputError
 from tailcause.agent.live import Live
-from tailcause.diagnosis.detect import MIN_EXCESS_NS, detect
+from tailcause.analysis.detection import detect
+from tailcause.analysis.thresholds import MIN_EXCESS_NS
 from tailcause.instrument import ring as _ring
 from tailcause.lab.generated import save
 from tailcause.model.notes import Task
-from tailcause.model.tables import LEDGER, MS, SECOND, SPANS, State, table
+from tailcause.model.states import State
+from tailcause.model.tables import LEDGER, MS, SECOND, SPANS, table
 from tailcause.sources.files import sheet
 from tailcause.sources.sink import Sink
 from tailcause.sources.spans.ring_reader import RingReader
@@ -202,10 +204,10 @@ def test_the_detector_finds_any_clear_stall_and_nothing_else(usual_ms, at, times
     dur_ns = usual_ms * MS * np.random.default_rng(seed).uniform(0.95, 1.05, 300)
     dur_ns[at] += (stall_ns := max(times * usual_ms * MS, 2 * MIN_EXCESS_NS))
     end_ns = np.cumsum(dur_ns)
-    found = detect(table(SPANS, 300, start_ns=end_ns - dur_ns, end_ns=end_ns, size=np.nan))
+    found = detect(table(SPANS, 300, start_ns=end_ns - dur_ns, end_ns=end_ns, size=np.nan), dur_ns)
     (rows,) = found.incidents
     assert at in rows
-    assert (found.dur_ns - found.expected_ns)[rows].sum() == pytest.approx(stall_ns, rel=0.1)
+    assert (dur_ns - found.expected_ns)[rows].sum() == pytest.approx(stall_ns, rel=0.1)
 
 
 def bomb():

@@ -11,16 +11,17 @@ from support import ROOT, cli
 
 from tailcause.lab import harm, plan, runner, summary
 from tailcause.lab.blind import blind
-from tailcause.lab.faults import FAULTS
+from tailcause.lab.faults import FAULTS, WORKLOADS
 from tailcause.lab.score import METHODS, Outcome, Results, Verdict, score
 from tailcause.lab.trials import Trial
 from tailcause.model.tables import MS, SECOND, SPANS, table
+from tailcause.model.verdicts import Basis, EvidenceKind
 
 SESSIONS = ROOT / "tests/sessions"
 
 
 def test_a_seed_draws_the_same_trials_and_covers_every_fault():
-    choices = plan.options(list(plan.WORKLOADS), [])
+    choices = plan.options(list(WORKLOADS), [])
 
     def draw(seed):
         sessions = plan.singles(random.Random(seed), choices, dict.fromkeys(choices, 40))
@@ -45,7 +46,7 @@ def test_harm_needs_both_a_share_and_an_amount(slow_ms, length_s, hurt):
 
 def test_a_miss_is_wrong_and_a_harmless_trial_is_shown():
     def outcome(cause, hurt=True):
-        verdict = cause and Verdict([cause], 0.95, True)
+        verdict = cause and Verdict([cause], 0.95, True, EvidenceKind(Basis.MEASURED, True, True))
         trial = Trial(["quota"], 1, culprits=[None])
         return Outcome(
             "s", "loop", trial, ["cpu_throttling"], 500, hurt, dict.fromkeys(METHODS, verdict)

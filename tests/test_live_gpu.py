@@ -9,7 +9,7 @@ import pytest
 from support import cannot_run, experiment, wait_for
 
 import tailcause
-from tailcause.diagnosis import steps
+from tailcause.analysis import cuda_steps
 from tailcause.lab import gpu_check, harm
 from tailcause.lab.faults import FAULTS
 from tailcause.lab.stage import Stage, stop_recorder
@@ -151,7 +151,7 @@ def test_simulated_causes_under_a_standing_power_cap(simulated, name):
 
 def check_step_count(result, name="step"):
     telemetry = result.telemetry
-    inferred = steps.infer(telemetry)
+    inferred = cuda_steps.infer(telemetry)
     assert {inferred.label("span", number) for number in inferred["spans"]["name"]} == {name}
     offset_ns = telemetry["clock"]["wall_ns"][0] - telemetry["clock"]["t_ns"][0]
     logged_ns, calls = harm.read_log(result.log)["end_ns"] - offset_ns, telemetry["gpu_calls"]

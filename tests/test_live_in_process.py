@@ -6,7 +6,8 @@ import sys
 import time
 
 import pytest
-from support import cannot_run, cli, experiment
+from made_up import facts
+from support import cannot_run, cli, diagnosis, experiment
 
 import tailcause
 from tailcause.lab.faults import FAULTS
@@ -14,17 +15,19 @@ from tailcause.lab.simgpu import SimulatedGpus
 from tailcause.lab.stage import start_recorder, stop_recorder
 from tailcause.lab.trials import Trial
 from tailcause.model.tables import Activity
+from tailcause.model.verdicts import Fact
 from tailcause.store import reader
 
 pytestmark = pytest.mark.live
 
+# A fact that the first cause must have, and what must hold of it.
 EVIDENCE = {
-    "gc": "generation 2",
-    "held_lock": "a lock held by the job's thread",
-    "held_gil": "the GIL, held by the job's thread",
-    "more_work": "compute (work.py",
-    "compile": "first-use compilation",
-    "new_instance": "reading weights",
+    "gc": ("pauses", lambda fact: fact["generation"] == 2),
+    "held_lock": ("lock_wait", lambda fact: fact["who"].task.is_target),
+    "held_gil": ("gil_wait", lambda fact: fact["who"].task.is_target),
+    "more_work": ("stack", lambda fact: fact["stack"].startswith("compute (work.py")),
+    "compile": ("compiler_wait", lambda fact: fact["who"].task.comm == "cc1"),
+    "new_instance": ("weights", lambda fact: fact["ns"] > 10**7),
 }
 
 
@@ -38,7 +41,8 @@ def loop(ebpf, tmp_path_factory):
 def test_cause_and_evidence(loop, name):
     cause = loop.incident(name).causes[0]
     assert cause.cause == FAULTS[name].cause, cause
-    assert EVIDENCE[name] in " ".join(cause.evidence)
+    key, holds = EVIDENCE[name]
+    assert holds(loop.facts(name)[key]), cause
 
 
 def test_a_trainer_that_waits_for_its_loader(ebpf, tmp_path):
@@ -71,9 +75,7 @@ def worst(tmp_path, code, *flags, **options):
         "run", *flags, "-o", tmp_path / "r", "--", sys.executable, tmp_path / "job.py", **options
     )
     assert result.returncode == 0, result.stderr
-    return max(
-        tailcause.diagnose(tmp_path / "r").incidents, key=lambda incident: incident.excess_ms
-    ), result
+    return max(diagnosis(tmp_path / "r").result.slowdowns, key=lambda found: found.excess_ns)
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-ebpf"]])
@@ -88,7 +90,7 @@ for step in range(200):
     if 120 < step < 130: gc.collect()
     print("step")
 """
-    incident, _ = worst(
+    incident = worst(
         tmp_path,
         code,
         "--step-pattern",
@@ -96,7 +98,7 @@ for step in range(200):
         *flags,
         env=os.environ | {"PYTHONPATH": str(tmp_path)},
     )
-    assert incident.causes[0].cause == "python_gc", incident
+    assert incident.parts[0].cause == "python_gc", incident
 
 
 def test_a_blocked_event_loop_names_its_blocker(ebpf, tmp_path):
@@ -111,17 +113,16 @@ async def main():
     await asyncio.gather(*(client() for _ in range(8)))
 asyncio.run(main())
 """
-    cause = worst(tmp_path, code)[0].causes[0]
+    cause = worst(tmp_path, code).parts[0]
     assert cause.cause == "application"
-    assert "parse_huge_body (job.py:3)" in cause.advice
-    assert "event loop" in cause.advice
+    assert cause.advice == Fact("try_off_loop", frame="parse_huge_body (job.py:3)")
 
 
 def test_a_cold_start_is_split_into_phases(ebpf, tmp_path, rig):
     if not shutil.which("cc"):
         cannot_run("there is no C compiler")
     code = f"""
-import ctypes, os, subprocess, time, tailcause
+import ctypes, mmap, os, subprocess, time, tailcause
 cuda = ctypes.CDLL("libcudart.so.12")
 sum(range(5_000_000))
 import numpy, pyarrow
@@ -132,25 +133,21 @@ time.sleep(1)
 for number in range(30):
     with tailcause.span("call"):
         if not number:
-            open(file.name, "rb").read()
+            weights, buffer = os.open(file.name, os.O_DIRECT), mmap.mmap(-1, 1 << 16)
+            while os.readv(weights, [buffer]): pass
             cuda.cuDevicePrimaryCtxRetain(None, 0)
             subprocess.run(["cc", "-xc", "-S", "-o", os.devnull, "-"], input=b"#include <stdio.h>")
         time.sleep(0.01)
 """
-    incident, _ = worst(
+    incident = worst(
         tmp_path, code, env=os.environ | SimulatedGpus(rig.folder, rig.scratch).environment
     )
-    (cause,) = incident.causes
-    phases = dict(line.split(": ") for line in cause.evidence[1:])
-    assert cause.cause == "cold_start"
-    assert {
-        "process start",
-        "imports and library loading",
-        "reading weights",
-        "first-use compilation",
-    } <= phases.keys()
-    assert float(phases["CUDA initialisation"].removesuffix(" ms")) == pytest.approx(300, rel=0.2)
-    assert incident.excess_ms < incident.worst_ms - 900  # the second of waiting is no part of it
+    (part,) = incident.parts
+    phases_ms = {key: fact["ns"] / 1e6 for key, fact in facts(part).items() if key != "first_call"}
+    assert part.cause == "cold_start"
+    assert {"process_start", "imports", "weights", "compiling"} <= phases_ms.keys()
+    assert phases_ms["cuda_init"] == pytest.approx(300, rel=0.2)
+    assert incident.excess_ns < incident.worst_ns - 9e8  # the second of waiting is no part of it
 
 
 def test_a_frozen_and_thawed_container_is_no_spike(ebpf, rig):

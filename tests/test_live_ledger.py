@@ -13,14 +13,15 @@ import pytest
 from support import NO_CAPABILITIES, TAILCAUSE, cli, experiment, wait_for
 
 import tailcause
-from tailcause.diagnosis.overlay import cut
-from tailcause.diagnosis.timeline import Timelines
+from tailcause.analysis.timelines.build import Timelines
+from tailcause.analysis.timelines.overlay import cut
 from tailcause.lab.faults import FAULTS
 from tailcause.lab.stage import Stage, start_recorder, stop_recorder
 from tailcause.lab.trials import Trial
 from tailcause.model.notes import Loss
 from tailcause.model.signals import Signal
-from tailcause.model.tables import BIN_NS, State, table
+from tailcause.model.states import State
+from tailcause.model.tables import BIN_NS, table
 from tailcause.sources.bpf import layout
 from tailcause.sources.collector import Collector
 from tailcause.sources.procfs.targets import Targets

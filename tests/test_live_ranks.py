@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from support import NO_CAPABILITIES, TAILCAUSE, cannot_run, free_port, wait_for
+from made_up import by_key
+from support import NO_CAPABILITIES, TAILCAUSE, cannot_run, diagnosis, free_port, wait_for
 
 import tailcause
 from tailcause.lab import ranks
@@ -62,18 +63,18 @@ def test_a_hung_job_is_killed_with_its_status_and_names_the_absent_rank(tmp_path
 
     def remarks():
         try:
-            return " ".join(tailcause.diagnose(tmp_path / "job").remarks)
+            return by_key(diagnosis(tmp_path / "job").result.remarks)
         except tailcause.InputError:
             return ""
 
-    wait_for(lambda: "hung" in remarks())
+    wait_for(lambda: "hung_on" in remarks())
     for process in started:
         os.kill(process.pid, signal.SIGTERM)
     statuses = sorted(process.popen.wait(30) for process in started)
     assert statuses == [-signal.SIGTERM] * 3 + [128 + signal.SIGTERM]
     (straggler,) = tailcause.diagnose(tmp_path / "job").stragglers
     assert (straggler.rank, straggler.cause) == (1, "application")
-    assert "never entered the collective" in straggler.evidence[0]
+    assert diagnosis(tmp_path / "job").result.late_ranks[0].part.facts[0].key == "absent"
 
 
 def test_around_torchrun_the_workers_are_the_ranks(tmp_path):

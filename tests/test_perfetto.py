@@ -2,15 +2,15 @@ import sys
 from collections import defaultdict
 
 import pytest
-from made_up import JOB, NEIGHBOUR, WALL_NS, WORK, Story, episode
+from made_up import JOB, NEIGHBOUR, WALL_NS, WORK, Story, diagnosed, episode
 from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as protos
 from support import ROOT
 
-from tailcause.diagnosis import pipeline
 from tailcause.model.errors import InputError, TailcauseError
 from tailcause.model.findings import Findings
 from tailcause.model.signals import Signal
-from tailcause.model.tables import MS, SECOND, State
+from tailcause.model.states import State
+from tailcause.model.tables import MS, SECOND
 from tailcause.report import perfetto
 from tailcause.store import reader
 
@@ -44,7 +44,7 @@ def exported(tmp_path, telemetry, findings=NOTHING):
 def test_incidents_spans_states_and_counters_share_one_clock(tmp_path):
     extras = {"signals": {Signal.RUNQ_DELAY: 0.5}}
     telemetry = episode([WORK], [WORK, (State.RUNNABLE, 20, NEIGHBOUR)], None, extras).telemetry()
-    findings = pipeline.diagnose(telemetry)
+    findings = diagnosed(telemetry)
     tracks = exported(tmp_path, telemetry, findings)
     ((name, start_ns, end_ns),) = tracks["Incidents"]
     assert name == "step: cpu_contention from neighbour"

@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from made_up import NEIGHBOUR, WORK, Story, episode
-from support import cli, free_port
+from made_up import JOB, NEIGHBOUR, WORK, Story, by_key, episode
+from support import cli, diagnosis, free_port
 
 import tailcause
 from tailcause.lab import generated
@@ -19,8 +19,10 @@ from tailcause.lab.generated import Delay, GeneratedJob, save
 from tailcause.model.launch import rank_of
 from tailcause.model.notes import Label, Uses
 from tailcause.model.signals import Signal
-from tailcause.model.tables import CLOCK, LEDGER, SECOND, Call, State, convert, table
+from tailcause.model.states import State
+from tailcause.model.tables import CLOCK, LEDGER, SECOND, Call, Use, convert, table
 from tailcause.model.telemetry import Telemetry
+from tailcause.model.verdicts import Fact
 from tailcause.sources.procfs.rdma import Rdma
 from tailcause.sources.procfs.targets import Targets
 from tailcause.sources.sink import Sink
@@ -33,9 +35,13 @@ def on(ranks, ms, state=State.RUNNABLE):
     return Delay(state, lambda rank: ms * (rank in ranks))
 
 
-def diagnose(folder, *delays, ranks=8, per_node=2, change=lambda node: node, **options):
+def analyse(folder, *delays, ranks=8, per_node=2, change=lambda node: node, **options):
     job = GeneratedJob(ranks, STEPS, per_node, list(delays), **options)
-    return tailcause.diagnose(save([change(node) for node in job.nodes()], folder))
+    return diagnosis(save([change(node) for node in job.nodes()], folder))
+
+
+def diagnose(*arguments, **options):
+    return analyse(*arguments, **options).findings
 
 
 def named(findings):
@@ -43,17 +49,17 @@ def named(findings):
 
 
 def test_the_late_rank_has_its_cause_and_the_others_wait_for_it(tmp_path):
-    findings = diagnose(tmp_path, on([5], EPISODE))
+    found = analyse(tmp_path, on([5], EPISODE))
+    findings = found.findings
     (straggler,) = findings.stragglers
     assert named(findings) == [(5, "cpu_contention", "rank")]
     assert (straggler.culprit.pid, straggler.host) == (generated.NEIGHBOUR, "node002")
     assert straggler.excess_ms == pytest.approx(1500, rel=0.06)
-    tops = {one.rank: one.causes[0] for one in findings.incidents}
+    tops = {one.job.rank: one.parts[0] for one in found.result.slowdowns}
     assert tops.pop(5).cause == "cpu_contention"
-    assert [(c.cause, c.evidence) for c in tops.values()] == 7 * [
-        ("peer", ("it waited for rank 5 on node002",))
-    ]
-    assert any("The clock of" in text for text in findings.remarks)
+    waited = Fact("rank_wait", rank=5, host="node002")
+    assert [(part.cause, part.facts) for part in tops.values()] == 7 * [("peer", (waited,))]
+    assert "clock" in by_key(found.result.remarks)
 
 
 def test_the_late_rank_is_found_when_the_others_spin_while_they_wait(tmp_path):
@@ -91,17 +97,22 @@ def test_a_stage_that_is_slower_by_design_is_not_blamed(tmp_path, is_declared):
     def group(rank):
         return str(rank % 4) * is_declared
 
-    findings = diagnose(tmp_path, on([3, 7], 25, State.RUNNING), group=group)
-    assert findings.stragglers == ()
-    assert any("Group 3" in text or "ranks 3, 7" in text for text in findings.remarks)
+    result = analyse(tmp_path, on([3, 7], 25, State.RUNNING), group=group).result
+    remarks = by_key(result.remarks)
+    assert result.late_ranks == []
+    assert (
+        remarks["by_design"]["group"] == "3"
+        if is_declared
+        else sorted(remarks["stage"]["ranks"]) == [3, 7]
+    )
 
 
 @pytest.mark.parametrize("block", [1, 10])
 def test_a_delay_that_moves_blames_nobody(tmp_path, block):
     turn = np.random.default_rng(1).permutation(np.arange(STEPS // block) % 8).repeat(block)
-    findings = diagnose(tmp_path, Delay(State.RUNNING, lambda rank: (turn == rank) * 30.0))
-    assert findings.stragglers == ()
-    assert any("moves among the ranks" in text for text in findings.remarks)
+    result = analyse(tmp_path, Delay(State.RUNNING, lambda rank: (turn == rank) * 30.0)).result
+    assert result.late_ranks == []
+    assert by_key(result.remarks)["moving"]["ranks"] == 8
 
 
 def test_nodes_that_start_late_lose_steps_or_are_missing_leave_the_rest_diagnosed(tmp_path):
@@ -137,11 +148,12 @@ def test_a_hung_job_names_the_rank_that_never_came(tmp_path, absent, expected):
         }
         return Telemetry.join([node, Telemetry(more)])
 
-    findings = diagnose(tmp_path, ranks=4, per_node=1, change=hang)
+    found = analyse(tmp_path, ranks=4, per_node=1, change=hang)
+    findings, remarks = found.findings, by_key(found.result.remarks)
     assert named(findings) == expected
     hung = {one.rank for one in findings.incidents if one.method == "hang"}
     assert hung == ({3} if absent else {0, 1, 2, 3})
-    assert any("hung for 20.00 s" in text for text in findings.remarks)
+    assert remarks["hung_on" if absent else "hung"]["ns"] == pytest.approx(20e9, abs=1e7)
     assert sum(one.causes[0].cause == "peer" for one in findings.incidents) == 3 * len(expected)
 
 
@@ -157,9 +169,9 @@ def test_a_long_checkpoint_and_a_barrier_at_the_end_are_no_hang(tmp_path):
         }
         return Telemetry.join([node, Telemetry(more, [Label("span", 1, "barrier")])])
 
-    findings = diagnose(tmp_path, ranks=4, per_node=1, change=finish)
-    assert findings.stragglers == ()
-    assert not any("hung" in text for text in findings.remarks)
+    result = analyse(tmp_path, ranks=4, per_node=1, change=finish).result
+    assert result.late_ranks == []
+    assert not by_key(result.remarks).keys() & {"hung", "hung_on"}
 
 
 def test_a_dask_cluster_gives_the_same_findings(tmp_path, rig):
@@ -209,8 +221,33 @@ def test_a_baseline_explains_a_run_that_is_slow_all_along(tmp_path):
     ]
     assert (incident["method"], incident["causes"][0]["culprit"]["pid"]) == ("baseline", NEIGHBOUR)
     assert incident["causes"][0]["excess_ms"] == pytest.approx(1200, rel=0.03)
-    same = tailcause.diagnose(good, baseline=slow)
-    assert (same.incidents, "no slower" in same.remarks[0]) == ((), True)
+    same = diagnosis(good, baseline=slow).result
+    assert (same.slowdowns, [fact.key for fact in same.remarks]) == ([], ["no_slower"])
+
+
+@pytest.mark.parametrize(
+    ("state", "kind", "expected"),
+    [(State.RUNNABLE, Use.CPU, "cpu_contention"), (State.DISK, Use.DISK_SUBMIT, "io_pressure")],
+)
+def test_a_baseline_from_another_host_is_matched_by_names_and_not_by_ids(
+    tmp_path, state, kind, expected
+):
+    def record(name, old, new, disk, extra_ms):
+        """The old neighbour is as busy in both, and has the new one's pid in the baseline."""
+        story = Story()
+        story.task(old, "old"), story.task(new, "new")
+        usage = [(kind, disk, JOB, 0, 4096, 1), (kind, disk, old, 0, 10**7, 9)]
+        usage += [(kind, disk, new, 0, 4 * 10**6, 4)] * bool(extra_ms)
+        waits = [(state, 6, old * (state == State.RUNNABLE)), (state, extra_ms, new)]
+        return save(
+            [story.steps(300, WORK, *waits[: 1 + bool(extra_ms)], usage=usage).telemetry()],
+            tmp_path / name,
+        )
+
+    good, slow = record("good", 301, 302, 8, 0), record("slow", 302, 301, 16, 4)
+    (incident,) = tailcause.diagnose(slow, baseline=good).incidents
+    assert (incident.causes[0].cause, incident.causes[0].culprit.comm) == (expected, "new")
+    assert incident.causes[0].excess_ms == pytest.approx(1200, rel=0.03)
 
 
 @pytest.mark.parametrize(("idle_cpus", "is_crowded"), [(7, True), (0.1, False)])
@@ -222,8 +259,10 @@ def test_threads_crowded_onto_one_cpu_are_news_only_while_others_idle(
     for _ in range(100):
         story.steps(1, WORK, (State.RUNNABLE, 10, 101), signals={Signal.CPU_IDLE: idle_cpus})
         story.book(101, story.now_ns - 10**7, story.now_ns, State.RUNNING)
-    remarks = tailcause.diagnose(save([story.telemetry()], tmp_path)).remarks
-    assert any("2 threads are crowded onto CPU 0" in text for text in remarks) == is_crowded
+    remarks = diagnosis(save([story.telemetry()], tmp_path)).result.remarks
+    assert [(x.key, x.values["threads"], x.values["cpus"]) for x in remarks] == [
+        ("crowded", 2, [0])
+    ] * is_crowded
 
 
 @pytest.mark.parametrize(("notices", "cause"), [(9000, "network_contention"), (60, "unknown")])

@@ -12,14 +12,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up import WORK, Story
-from support import ROOT, TAILCAUSE, cannot_run, cli, wait_for
+from support import TAILCAUSE, cannot_run, cli, wait_for
 
-import tailcause
 from tailcause import InputError
-from tailcause.diagnosis import scene
 from tailcause.model.notes import Loss, Task
 from tailcause.model.telemetry import Telemetry
-from tailcause.store import lean, reader, writer
+from tailcause.store import reader, writer
 
 STEPPER = (
     "import time, tailcause\nfor _ in range({}):\n  with tailcause.span('s'): time.sleep(.002)"
@@ -128,30 +126,3 @@ def test_a_full_disk_ends_the_recording_but_not_the_job(tmp_path):
     assert "No space left" in result.stderr
     assert "Traceback" not in result.stderr
     assert 0 < json.loads(cli("diagnose", tmp_path / "r", "--json").stdout)["spans"] < 2500
-
-
-def test_a_long_recording_gives_the_same_findings_when_it_is_read_lean(tmp_path, monkeypatch):
-    whole = reader.read(next((ROOT / "tests/sessions").glob("*loop*")) / "ebpf.rec")
-    monkeypatch.setattr(writer, "_CHUNKS_PER_SEGMENT", 5)
-    out, first_ns = writer.Writer(tmp_path / "rec"), whole["clock"]["t_ns"][0]
-    seconds = {
-        name: np.maximum(rows["t_ns" if "t_ns" in rows.dtype.names else "end_ns"] - first_ns, 0)
-        // 10**9
-        for name, rows in whole.tables.items()
-    }
-    for second in range(max(map(np.max, seconds.values())) + 1):
-        tables = {name: rows[seconds[name] == second] for name, rows in whole.tables.items()}
-        out.append(Telemetry(tables, [] if second else whole.notes))
-    out.close()
-
-    def verdicts():
-        incidents = tailcause.diagnose(tmp_path / "rec").incidents
-        return [(i.id, i.excess_ms, i.causes[0].cause, i.causes[0].culprit) for i in incidents]
-
-    expected = verdicts()
-    monkeypatch.setattr(lean, "WORTHWHILE_BYTES", 0)
-    monkeypatch.setattr(reader, "_PIECE_ROWS", 1000)
-    monkeypatch.setattr(scene, "_RUN_NS", 7 * 10**9)
-    assert len(lean.read([tmp_path / "rec"])["ledger"]) < len(whole["ledger"])
-    assert verdicts() == expected
-    assert len(expected) > 5

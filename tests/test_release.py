@@ -18,7 +18,7 @@ from support import ROOT, cannot_run, cli
 import tailcause
 from tailcause.cli.main import app
 from tailcause.lab.stage import start_recorder, stop_recorder
-from tailcause.model.findings import CauseName
+from tailcause.model.causes import CauseName
 from tailcause.model.tables import Activity
 from tailcause.model.updates import Update
 from tailcause.report.metrics import Metrics

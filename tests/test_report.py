@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from made_up import JOB, NEIGHBOUR, WORK, Story, episode
+from made_up import JOB, NEIGHBOUR, WORK, Story, drawn_for, episode
 from playwright.sync_api import sync_playwright
 from support import ROOT, cannot_run
 
-from tailcause.diagnosis import pipeline
 from tailcause.model.findings import Cause, Findings, Straggler
 from tailcause.model.notes import GpuFault, Label, Origin
 from tailcause.model.ranks import RankGrid
 from tailcause.model.signals import Signal
-from tailcause.model.tables import LEDGER, MS, SECOND, SPANS, State, Use, table
+from tailcause.model.states import State
+from tailcause.model.tables import LEDGER, MS, SECOND, SPANS, Use, table
 from tailcause.model.telemetry import Telemetry
 from tailcause.report import html
 from tailcause.store import reader
@@ -36,7 +36,7 @@ def headline(findings):
 
 @pytest.fixture(scope="module")
 def contended():
-    return pipeline.illustrate(episode([WORK], CONTENDED).telemetry())
+    return drawn_for(episode([WORK], CONTENDED).telemetry())
 
 
 @pytest.fixture(scope="module")
@@ -61,17 +61,17 @@ def hour():
         values[[12_345, 23_456]] = 77, 1
         story.sink.gauges(signal, end_ns[::10], values)
     story.now_ns = int(end_ns[-1])
-    return pipeline.illustrate(story.telemetry())
+    return drawn_for(story.telemetry())
 
 
 @pytest.mark.parametrize("hosts", [1, 128])
 def test_an_hour_stays_under_5_mb_and_keeps_its_spikes(hour, hosts):
-    findings, picture = hour
-    text = html.render(findings, [picture] * hosts, None)
+    findings, drawn = hour
+    text = html.render(findings, [drawn] * hosts, None)
     assert len(findings.incidents) == 400
     assert len(text.encode()) < 5e6
     assert "100 smaller incidents not listed" in text
-    drawn = data_of(text)["pictures"]
+    drawn = data_of(text)["jobs"]
     assert len(drawn) == hosts
     for one in drawn:
         assert max(one["latencies"][0]["high"]) == 900
@@ -107,13 +107,13 @@ def test_the_verdict_names_the_worst_news(contended):
 
 
 def test_a_dropped_incident_leaves_no_ledger_or_mark(contended):
-    findings, picture = contended
+    findings, drawn = contended
     row = "<td>waiting for a CPU</td>"
-    assert row in html.render(findings, [picture], None)
+    assert row in html.render(findings, [drawn], None)
     other = replace(findings.incidents[0], id="other", method="baseline")
-    text = html.render(replace(findings, incidents=(other,)), [picture], None)
+    text = html.render(replace(findings, incidents=(other,)), [drawn], None)
     assert row not in text
-    assert [mark["picture"] for mark in data_of(text)["marks"]] == [0]
+    assert [mark["drawn"] for mark in data_of(text)["marks"]] == [0]
 
 
 @pytest.fixture(scope="module")
@@ -133,8 +133,8 @@ def visit(browser, tmp_path):
         page.on(event, trouble.append)
     page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request))
 
-    def open_report(findings, pictures=(), grid=None):
-        path.write_text(html.render(findings, pictures, grid), "utf-8")
+    def open_report(findings, jobs=(), grid=None):
+        path.write_text(html.render(findings, jobs, grid), "utf-8")
         page.goto(path.as_uri())
         return page
 
@@ -148,11 +148,9 @@ def views(page, stack):
 
 
 def test_a_reader_selects_an_incident_and_zooms_all_its_charts(visit):
-    findings, picture = pipeline.illustrate(
-        reader.read(ROOT / "tests/sessions/simulated_gpu/ebpf.rec")
-    )
+    findings, drawn = drawn_for(reader.read(ROOT / "tests/sessions/simulated_gpu/ebpf.rec"))
     first, second = sorted(findings.incidents, key=lambda one: -one.excess_ms)[:2]
-    page = visit(findings, [picture])
+    page = visit(findings, [drawn])
     assert "simulated" in page.inner_text("header .banner")
     page.click("nav a:nth-child(2)")
     assert second.id in page.inner_text("article:visible")
@@ -171,7 +169,7 @@ def test_a_reader_selects_an_incident_and_zooms_all_its_charts(visit):
     chart.dblclick()
     assert views(page, "evidence") == before
 
-    share = ((first.start + first.end) / 2 - picture.edges_s[0]) / np.ptp(picture.edges_s)
+    share = ((first.start + first.end) / 2 - drawn.edges_s[0]) / np.ptp(drawn.edges_s)
     chart = page.locator("#overview .u-over")
     chart.click(position={"x": share * chart.bounding_box()["width"], "y": 30})
     assert first.id in page.inner_text("article:visible")
@@ -189,8 +187,8 @@ def test_names_stay_text(visit):
     story.steps(400, WORK, name=HOSTILE, signals=signals).steps(60, *CONTENDED, name=HOSTILE)
     telemetry = story.telemetry()
     telemetry.notes.insert(0, Origin(HOSTILE, "ebpf", 2))
-    findings, picture = pipeline.illustrate(telemetry)
-    page = visit(replace(findings, remarks=(HOSTILE,)), [picture])
+    findings, drawn = drawn_for(telemetry)
+    page = visit(replace(findings, remarks=(HOSTILE,)), [drawn])
     page.click("#evidence .more")
     assert page.locator("img").count() == 0
     for part in ("h1", ".remark", "option", "#overview figure", "article", "#unobserved"):
@@ -201,8 +199,8 @@ def test_names_stay_text(visit):
 def test_a_log_with_relative_times_shows_seconds_and_no_ledger(visit):
     spans = episode([WORK], CONTENDED).telemetry()["spans"]
     spans["pid"] = spans["tid"] = 0
-    findings, picture = pipeline.illustrate(Telemetry({"spans": spans}, [Label("span", 0, "step")]))
-    page = visit(findings, [picture])
+    findings, drawn = drawn_for(Telemetry({"spans": spans}, [Label("span", 0, "step")]))
+    page = visit(findings, [drawn])
     page.hover("#overview .u-over")
     assert re.match(r"\d\.\d\d s ", page.inner_text("#overview figcaption span"))
     assert "step at +5.0 s" in page.inner_text("article")
@@ -225,7 +223,7 @@ def test_the_heat_map_keeps_one_late_step_among_millions(visit, contended):
 
 
 def test_a_quiet_run_has_a_chart_for_each_host_and_no_list(visit, contended):
-    quiet = pipeline.illustrate(Story().steps(50, WORK, name="calm").telemetry())[1]
+    quiet = drawn_for(Story().steps(50, WORK, name="calm").telemetry())[1]
     page = visit(Findings(spans=50), [contended[1], replace(quiet, host="other")])
     page.select_option("#overview select", "other")
     assert "Latency of calm" in page.inner_text("#overview")
@@ -237,10 +235,10 @@ def test_a_fault_with_no_spans_and_a_hang_past_the_end_can_be_opened(visit):
     story.sink.label("gpu", 0, "GPU-0")
     story.sink.add_row("usage", 0, SECOND, Use.GPU_MEMORY, 0, JOB, 0, 1, 1, 1, 0)
     story.sink.note(GpuFault(SECOND, 0, 79))
-    findings, picture = pipeline.illustrate(story.telemetry())
+    findings, drawn = drawn_for(story.telemetry())
     (fault,) = findings.incidents
     hang = replace(fault, id="hang", method="hang", end=fault.end + 600, rank=3)
-    page = visit(replace(findings, incidents=(fault, hang)), [picture])
+    page = visit(replace(findings, incidents=(fault, hang)), [drawn])
     assert "Xid 79" in page.inner_text("article:visible")
     page.click("nav a:nth-child(2)")
     assert "rank 3" in page.inner_text("article:visible")

@@ -5,11 +5,11 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made_up import JOB, NEIGHBOUR, Story
+from made_up import JOB, NEIGHBOUR, Story, diagnosed
 
 from tailcause import InputError
-from tailcause.diagnosis import pipeline
-from tailcause.model.tables import MS, State
+from tailcause.model.states import State
+from tailcause.model.tables import MS
 
 LENGTHS_NS = st.sampled_from([0, 1, MS, 10 * MS, 300 * MS, 60_000 * MS])
 STRETCH = st.fixed_dictionaries(
@@ -47,7 +47,7 @@ def test_any_story(stretches, source, method):
             start_ns -= int(one["dur_ns"] * one["overlap"])
             story.sink.add_span("s", start_ns, story.now_ns, one["size"], pid=JOB, **columns)
     try:
-        findings = pipeline.diagnose(story.telemetry(), method)
+        findings = diagnosed(story.telemetry(), method)
     except InputError as error:
         assert "spans" in str(error)
         return

@@ -8,30 +8,34 @@ import urllib.request
 
 import numpy as np
 import pytest
-from made_up import JOB, NEIGHBOUR, WORK, Story
+from made_up import JOB, NEIGHBOUR, WORK, Story, facts
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from prometheus_client import CollectorRegistry, Histogram, start_http_server
-from support import free_port, sample, wait_for
+from support import diagnosis, free_port, sample, wait_for, worst_part
 
 import tailcause
-from tailcause.diagnosis import pipeline
+from tailcause import pipeline
 from tailcause.model.signals import Signal
-from tailcause.model.tables import MS, SECOND, State
+from tailcause.model.states import State
+from tailcause.model.tables import MS, SECOND
 from tailcause.sources.servers import scrape
 from tailcause.sources.servers.otlp import Otlp
 from tailcause.sources.sink import Sink
 
 
 def test_a_real_overload_is_queueing_with_no_baseline():
-    findings = tailcause.diagnose(latency=sample("vllm/qwen3_32b_requests.jsonl"))
+    found = diagnosis(latency=[sample("vllm/qwen3_32b_requests.jsonl")])
+    findings = found.findings
     worst = max(findings.incidents, key=lambda incident: incident.excess_ms)
     assert findings.spans == 300
     assert (worst.causes[0].cause, worst.name) == ("queueing", "qwen3_32b_requests (first token)")
-    assert "94.35 s" in worst.causes[0].evidence[0]
+    assert facts(worst_part(found.result))["queue_share"]["longest_ns"] == pytest.approx(
+        94.35e9, abs=1e7
+    )
 
 
 def requests_log(tmp_path, queue_s, between_s):
@@ -128,13 +132,14 @@ def test_scraped_queue_times_and_preemptions_are_the_evidence():
             vllm:request_queue_time_seconds_sum {queue}
             vllm:num_preemptions_total {preemptions}"""
         intervals.add(second * SECOND, scrape.totals(page.format(**totals)))
-    (incident,) = pipeline.diagnose(sink.take()).incidents
+    found = pipeline.explain([sink.take()])
+    (incident,) = found.findings.incidents
     assert (incident.slow_spans, incident.excess_ms, incident.causes[0].cause) == (
         200,
         160_000,
         "queueing",
     )
-    assert "3 requests a second were preempted" in incident.causes[0].evidence
+    assert facts(worst_part(found.result))["preempted"] == {"level": pytest.approx(3, abs=0.05)}
 
 
 def test_scraping_a_live_histogram():

@@ -36,7 +36,7 @@ def test_repeats_are_grouped_and_their_sum_outranks_a_larger_single_incident():
     repeats = [incident("cpu_contention", 100, "ffmpeg", pid) for pid in range(38)]
     others = [incident("io_pressure", 900), incident("python_gc", 50), incident("python_gc", 60)]
     text = shown(*others, *repeats)
-    assert text.startswith("41 incidents, 38 from the same neighbour (ffmpeg), 4.81 s lost")
+    assert text.startswith("41 incidents, 38 from the same process (ffmpeg), 4.81 s lost")
     assert text.index("cpu_contention") < text.index("io_pressure") < text.index("python_gc")
     assert text.count("slow spans") == 3
     assert "and 37 more like it, 3.70 s lost" in text

@@ -19,18 +19,17 @@ from support import TAILCAUSE, cli, free_port, wait_for
 
 import tailcause
 from tailcause._http import Handler, Server
-from tailcause.agent import memory
 from tailcause.agent.live import Live
-from tailcause.agent.tenants import job_of
 from tailcause.lab.simgpu import SimulatedGpus
 from tailcause.model.notes import Series, Task
 from tailcause.model.signals import Signal
-from tailcause.model.tables import MS, SECOND, SPANS, State, table
+from tailcause.model.states import State
+from tailcause.model.tables import MS, SECOND, SPANS, table
 from tailcause.report import metrics
 from tailcause.report.otlp_logs import as_otlp
 from tailcause.report.poster import Poster
 from tailcause.sources.sink import Sink
-from tailcause.store import reader, rolling
+from tailcause.store import memory, reader, rolling
 
 SLOW = (WORK, (State.RUNNABLE, 20, NEIGHBOUR))
 
@@ -98,7 +97,7 @@ def test_memory_lets_go_of_old_tables_and_dead_tasks():
     for _ in range(100):
         live.add(story.steps(100, WORK).now_ns, story.telemetry())
         live.memory.forget_the_dead(story.now_ns, lambda tid: tid != NEIGHBOUR)
-    assert len(live.memory.telemetry()["spans"]) == pytest.approx(4000, abs=200)
+    assert len(live.memory.read()["spans"]) == pytest.approx(4000, abs=200)
     assert live.memory.task(NEIGHBOUR) is None
     assert live.memory.task(100)
 
@@ -228,7 +227,7 @@ while True:
 
 def test_one_user_cannot_pass_for_another_or_use_up_the_names():
     task = Task(0, 1, 1, "python", "python", owner="Kubernetes pod a/b")
-    assert job_of(replace(task, uid=1000)) != job_of(replace(task, uid=1001))
+    assert replace(task, uid=1000).job != replace(task, uid=1001).job
     sink = Sink()
     for number in range(20_000):
         sink.number("span", f"junk {number}", uid=1000)

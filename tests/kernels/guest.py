@@ -17,7 +17,8 @@ from tailcause.lab.score import incident_during
 from tailcause.lab.stage import start_recorder, stop_recorder
 from tailcause.lab.trials import Trial
 from tailcause.model.notes import Loss
-from tailcause.model.tables import State, Use
+from tailcause.model.states import State
+from tailcause.model.tables import Use
 from tailcause.sources import procfs
 from tailcause.sources.bpf import canary, layout, libbpf, loader, symbols
 from tailcause.store import reader

@@ -5,26 +5,55 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tailcause.agent import tenants
+from tailcause import pipeline
 from tailcause.agent.following import Following
-from tailcause.agent.memory import Memory
-from tailcause.agent.screening import Screen
-from tailcause.diagnosis import pipeline
+from tailcause.analysis import thresholds
+from tailcause.analysis.detection import Baseline, detect
+from tailcause.analysis.node import Options
+from tailcause.analysis.timelines.pace import roughly_slowed_ns
 from tailcause.model.errors import InputError
 from tailcause.model.notes import GpuFault
-from tailcause.model.tables import MS, SECOND, Floats, groups
+from tailcause.model.tables import MS, SECOND, SPANS, Floats, Table, joined, lengths_ns, pairs
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.updates import Update
+from tailcause.store.memory import Memory
 
 _MIN_HISTORY_NS, _MAX_HISTORY_NS = 40 * SECOND, 1800 * SECOND
 _HISTORY_SPANS = 30
+_RECENT_SPANS, _LEAD_IN_SPANS = 1000, 100
 _FOLLOW_UP_NS, _ROUTINE_NS = 1400 * MS, 30 * SECOND
+
+
+class Recent:
+    """One job's latest spans of one name. The detector's look at them says when to diagnose."""
+
+    def __init__(self) -> None:
+        self.spans, self.is_calm = np.zeros(0, SPANS), True
+        self._baseline: Baseline | None = None
+        self._unfitted = 0
+
+    @property
+    def usual_ns(self) -> float:
+        return self._baseline.usual_ns if self._baseline else float(lengths_ns(self.spans).max())
+
+    def add(self, new: Table) -> None:
+        self.spans = spans = joined([self.spans[-_RECENT_SPANS:], new])
+        self._unfitted += len(new)
+        if len(spans) < thresholds.MIN_SPANS:
+            return
+        # A slower core is no incident, and on a shared host it comes and goes all day.
+        dur_ns = np.maximum(lengths_ns(spans) - roughly_slowed_ns(spans), 1)
+        if self._baseline is None or self._unfitted > len(spans) / 2:
+            self._baseline, self._unfitted = Baseline(spans, dur_ns), 0
+        last = np.s_[-len(new) - _LEAD_IN_SPANS :]
+        found = detect(spans[last], dur_ns[last], self._baseline).incidents
+        self.is_calm = not found or bool(found[-1][-1] < len(spans[last]) - len(new))
 
 
 @dataclass
 class Job:
     active_ns: int
-    screens: dict[int, Screen] = field(default_factory=dict)  # by span name
+    recent: dict[int, Recent] = field(default_factory=dict)  # by span name
     incidents: Following = field(default_factory=Following)
     is_suspect: bool = False
     looks_left: int = 0  # at calm spans that have just given way to slow ones
@@ -52,25 +81,25 @@ class Live:
         """Returns the new durations, each with its job and its name's number."""
         self.memory.add(now_ns, chunk)
         spans, added = chunk["spans"], []
-        for key, rows in groups(spans["pid"].astype(np.int64) << 32 | spans["name"]).items():
-            if name := self._job(key >> 32, now_ns):
-                dur_ns = (spans["end_ns"] - spans["start_ns"])[rows].astype(float)
-                screen = self.jobs[name].screens.setdefault(key & 0xFFFFFFFF, Screen())
-                was_calm = screen.is_calm
-                if screen.is_suspect(dur_ns, spans["pace_ns"][rows]):
-                    self.jobs[name].is_suspect = True
-                    self.jobs[name].looks_left = max(self.jobs[name].looks_left, 2 * was_calm)
-                added.append((name, key & 0xFFFFFFFF, dur_ns))
+        for (pid, number), rows in pairs(spans["pid"], spans["name"]).items():
+            if name := self._job(pid, now_ns):
+                job = self.jobs[name]
+                recent = job.recent.setdefault(number, Recent())
+                was_calm = recent.is_calm
+                recent.add(new := spans.take(rows))
+                if not recent.is_calm:
+                    job.is_suspect, job.looks_left = True, max(job.looks_left, 2 * was_calm)
+                added.append((name, number, lengths_ns(new).astype(float)))
         long = chunk["open_spans"]
         for pid, number, start_ns in long[["pid", "name", "start_ns"]].tolist():
-            if (name := self._job(pid, now_ns)) and number in self.jobs[name].screens:
-                usual_ns = self.jobs[name].screens[number].usual_ns
-                if now_ns - start_ns > 3 * usual_ns:
+            if (name := self._job(pid, now_ns)) and number in self.jobs[name].recent:
+                usual_ns = self.jobs[name].recent[number].usual_ns
+                if now_ns - start_ns > thresholds.STUCK_TIMES * usual_ns:
                     self.jobs[name].is_suspect = True
                     self.jobs[name].stuck = now_ns, start_ns
-        # Steps are inferred inside the diagnosis, so there is no cheap way to screen them.
+        # Steps are inferred inside the diagnosis, so there is no cheap look at them.
         for tid in np.unique(chunk["gpu_calls"]["tid"]).tolist():
-            if (name := self._job(tid, now_ns)) and not self.jobs[name].screens:
+            if (name := self._job(tid, now_ns)) and not self.jobs[name].recent:
                 self.jobs[name].is_suspect = True
         for job in self.jobs.values() if chunk.all(GpuFault) else ():
             job.is_suspect = True
@@ -80,13 +109,18 @@ class Live:
     def _job(self, tid: int, now_ns: int) -> str | None:
         if (task := self.memory.task(tid)) is None:
             return None
-        name = tenants.job_of(task)
+        name = task.job
         self.jobs.setdefault(name, Job(now_ns)).active_ns = now_ns
         return name
 
     def _forget(self, now_ns: int) -> None:
         longest_ns = max(
-            (s.latest_ns[-1] for job in self.jobs.values() for s in job.screens.values()), default=0
+            (
+                lengths_ns(s.spans[-1:])[0]
+                for job in self.jobs.values()
+                for s in job.recent.values()
+            ),
+            default=0,
         )
         history_ns = min(max(int(_HISTORY_SPANS * longest_ns), _MIN_HISTORY_NS), _MAX_HISTORY_NS)
         self.jobs = {
@@ -100,18 +134,16 @@ class Live:
 
     def updates(self, now_ns: int, now_unix: float, *, is_last: bool = False) -> list[Update]:
         due = [name for name, job in self.jobs.items() if is_last or _is_due(job, now_ns)]
-        telemetry = self.memory.telemetry() if due else Telemetry()
+        telemetry = self.memory.read() if due else Telemetry()
         updates = []
         for name in due:
             job = self.jobs[name]
             job.is_suspect, job.diagnosed_ns = False, now_ns
             try:
-                found = pipeline.diagnose(
-                    tenants.view(telemetry, name),
-                    "auto",
-                    self._slo_ms,
-                    job.incidents.told_ns(now_ns, now_unix),
-                ).incidents
+                options = Options(
+                    "auto", self._slo_ms, name, job.incidents.told_ns(now_ns, now_unix)
+                )
+                found = pipeline.explain([telemetry], options).findings.incidents
             except InputError:  # too few spans so far
                 found = ()
             except Exception as error:  # one tenant's spans must not cost the others their news

@@ -126,7 +126,7 @@ class Watcher:
             footprint.give_back()
         if self._show_status and now_ns >= self._next_status_ns:
             self._next_status_ns = now_ns + SECOND - _TICK_NS // 2
-            recent = self._live.memory.telemetry(now_ns - _STATUS_NS)
+            recent = self._live.memory.read(start_ns=now_ns - _STATUS_NS)
             try:
                 self._show_status(status.of(recent, list(self._live.jobs)))
             except Exception as error:

@@ -65,26 +65,26 @@ def diagnose(
     ] = None,
 ) -> None:
     """Find the slow spans and late ranks, and say why they were slow."""
-    from tailcause._api.analysis import Request, analyse
+    from tailcause.analysis.node import Options
+    from tailcause.pipeline import files
     from tailcause.report.terminal import show
     from tailcause.sources.files.values import Hints
 
     columns = dict(text.partition("=")[::2] for text in column or ())
-    request = Request(
+    request = files.Request(
         recordings or [],
         latency or [],
         gpu or [],
         baseline,
         Hints(columns, unit, timezone, start_time, gpu_interval, work),
-        method.value,
-        slo_ms,
+        Options(method.value, slo_ms),
         cluster,
-        wants_pictures=html is not None,
+        wants_charts=html is not None,
     )
     if html:
         check_writable(html, b"<!doctype html")
     with progress() as report:
-        found = analyse(request, report)
+        found = files.diagnose(request, report)
     if as_json:
         print_json(found.findings.to_dict())
     else:
@@ -92,7 +92,7 @@ def diagnose(
     if html:
         from tailcause.report.html import render
 
-        write_private(html, render(found.findings, found.pictures, found.grid))
+        write_private(html, render(found.findings, found.charts, found.result.grid))
         say(f"Wrote {html}.")
 
 
@@ -104,7 +104,7 @@ def export(
     ],
 ) -> None:
     """Write a recording and its findings for other tools."""
-    from tailcause._api import export
+    from tailcause.pipeline import export
 
     with progress() as report:
         (export.perfetto if form == Format.perfetto else export.parquet)(recording, output, report)

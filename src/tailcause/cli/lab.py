@@ -53,19 +53,18 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Inject faults, save the recordings, and score them. Needs root for most faults."""
-    from tailcause.lab import plan
     from tailcause.lab.campaign import Campaign
-    from tailcause.lab.faults import FAULTS
+    from tailcause.lab.faults import FAULTS, WORKLOADS
 
     causes = {str(fault.cause) for fault in FAULTS.values() if fault.cause}
-    for given, known in ((workload, set(plan.WORKLOADS)), (cause, causes)):
+    for given, known in ((workload, set(WORKLOADS)), (cause, causes)):
         if unknown := set(given or ()) - known:
             raise InputError(
                 f"The lab has no {min(unknown)!r}; choose from {', '.join(sorted(known))}."
             )
     folder = _new_folder(output)
     Campaign(folder, seed, say, live).run(
-        workload or list(plan.WORKLOADS), cause or [], trials, pairs, control_minutes * 60
+        workload or list(WORKLOADS), cause or [], trials, pairs, control_minutes * 60
     )
     score([folder], as_json)
 

@@ -12,7 +12,7 @@ from tailcause.lab.programs.common import Knob, open_knobs
 from tailcause.lab.programs.work import BLOCK_BYTES
 from tailcause.lab.rig import Process, Rig, Unavailable
 from tailcause.lab.stage import require, write_datasets
-from tailcause.model.findings import CauseName
+from tailcause.model.causes import CauseName
 from tailcause.sources import procfs
 from tailcause.sources.procfs import cgroups
 

@@ -16,12 +16,18 @@ from tailcause.lab.programs.common import Knob
 from tailcause.lab.programs.work import DATASET_BYTES
 from tailcause.lab.rig import Process, Rig, Unavailable
 from tailcause.lab.stage import Stage
-from tailcause.model.findings import CauseName
+from tailcause.model.causes import CauseName
 from tailcause.sources import procfs
 from tailcause.sources.procfs.cgroups import Cgroup
 
 _QUOTA_PERIOD_US = 100_000
 _IPERF_PORT = "7005"
+
+SIMULATED = "simulated_gpu"
+_CACHED = ("loop", "server", "gateway", "batcher")  # they read through the page cache themselves
+_READERS = (*_CACHED, "training")
+_REAL = (*_READERS, "all_reduce")
+WORKLOADS = (*_REAL, SIMULATED)
 
 
 @dataclass
@@ -45,6 +51,7 @@ Arm = Callable[[Stage, float, str], Armed]  # the last argument names the culpri
 class Fault:
     cause: CauseName | None  # None for a bystander
     arm: Arm
+    workloads: tuple[str, ...] = ()  # those that a lab run draws it for
 
 
 def between(low: float, high: float, strength: float) -> float:
@@ -244,37 +251,39 @@ def _other_core_hog(stage: Stage, strength: float, name: str) -> Armed:
 
 
 FAULTS: dict[str, Fault] = {
-    "cpu_hog": Fault("cpu_contention", _cpu_hog),
-    "stress_ng": Fault("cpu_contention", _stress_ng),
-    "quota": Fault("cpu_throttling", _quota),
-    "flood": Fault("network_contention", partial(_flood, "job", network.PEER)),
-    "udp_flood": Fault("network_contention", partial(_flood, "job", network.PEER, udp=True)),
-    "bridged_flood": Fault("network_contention", partial(_flood, "other", network.PEER)),
-    "incoming_flood": Fault("network_contention", partial(_flood, "peer", network.JOB)),
-    "iperf3": Fault("network_contention", _iperf3),
-    "disk_reader": Fault("io_pressure", partial(_disk_flood, False)),
-    "disk_writer": Fault("io_pressure", partial(_disk_flood, True)),
-    "buffered_writer": Fault("io_pressure", _buffered_writer),
-    "fio": Fault("io_pressure", _fio),
-    "slow_mount": Fault("io_pressure", _knob(Knob.MOUNT_DELAY_MS, 3, 40, "mount")),
-    "memory_hog": Fault("memory_pressure", _memory_hog),
-    "slow_peer": Fault("peer", _knob(Knob.PEER_DELAY_MS, 4, 80, "peer")),
-    "more_work": Fault("application", _knob(Knob.EXTRA_WORK_MS, 3, 40)),
-    "more_sleep": Fault("application", _knob(Knob.EXTRA_SLEEP_MS, 3, 40)),
-    "checkpoint": Fault("application", _knob(Knob.CHECKPOINT_MB, 64, 256)),
-    "gc": Fault("python_gc", _knob(Knob.GC_SHARE, 0.15, 1)),
-    "held_lock": Fault("lock_contention", _knob(Knob.LOCK_MS, 10, 100)),
-    "held_gil": Fault("lock_contention", _knob(Knob.GIL_MS, 3, 30)),
-    "slow_loader": Fault("input_pipeline", _knob(Knob.LOADER_WORK_MS, 6, 60)),
-    "overload": Fault("queueing", _knob(Knob.EXTRA_REQUESTS_PER_S, 150, 600)),
-    "compile": Fault("cold_start", _compile),
-    "new_instance": Fault("cold_start", _knob(Knob.NEW_INSTANCE_MB, 16, 256)),
-    "gpu_heat": Fault("gpu_throttling", partial(_gpu_clock, simgpu.THERMAL)),
-    "gpu_power": Fault("gpu_throttling", partial(_gpu_clock, simgpu.POWER_CAP)),
-    "gpu_tenant": Fault("gpu_contention", _tenant(0, "kernel_ms", 8, 40)),
-    "pcie_hog": Fault("pcie_pressure", _tenant(0, "copy_mb", 100, 600)),
-    "pcie_narrow": Fault("pcie_pressure", _narrow_link),
-    "longer_kernel": Fault("application", _knob(Knob.EXTRA_KERNEL_MS, 5, 40)),
+    "cpu_hog": Fault("cpu_contention", _cpu_hog, WORKLOADS),
+    "stress_ng": Fault("cpu_contention", _stress_ng, _REAL),
+    "quota": Fault("cpu_throttling", _quota, _REAL),
+    "flood": Fault("network_contention", partial(_flood, "job", network.PEER), _REAL),
+    "udp_flood": Fault("network_contention", partial(_flood, "job", network.PEER, udp=True), _REAL),
+    "bridged_flood": Fault("network_contention", partial(_flood, "other", network.PEER), _REAL),
+    "incoming_flood": Fault("network_contention", partial(_flood, "peer", network.JOB), _REAL),
+    "iperf3": Fault("network_contention", _iperf3, _REAL),
+    "disk_reader": Fault("io_pressure", partial(_disk_flood, False), _READERS),
+    "disk_writer": Fault("io_pressure", partial(_disk_flood, True), _READERS),
+    "buffered_writer": Fault("io_pressure", _buffered_writer, _READERS),
+    "fio": Fault("io_pressure", _fio, _READERS),
+    "slow_mount": Fault("io_pressure", _knob(Knob.MOUNT_DELAY_MS, 3, 40, "mount"), ("loop",)),
+    "memory_hog": Fault("memory_pressure", _memory_hog, _CACHED),
+    "slow_peer": Fault("peer", _knob(Knob.PEER_DELAY_MS, 4, 80, "peer"), _REAL),
+    "more_work": Fault("application", _knob(Knob.EXTRA_WORK_MS, 3, 40), _REAL),
+    "more_sleep": Fault("application", _knob(Knob.EXTRA_SLEEP_MS, 3, 40), _REAL),
+    "checkpoint": Fault("application", _knob(Knob.CHECKPOINT_MB, 64, 256), ("loop", "training")),
+    "gc": Fault("python_gc", _knob(Knob.GC_SHARE, 0.15, 1), _READERS),
+    "held_lock": Fault("lock_contention", _knob(Knob.LOCK_MS, 10, 100), _READERS),
+    "held_gil": Fault("lock_contention", _knob(Knob.GIL_MS, 3, 30), _READERS),
+    "slow_loader": Fault("input_pipeline", _knob(Knob.LOADER_WORK_MS, 6, 60), ("training",)),
+    "overload": Fault(
+        "queueing", _knob(Knob.EXTRA_REQUESTS_PER_S, 150, 600), ("server", "gateway")
+    ),
+    "compile": Fault("cold_start", _compile, ("loop", "training")),
+    "new_instance": Fault("cold_start", _knob(Knob.NEW_INSTANCE_MB, 16, 256), ("loop",)),
+    "gpu_heat": Fault("gpu_throttling", partial(_gpu_clock, simgpu.THERMAL), (SIMULATED,)),
+    "gpu_power": Fault("gpu_throttling", partial(_gpu_clock, simgpu.POWER_CAP), (SIMULATED,)),
+    "gpu_tenant": Fault("gpu_contention", _tenant(0, "kernel_ms", 8, 40), (SIMULATED,)),
+    "pcie_hog": Fault("pcie_pressure", _tenant(0, "copy_mb", 100, 600), (SIMULATED,)),
+    "pcie_narrow": Fault("pcie_pressure", _narrow_link, (SIMULATED,)),
+    "longer_kernel": Fault("application", _knob(Knob.EXTRA_KERNEL_MS, 5, 40), (SIMULATED,)),
     "real_gpu_tenant": Fault("gpu_contention", partial(_real_neighbour, "kernels")),
     "real_pcie_hog": Fault("pcie_pressure", partial(_real_neighbour, "copies")),
     # It shares the GPU to heat it, so contention comes first and throttling second.

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from tailcause.model.notes import Label, Note, Origin, Rank, Task
-from tailcause.model.tables import CLOCK, LEDGER, MS, SECOND, SPANS, Floats, State, Table, table
+from tailcause.model.states import State
+from tailcause.model.tables import CLOCK, LEDGER, MS, SECOND, SPANS, Floats, Table, table
 from tailcause.model.telemetry import Telemetry
 from tailcause.store.writer import Writer
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tailcause.diagnosis import steps
-from tailcause.diagnosis.detect import MIN_SPANS
+from tailcause.analysis import cuda_steps
+from tailcause.analysis.thresholds import MIN_SPANS
 from tailcause.lab import harm, runner
-from tailcause.lab.plan import SIMULATED, Session
+from tailcause.lab.faults import SIMULATED
+from tailcause.lab.plan import Session
 from tailcause.lab.rig import Unavailable, open_rig
 from tailcause.lab.score import score
 from tailcause.lab.stage import Stage
@@ -62,7 +63,7 @@ def run(
 
     telemetry = reader.read(session / runner.WITH_EBPF)
     calls, usage = telemetry["gpu_calls"], telemetry["usage"]
-    inferred = steps.infer(telemetry)["spans"]
+    inferred = cuda_steps.infer(telemetry)["spans"]
     logged, wall_ns = harm.read_log(session / runner.LOG), telemetry["clock"]["wall_ns"]
     is_listed = (usage["kind"] == Use.GPU_MEMORY) & np.isin(
         usage["pid"], list(telemetry.target_pids)

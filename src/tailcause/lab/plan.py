@@ -6,49 +6,11 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tailcause.lab.faults import FAULTS
+from tailcause.lab.faults import FAULTS, SIMULATED
 from tailcause.lab.trials import Trial
-
-_CPU = ["cpu_hog", "stress_ng", "quota"]
-_NETWORK = ["flood", "udp_flood", "bridged_flood", "incoming_flood", "iperf3", "slow_peer"]
-_DISK = ["disk_reader", "disk_writer", "buffered_writer", "fio"]
-_STORAGE = [*_DISK, "memory_hog"]
-_CODE = ["more_work", "more_sleep"]
-_PYTHON = ["gc", "held_lock", "held_gil"]
-_GPU = ["gpu_heat", "gpu_power", "gpu_tenant", "pcie_hog", "pcie_narrow", "longer_kernel"]
 
 Kind = tuple[str, bool]  # a cause, and whether it is simulated
 
-SIMULATED = "simulated_gpu"
-# The faults that can reach each workload.
-WORKLOADS = {
-    "loop": [
-        *_CPU,
-        *_NETWORK,
-        *_STORAGE,
-        *_CODE,
-        *_PYTHON,
-        "slow_mount",
-        "checkpoint",
-        "compile",
-        "new_instance",
-    ],
-    "server": [*_CPU, *_NETWORK, *_STORAGE, *_CODE, *_PYTHON, "overload"],
-    "gateway": [*_CPU, *_NETWORK, *_STORAGE, *_CODE, *_PYTHON, "overload"],
-    "batcher": [*_CPU, *_NETWORK, *_STORAGE, *_CODE, *_PYTHON],
-    "training": [
-        *_CPU,
-        *_NETWORK,
-        *_DISK,
-        *_CODE,
-        *_PYTHON,
-        "checkpoint",
-        "slow_loader",
-        "compile",
-    ],
-    "all_reduce": [*_CPU, *_NETWORK, *_CODE],
-    SIMULATED: [*_GPU, "cpu_hog"],
-}
 # A job that mostly waits needs little CPU. So that in a pair both faults bite, those on the CPU
 # are drawn strong and the waits mild.
 _PAIRED = {
@@ -111,9 +73,9 @@ def options(workloads: list[str], causes: list[str]) -> dict[Kind, list[tuple[st
     """The workloads and faults that can produce each kind of trial."""
     found = defaultdict(list)
     for workload in workloads:
-        for fault in WORKLOADS[workload]:
-            if not causes or FAULTS[fault].cause in causes:
-                found[kind(workload, fault)].append((workload, fault))
+        for name, fault in FAULTS.items():
+            if workload in fault.workloads and (not causes or fault.cause in causes):
+                found[kind(workload, name)].append((workload, name))
     return found
 
 

@@ -7,13 +7,11 @@ import random
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from tailcause._api import fleet
-from tailcause._api.node import Order
-from tailcause.diagnosis.graft import shifted
+from tailcause import pipeline
 from tailcause.lab import harm, runner
 from tailcause.lab.blind import blind
 from tailcause.lab.cluster import FAULTS, RANKS, Cluster
@@ -22,8 +20,8 @@ from tailcause.lab.stage import start_recorder, stop_recorder
 from tailcause.lab.summary import proportion
 from tailcause.lab.trials import Trial
 from tailcause.model.findings import Findings
-from tailcause.model.notes import Origin
-from tailcause.model.tables import SECOND, Use
+from tailcause.model.notes import GpuFault, Loss, Note, Origin, Task
+from tailcause.model.tables import SECOND, Use, later
 from tailcause.model.telemetry import Telemetry
 from tailcause.store import reader
 
@@ -82,15 +80,6 @@ def _inject(cluster: Cluster, trial: Trial, rank: int) -> None:
     time.sleep(_AFTER_S)
 
 
-@dataclass(frozen=True)
-class _Node:
-    host: str
-    telemetry: Telemetry
-
-    def load(self, *, may_be_lean: bool = False) -> Telemetry:
-        return self.telemetry
-
-
 def _as_own_host(telemetry: Telemetry, host: str, namespace: int) -> Telemetry:
     """The recorders share a kernel, but a real node would not see another node's links."""
     usage = telemetry["usage"]
@@ -99,6 +88,20 @@ def _as_own_host(telemetry: Telemetry, host: str, namespace: int) -> Telemetry:
     )
     notes = [replace(n, host=host) if isinstance(n, Origin) else n for n in blind(telemetry).notes]
     return Telemetry(telemetry.tables | {"usage": usage[~is_foreign]}, notes)
+
+
+def shifted(telemetry: Telemetry, by_ns: int) -> Telemetry:
+    """On a monotonic clock that is that far ahead."""
+
+    def moved(note: Note) -> Note:
+        if isinstance(note, Task):
+            return replace(note, t_ns=note.t_ns + by_ns, started_ns=note.started_ns + by_ns)
+        if isinstance(note, Loss):
+            return replace(note, start_ns=note.start_ns + by_ns, end_ns=note.end_ns + by_ns)
+        return replace(note, t_ns=note.t_ns + by_ns) if isinstance(note, GpuFault) else note
+
+    tables = {name: later(rows, by_ns) for name, rows in telemetry.tables.items()}
+    return Telemetry(tables, [moved(note) for note in telemetry.notes])
 
 
 def _around(telemetry: Telemetry, trial: Trial, chance: random.Random | None) -> Telemetry:
@@ -122,8 +125,7 @@ def _around(telemetry: Telemetry, trial: Trial, chance: random.Random | None) ->
 
 
 def diagnose(hosts: list[Telemetry], trial: Trial, chance: random.Random | None) -> Findings:
-    orders = [Order(_Node(host.origin.host, _around(host, trial, chance))) for host in hosts]
-    return fleet.join(orders, fleet.summarise(orders, map, lambda _: None), map).findings
+    return pipeline.explain([_around(host, trial, chance) for host in hosts]).findings
 
 
 def load(folder: Path) -> tuple[dict[str, Any], list[Telemetry]]:

@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from tailcause.diagnosis import pipeline
-from tailcause.diagnosis.series import Method
+from tailcause import pipeline
+from tailcause.analysis.node import Method, Options
 from tailcause.lab import harm, live, runner
 from tailcause.lab.blind import blind
-from tailcause.lab.faults import FAULTS
-from tailcause.lab.plan import SIMULATED
+from tailcause.lab.faults import FAULTS, SIMULATED
 from tailcause.lab.trials import Trial
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Findings, Incident
 from tailcause.model.notes import Series, Task
-from tailcause.model.tables import SECOND, State, Table, Use
+from tailcause.model.states import State
+from tailcause.model.tables import SECOND, Table, Use
 from tailcause.model.telemetry import Telemetry
+from tailcause.model.verdicts import EvidenceKind
+from tailcause.pipeline import Diagnosis
+from tailcause.report.findings import incident_id
 from tailcause.sources.files.latency import LatencyLog
 from tailcause.store import reader
 
@@ -32,6 +35,7 @@ class Verdict:
     causes: list[str]
     confidence: float
     culprit_is_right: bool
+    kind: EvidenceKind
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ def score(folders: list[Path], say: Callable[[str], None] = lambda _: None) -> R
     return results
 
 
-def diagnose_blind(folder: Path, log: Table) -> tuple[dict[str, Findings], Telemetry]:
+def diagnose_blind(folder: Path, log: Table) -> tuple[dict[str, Diagnosis], Telemetry]:
     probed = blind(reader.read(folder / runner.WITH_EBPF))
     inputs: dict[str, tuple[Telemetry, Method]] = {
         "default": (probed, "auto"),
@@ -94,7 +98,7 @@ def diagnose_blind(folder: Path, log: Table) -> tuple[dict[str, Findings], Telem
             _with_spans(blind(reader.read(folder / runner.WITHOUT_EBPF)), log),
             "auto",
         )
-    return {name: pipeline.diagnose(*arguments) for name, arguments in inputs.items()}, probed
+    return {name: pipeline.explain([x], Options(how)) for name, (x, how) in inputs.items()}, probed
 
 
 def _gpu_metrics_only(telemetry: Telemetry) -> Telemetry:
@@ -105,7 +109,7 @@ def _gpu_metrics_only(telemetry: Telemetry) -> Telemetry:
     ]
     usage, ledger = telemetry["usage"], telemetry["ledger"]
     tables = {
-        "usage": usage[usage["kind"] >= Use.GPU_MEMORY],
+        "usage": usage[np.isin(usage["kind"], (Use.GPU_MEMORY, Use.GPU_BUSY))],
         "ledger": ledger[ledger["state"] != State.THROTTLED],  # the detector needs the rest
     }
     return Telemetry(telemetry.tables | tables, notes)
@@ -129,9 +133,7 @@ def _score_session(folder: Path, results: Results) -> None:
     parents = {task.pid: task.parent_pid for task in telemetry.all(Task)}
     for trial in (trial for trial in trials if trial.faults):
         truth = [str(FAULTS[fault].cause) for fault in trial.faults]
-        verdicts = {
-            name: _verdict(incident_during(f, trial), trial, parents) for name, f in found.items()
-        }
+        verdicts = {name: _verdict(one, trial, parents) for name, one in found.items()}
         lost_ms, hurt = harm.lost_ms(log, trial, trials)
         results.outcomes.append(
             Outcome(
@@ -148,8 +150,8 @@ def _score_session(folder: Path, results: Results) -> None:
     if any(trial.faults for trial in trials):
         return
     results.control_s += float(np.ptp(telemetry["clock"]["t_ns"])) / SECOND
-    for name, findings in found.items():
-        for incident in findings.incidents:
+    for name, diagnosis in found.items():
+        for incident in diagnosis.findings.incidents:
             results.control_causes[name].append(incident.causes[0].cause)
             results.accusations[name] += [
                 f"{folder.name}: {cause.cause}, pid {cause.culprit.pid}"
@@ -158,8 +160,8 @@ def _score_session(folder: Path, results: Results) -> None:
             ]
 
 
-def _verdict(incident: Incident | None, trial: Trial, parents: dict[int, int]) -> Verdict | None:
-    if incident is None:
+def _verdict(found: Diagnosis, trial: Trial, parents: dict[int, int]) -> Verdict | None:
+    if (incident := incident_during(found.findings, trial)) is None:
         return None
     top = incident.causes[0]
     named = top.culprit.pid if top.culprit else None
@@ -167,4 +169,5 @@ def _verdict(incident: Incident | None, trial: Trial, parents: dict[int, int]) -
     is_right = named == trial.culprits[0] or (
         named is not None and parents.get(named, 0) == trial.culprits[0]
     )
-    return Verdict([cause.cause for cause in incident.causes], top.confidence, is_right)
+    kind = next(x.parts[0].kind for x in found.result.slowdowns if incident_id(x) == incident.id)
+    return Verdict([cause.cause for cause in incident.causes], top.confidence, is_right, kind)

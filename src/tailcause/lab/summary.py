@@ -1,9 +1,11 @@
 """The lab's figures. A harmful fault with no incident counts as wrong."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
+from itertools import product
+from statistics import fmean
 from typing import Any
 
 from tailcause.lab.live import delay_quantile_s
@@ -68,10 +70,20 @@ def summarise(results: Results) -> dict[str, Any]:
                 m: len(results.accusations[m]) / hours if hours else None for m in methods
             },
         },
+        "evidence": _by_evidence([o for o in singles if o.hurt and not o.is_simulated], methods),
         "live": _live([o for o in singles if o.hurt and o.live and not o.is_simulated]),
         "skipped": results.skipped,
         "trials": [asdict(outcome) for outcome in results.outcomes],
     }
+
+
+def _by_evidence(harmful: list[Outcome], methods: list[str]) -> list[dict[str, Any]]:
+    """What `analysis.confidence` is set from."""
+    hits = defaultdict(list)
+    for outcome, method in product(harmful, sorted(set(methods) - {"gpu_only"})):
+        if (verdict := outcome.verdicts[method]) and verdict.causes[0] != "unknown":
+            hits[verdict.kind].append(is_right(outcome, method))
+    return [kind._asdict() | proportion(hits[kind]) for kind in sorted(hits)]
 
 
 def _live(harmful: list[Outcome]) -> dict[str, Any] | None:
@@ -105,6 +117,10 @@ def _method(harmful: list[Outcome], causes: list[str], method: str) -> dict[str,
         return proportion(is_right(outcome, method) for outcome in chosen)
 
     judged = [(o, verdict) for o in harmful if (verdict := o.verdicts[method])]
+    bands = {
+        band: [(o, v) for o, v in judged if low <= v.confidence < high and v.causes[0] != "unknown"]
+        for band, (low, high) in _CONFIDENCE_BANDS.items()
+    }
     right_culprit = [o for o, verdict in judged if is_right(o, method) and verdict.culprit_is_right]
     return {
         "detected": proportion(o.verdicts[method] is not None for o in harmful),
@@ -119,9 +135,13 @@ def _method(harmful: list[Outcome], causes: list[str], method: str) -> dict[str,
         "with_bystander": top_1(o for o in harmful if o.trial.bystanders),
         "culprit": proportion(o in right_culprit for o in harmful if o.trial.culprits[0]),
         "confident": proportion(verdict.confidence >= 0.9 for _, verdict in judged),
-        "calibration": {
-            band: top_1(o for o, verdict in judged if low <= verdict.confidence < high)
-            for band, (low, high) in _CONFIDENCE_BANDS.items()
+        "confidently_wrong": proportion(
+            verdict.confidence >= 0.7 and not is_right(o, method) for o, verdict in judged
+        ),
+        "calibration": {band: top_1(o for o, _ in found) for band, found in bands.items()},
+        "mean_confidence": {
+            band: fmean(verdict.confidence for _, verdict in found) if found else None
+            for band, found in bands.items()
         },
         "confusion": {
             c: dict(Counter(top_cause(o, method) for o in harmful if o.truth[0] == c))

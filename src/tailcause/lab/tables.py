@@ -18,6 +18,7 @@ _ROWS = {
     "with_bystander": "Top-1, beside a bystander",
     "culprit": "Cause and culprit right",
     "confident": "Confidence 0.9 or more",
+    "confidently_wrong": "Wrong, at confidence 0.7 or more",
 }
 
 
@@ -26,6 +27,10 @@ def _cell(figure: dict[str, Any]) -> str:
         return "-"
     interval = f"{abs(figure['low']) * 100:.0f}-{figure['high'] * 100:.0f}"
     return f"{figure['share']:.0%} ({figure['right']}/{figure['of']}; {interval})"
+
+
+def _share(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
 
 
 def _table(rows: list[list[str]]) -> str:
@@ -59,6 +64,14 @@ def markdown(summary: dict[str, Any]) -> str:
                 [text.format(name), "", *(_cell(f[key][name]) for f in figures)]
                 for name in figures[0][key]
             ]
+        rows += [
+            [
+                f"Mean confidence at {band}",
+                "",
+                *(_share(f["mean_confidence"][band]) for f in figures),
+            ]
+            for band in figures[0]["mean_confidence"]
+        ]
         confusion = [
             [
                 cause,
@@ -103,6 +116,17 @@ def markdown(summary: dict[str, Any]) -> str:
         ],
     ]
     parts += ["### Two faults, and controls with none", _table(rows)]
+    if summary["evidence"]:
+        rows = [["Basis", "Probes", "Dominant", "Right"]]
+        rows += [
+            [
+                x["basis"].value,
+                *("yes" if x[key] else "no" for key in ("has_probes", "is_dominant")),
+                _cell(x),
+            ]
+            for x in summary["evidence"]
+        ]
+        parts += ["### Real faults, by the verdict's kind of evidence", _table(rows)]
     if live := summary["live"]:
         parts += ["### Live, on the real faults", _live_table(live)]
     parts += [f"Skipped: {text}" for text in sorted(set(summary["skipped"]))]

@@ -3,26 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-CauseName = Literal[
-    "cpu_contention",
-    "cpu_throttling",
-    "cpu_steal",
-    "network_contention",
-    "io_pressure",
-    "memory_pressure",
-    "pcie_pressure",
-    "gpu_throttling",
-    "gpu_contention",
-    "gpu_fault",
-    "peer",
-    "python_gc",
-    "lock_contention",
-    "input_pipeline",
-    "cold_start",
-    "queueing",
-    "application",
-    "unknown",
-]
+from tailcause.model.causes import CauseName
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,14 @@ class Task:
     started_ns: int = 0  # of the process
     uid: int | None = None
 
+    @property
+    def job(self) -> str:
+        """Processes of one name, owner and user are one job, however briefly each lives."""
+        where = self.owner or (self.cgroup if self.cgroup != "/" else None)
+        job = f"{self.process_comm} in {where}" if where else self.process_comm
+        # A process picks its own name, and may pick its cgroup's, but not its user.
+        return f"{job} (uid {self.uid})" if self.uid else job
+
 
 @dataclass(frozen=True)
 class Rank:

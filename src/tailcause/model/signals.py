@@ -54,3 +54,11 @@ class Signal(str, Enum):
 
 # The bits of GPU_REASONS that mean trouble. An idle GPU sets another.
 THROTTLE_REASONS = {"power": 0x4 | 0x80, "heat": 0x20 | 0x40, "a hardware slowdown": 0x8}
+VIOLATIONS = {"power": Signal.GPU_POWER_VIOLATION, "heat": Signal.GPU_THERMAL_VIOLATION}
+APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
+
+# By what their resource is. The others are the whole host's.
+CGROUP_SIGNALS = {Signal.THROTTLED, Signal.CPU_QUOTA, Signal.MEMORY_LIMIT_HITS, Signal.REFAULTS}
+SERVER_SIGNALS = {Signal.REQUESTS_WAITING, Signal.PREEMPTIONS, Signal.KV_CACHE_USED}
+RDMA_SIGNALS = {signal for signal in Signal if signal.name.startswith("RDMA_")}
+GPU_SIGNALS = {signal for signal in Signal if signal.name.startswith(("GPU_", "PCIE_"))}

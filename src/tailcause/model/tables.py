@@ -17,32 +17,9 @@ Mask: TypeAlias = NDArray[np.bool_]
 MS = 1_000_000
 SECOND = 1_000_000_000
 BIN_NS = 10 * MS
+BYTES_PER_MEGABIT = 125_000
 # Set on the id of a task that is outside the recorder's PID namespace.
 HIDDEN_ID = 0x40000000
-
-
-class State(IntEnum):
-    """Where a thread's wall time goes. The comments say what `who` and `what` hold."""
-
-    RUNNING = 0  # who: nanoseconds for a fixed piece of work; what: the CPU, down to THROTTLED
-    SOFTIRQ_NET = 1
-    SOFTIRQ_OTHER = 2
-    STOLEN = 3
-    RUNNABLE = 4  # who: the thread that held the CPU
-    THROTTLED = 5
-    DISK = 6  # who: the waking thread, if any; what: the file system's device
-    MEMORY = 7
-    NETWORK = 8  # who: the sending process, if local; what: a Call, here and down to ASLEEP
-    THREAD = 9  # who: the waking thread
-    TIMER = 10
-    DEVICE = 11  # woken by an interrupt or a kernel thread
-    STOPPED = 12  # what: Call.FREEZER if it was not a signal
-    ASLEEP = 13  # the reason was not seen
-    GPU = 14  # inside a CUDA wait; what: a GpuFunction
-    GC = 15  # what: the generation
-    IMPORT = 16
-    QUEUED = 17  # before any thread took the request
-    UNSEEN = 18  # nothing was recorded
 
 
 class Call(IntEnum):
@@ -70,7 +47,7 @@ class Use(IntEnum):
     RETRANSMIT = 4  # none, segments
     DISK_SUBMIT = 5  # disk (0 if not known), bytes
     DISK_DONE = 6  # disk, nanoseconds summed over `count` requests
-    RECLAIM = 7  # none; `count` stalls
+    RECLAIM = 7  # 1 if the whole host was short of memory, and not just a cgroup; `count` stalls
     CPU = 8  # CPU, nanoseconds
     GPU_MEMORY = 9  # GPU, bytes; `count` is 0 where the driver hides them
     GPU_BUSY = 10  # GPU, percent
@@ -84,7 +61,7 @@ class Activity(IntEnum):
     GC = 0  # the generation
     IMPORT = 1
     STACK = 2  # a stack's label; it was running at the row's end
-    FROZEN = 3  # nothing; `pid` and `tid` are 0
+    FROZEN = 3  # nothing; `tid` is 0, and so is `pid` where it is not known
 
 
 class GpuFunction(IntEnum):
@@ -106,6 +83,7 @@ class GpuFunction(IntEnum):
 
 
 FIRST_COLLECTIVE = GpuFunction.ALL_REDUCE
+FIRST_INFERRED_NAME = 1 << 20  # of a span, clear of the numbers in a recording
 
 _INTERVAL = [("start_ns", "i8"), ("end_ns", "i8")]
 
@@ -204,6 +182,23 @@ def joined(parts: list[Table]) -> Table:
     return np.concatenate([part.view(f"V{dtype.itemsize}") for part in parts]).view(dtype)
 
 
+def later(rows: Table, by_ns: int) -> Table:
+    """The same on a monotonic clock that is that far ahead."""
+    rows = rows.copy()
+    for column in {"start_ns", "end_ns", "t_ns"} & set(rows.dtype.names or ()):
+        rows[column] += by_ns
+    return rows
+
+
+def lengths_ns(rows: Table) -> Ints:
+    return np.asarray(rows["end_ns"] - rows["start_ns"])
+
+
+def sums(keys: Table, amounts: Table) -> dict[int, float]:
+    values, positions = np.unique(keys, return_inverse=True)
+    return dict(zip(values.tolist(), np.bincount(positions, amounts).tolist(), strict=True))
+
+
 def groups(keys: Table) -> dict[int, Ints]:
     """The row numbers for each value of `keys`, in their original order."""
     if not len(keys):
@@ -213,3 +208,9 @@ def groups(keys: Table) -> dict[int, Ints]:
     starts = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
     values = ordered[np.concatenate(([0], starts))]
     return dict(zip(values.tolist(), np.split(order, starts), strict=True))
+
+
+def pairs(first: Table, second: Table) -> dict[tuple[int, int], Ints]:
+    """The row numbers for each pair of 32-bit values."""
+    keys = first.astype(np.int64) << 32 | second
+    return {divmod(key, 1 << 32): rows for key, rows in groups(keys).items()}

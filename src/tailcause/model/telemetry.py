@@ -1,10 +1,10 @@
-"""Everything measured on one host over some time."""
+"""Everything measured on one host over some time. It is also the simplest store."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Collection, Iterable, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,9 +19,6 @@ _N = TypeVar("_N", bound=Note)
 class Telemetry:
     tables: dict[str, Table] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
-    # Set where the large tables are left on disk. It gives all between two times, or, if it is
-    # given threads, only what their timelines need.
-    detail: "Callable[[int, int, tuple[int, ...]], Telemetry] | None" = None
     _indexes: dict[tuple[int, str], tuple[Table, dict[int, Ints]]] = field(
         default_factory=dict, compare=False, repr=False
     )
@@ -40,10 +37,26 @@ class Telemetry:
         return self.tables[name] if name in self.tables else np.zeros(0, TABLES[name])
 
     @property
+    def host(self) -> str:
+        return self.origin.host
+
+    def open(self) -> "Telemetry":
+        return self
+
+    def read(
+        self,
+        tables: Collection[str] = TABLES,
+        start_ns: int = 0,
+        end_ns: int = 0,
+        tids: tuple[int, ...] = (),
+    ) -> "Telemetry":
+        return self
+
+    @property
     def size_bytes(self) -> int:
         return sum(rows.nbytes for rows in self.tables.values())
 
-    def seen_by(self, pids: set[int], targets: Set[int]) -> "Telemetry":
+    def seen_by(self, pids: Set[int], targets: Set[int]) -> "Telemetry":
         """With only these processes' spans and GPU calls, and only `targets` marked as such."""
         tids = [task.tid for task in self.all(Task) if task.pid in pids]
         keys = {"spans": ("pid", pids), "open_spans": ("pid", pids), "gpu_calls": ("tid", tids)}
@@ -67,7 +80,14 @@ class Telemetry:
         return self._indexes[key][1]
 
     def all(self, kind: type[_N]) -> list[_N]:
-        return [note for note in self.notes if isinstance(note, kind)]
+        return list(self._notes.get(kind, ()))
+
+    @cached_property
+    def _notes(self) -> dict[type, list[Any]]:
+        by_kind = defaultdict(list)
+        for note in self.notes:
+            by_kind[type(note)].append(note)
+        return by_kind
 
     @cached_property
     def origin(self) -> Origin:
@@ -85,6 +105,11 @@ class Telemetry:
     def unobserved(self) -> dict[str, str]:
         latest = {note.topic: note.text for note in self.all(Unobserved)}
         return {topic: text for topic, text in latest.items() if text}
+
+    @property
+    def is_simulated(self) -> bool:
+        """The lab's stand-in gives that as its GPU's model."""
+        return any(x.kind == "gpu" and "simulated" in x.detail.lower() for x in self.all(Label))
 
     @cached_property
     def target_pids(self) -> frozenset[int]:

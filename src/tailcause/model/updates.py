@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tailcause.model.findings import Findings, Incident
-from tailcause.model.tables import State
+from tailcause.model.states import State
 
 
 @dataclass(frozen=True)

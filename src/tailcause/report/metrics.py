@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import product
-from typing import get_args
 
 import numpy as np
 from prometheus_client import (
@@ -19,24 +18,13 @@ from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Met
 from prometheus_client.registry import Collector
 
 from tailcause._http import Handler, Server
-from tailcause.model.findings import CauseName
+from tailcause.model.causes import CAUSES
 from tailcause.model.tables import SECOND, Floats
 from tailcause.model.updates import Update
 
 _MAX_JOBS, _MAX_SERIES, _OTHER = 100, 200, "(other)"
 _BUCKETS_S = np.array([0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, np.inf])
 _RECENT_S, _IDLE_S = 300, 900
-# What moving to another node or GPU could cure.
-_INTERFERENCE = {
-    "cpu_contention",
-    "cpu_steal",
-    "network_contention",
-    "io_pressure",
-    "memory_pressure",
-    "pcie_pressure",
-    "gpu_throttling",
-    "gpu_contention",
-}
 
 
 class Metrics(Collector):
@@ -71,7 +59,7 @@ class Metrics(Collector):
         for job in [j for j, heard in self._jobs.items() if time.monotonic() - heard > _IDLE_S]:
             del self._jobs[job]
             self._histograms = {k: v for k, v in self._histograms.items() if k[0] != job}
-            for counter, cause in product((self._incidents, self._lost), get_args(CauseName)):
+            for counter, cause in product((self._incidents, self._lost), CAUSES):
                 with suppress(KeyError):
                     counter.remove(job, cause)
 
@@ -93,7 +81,7 @@ class Metrics(Collector):
         for cause in causes:
             lost_s = max(cause.excess_ms or 0, 0) / 1000
             self._lost.labels(job, cause.cause).inc(lost_s)
-            if cause.cause in _INTERFERENCE:
+            if CAUSES[cause.cause].is_interference:
                 self._recent.append((time.monotonic(), cause.gpu_uuid, lost_s))
 
     def collect(self) -> Iterable[Metric]:

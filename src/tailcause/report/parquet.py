@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 
 from tailcause.model.findings import Cause, Findings, Straggler
 from tailcause.model.notes import Rank, Series, Task
-from tailcause.model.tables import Activity, GpuFunction, State, Table, Use
+from tailcause.model.states import State
+from tailcause.model.tables import Activity, GpuFunction, Table, Use
 from tailcause.model.telemetry import Telemetry
 
 _TIME = pa.timestamp("us", "UTC")  # Spark and Athena refuse nanoseconds

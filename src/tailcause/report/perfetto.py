@@ -11,10 +11,11 @@ import numpy as np
 from tailcause.model.clock import Clock
 from tailcause.model.errors import InputError, TailcauseError
 from tailcause.model.findings import Findings, Incident
-from tailcause.model.picture import STATE_TEXT
 from tailcause.model.signals import Signal
-from tailcause.model.tables import SECOND, Activity, GpuFunction, State, Table, groups
+from tailcause.model.states import State
+from tailcause.model.tables import SECOND, Activity, GpuFunction, Table, groups
 from tailcause.model.telemetry import Telemetry
+from tailcause.report.phrases import STATE_TEXT
 from tailcause.report.summary import named
 from tailcause.report.terminal import plain
 

@@ -3,18 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tailcause.model.findings import Cause, CauseName, Culprit, Findings, Incident, Straggler
+from tailcause.model.findings import Cause, Culprit, Findings, Incident, Straggler
 from tailcause.model.tables import MS
 from tailcause.model.units import counted, duration
-
-_SHARED: tuple[CauseName, ...] = (
-    "cpu_contention",
-    "network_contention",
-    "io_pressure",
-    "memory_pressure",
-    "pcie_pressure",
-    "gpu_contention",
-)
 
 
 @dataclass
@@ -75,11 +66,7 @@ def tally(findings: Findings) -> str:
 
 
 def _source(cause: Cause) -> str:
-    if not cause.culprit:
-        return "cause"
-    is_own = any("part of the job" in line for line in cause.evidence)
-    kind = "neighbour" if cause.cause in _SHARED and not is_own else "process"
-    return f"{kind} ({cause.culprit.comm})"
+    return f"process ({cause.culprit.comm})" if cause.culprit else "cause"
 
 
 def named(culprit: Culprit) -> str:

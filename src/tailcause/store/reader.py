@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from tailcause.model.coverage import Topic
 from tailcause.model.errors import InputError
 from tailcause.model.notes import Note, Origin, Unobserved
 from tailcause.model.tables import TABLES, Table
@@ -83,7 +84,7 @@ def _damage_notes(path: Path, damaged: list[str]) -> list[Note]:
         text = f"the end of {', '.join(damaged)} is damaged and was left out"
     else:
         return []
-    return [Unobserved("recording", text)]
+    return [Unobserved(Topic.RECORDING.value, text)]
 
 
 def _check_manifest(path: Path) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tailcause.instrument.embedded.meters import Own, Shared
-from tailcause.model.advice import ADVICE
-from tailcause.model.findings import Cause, CauseName
+from tailcause.model.causes import CAUSES, CauseName
+from tailcause.model.findings import Cause
 
 _MS = 10**6
 
@@ -46,7 +46,7 @@ def cause(name: CauseName, excess_ns: float, confidence: float, *evidence: str) 
     advice = (
         "record it from outside with `tailcause run`, which sees more"
         if name == "unknown"
-        else ADVICE[name]
+        else CAUSES[name].advice
     )
     return Cause(
         cause=name,

@@ -7,11 +7,12 @@ from importlib import resources
 
 import jinja2
 
+from tailcause.model.causes import CAUSES
 from tailcause.model.findings import Findings
-from tailcause.model.picture import Picture
 from tailcause.model.ranks import RankGrid
 from tailcause.model.units import counted
 from tailcause.report import summary, terminal
+from tailcause.report.charts import Charts
 from tailcause.report.html import charts, heat, ledgers, words
 from tailcause.report.html.times import Times
 
@@ -20,21 +21,20 @@ _SCRIPTS = ("vendor/uPlot.iife.min.js", "charts.js", "heat.js", "page.js")
 _STYLES = ("vendor/uPlot.min.css", "page.css")
 
 
-def render(findings: Findings, pictures: Sequence[Picture], grid: RankGrid | None) -> str:
+def render(findings: Findings, jobs: Sequence[Charts], grid: RankGrid | None) -> str:
     worst = summary.worst_first(findings.incidents)
     listed = worst[:_MAX_INCIDENTS]
-    times = Times(worst, pictures)
-    by_id = {key: ledger for picture in pictures for key, ledger in picture.ledgers.items()}
+    times = Times(worst, jobs)
+    by_id = {key: ledger for drawn in jobs for key, ledger in drawn.ledgers.items()}
     costs = summary.costs(worst)
     total_ms = sum(cost.excess_ms for cost in costs)
     script = "\n".join(map(_asset, _SCRIPTS))
     return _template().render(
         findings=findings,
+        registry=CAUSES,
         verdict=words.verdict(findings, costs),
         times=times,
-        hosts=sorted(
-            {one.host for one in worst if one.host} | {p.host for p in pictures if p.host}
-        ),
+        hosts=sorted({one.host for one in worst if one.host} | {p.host for p in jobs if p.host}),
         stragglers=findings.stragglers[:_MAX_STRAGGLERS],
         costs=[cost for cost in costs if cost.excess_ms > total_ms / 200][:_MAX_COSTS],
         total_ms=total_ms,
@@ -44,7 +44,7 @@ def render(findings: Findings, pictures: Sequence[Picture], grid: RankGrid | Non
         data={
             "is_relative": times.is_relative,
             "heat": None if grid is None else heat.pooled(grid, findings.stragglers),
-            **charts.data(worst, len(listed), pictures, times.origin_s),
+            **charts.data(worst, len(listed), jobs, times.origin_s),
         },
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -1,4 +1,4 @@
-"""Pictures as the numbers that the page's script draws, within a budget for the whole file."""
+"""Charts as the numbers that the page's script draws, within a budget for the whole file."""
 
 import math
 from collections.abc import Sequence
@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from tailcause.model.findings import Incident
-from tailcause.model.picture import STATE_TEXT, Envelope, Picture
 from tailcause.model.tables import Ints, Table
+from tailcause.report.charts import Charts, Envelope
 from tailcause.report.html.words import blame
+from tailcause.report.phrases import STATE_TEXT
 from tailcause.report.terminal import plain
 
 _MAX_VALUES = 420_000  # at most seven bytes each
@@ -18,30 +19,30 @@ _FAVOURED, _MIN_BINS, _MAX_MARKS = 3, 300, 5000
 
 
 def data(
-    worst: Sequence[Incident], listed: int, pictures: Sequence[Picture], origin_s: float
+    worst: Sequence[Incident], listed: int, jobs: Sequence[Charts], origin_s: float
 ) -> dict[str, Any]:
     """The first `listed` incidents can be selected; the others are only marked."""
     worst = worst[:_MAX_MARKS]
-    owners = {key: at for at, picture in enumerate(pictures) for key in picture.windows_s}
-    homes = [owners[one.id] if one.id in owners else _home(one, pictures) for one in worst]
+    owners = {key: at for at, drawn in enumerate(jobs) for key in drawn.windows_s}
+    homes = [owners[one.id] if one.id in owners else _home(one, jobs) for one in worst]
     # The hosts of the worst incidents come first, and get half of the budget.
-    order = list(dict.fromkeys([at for at in homes if at is not None] + [*range(len(pictures))]))
+    order = list(dict.fromkeys([at for at in homes if at is not None] + [*range(len(jobs))]))
     shown = []
     for place, at in enumerate(order):
         budget = _MAX_VALUES / 2 / len(order)
         budget += _MAX_VALUES / 2 / min(_FAVOURED, len(order)) if place < _FAVOURED else 0
-        shown.append(_picture(pictures[at], budget, origin_s))
+        shown.append(_numbers(jobs[at], budget, origin_s))
     marks = []
     for number, (one, home) in enumerate(zip(worst, homes, strict=True), 1):
-        picture = None if home is None else pictures[home]
-        window_s = (picture and picture.windows_s.get(one.id)) or (one.start, one.end)
+        drawn = None if home is None else jobs[home]
+        window_s = (drawn and drawn.windows_s.get(one.id)) or (one.start, one.end)
         mark: dict[str, Any] = {
-            "picture": None if home is None else order.index(home),
+            "drawn": None if home is None else order.index(home),
             "name": plain(one.name.removesuffix(" (cold)")),
             "at": [round(t_s - origin_s, 3) for t_s in window_s],
         }
         if number <= listed:
-            ledger = picture and picture.ledgers.get(one.id)
+            ledger = drawn and drawn.ledgers.get(one.id)
             causes = [
                 c for c in one.causes if c.excess_ms is None or c.excess_ms > one.excess_ms / 7
             ]
@@ -52,50 +53,48 @@ def data(
                 "tids": ledger.tids if ledger else (),
             }
         marks.append(mark)
-    return {"pictures": shown, "marks": marks}
+    return {"jobs": shown, "marks": marks}
 
 
-def _home(incident: Incident, pictures: Sequence[Picture]) -> int | None:
-    """The picture for an incident that was found outside any one host's diagnosis."""
-    for at, picture in enumerate(pictures):
-        overlaps = picture.edges_s[0] <= incident.end and incident.start <= picture.edges_s[-1] + 1
-        if picture.host == incident.host and overlaps:
+def _home(incident: Incident, jobs: Sequence[Charts]) -> int | None:
+    """The charts for an incident that was found outside any one host's diagnosis."""
+    for at, drawn in enumerate(jobs):
+        overlaps = drawn.edges_s[0] <= incident.end and incident.start <= drawn.edges_s[-1] + 1
+        if drawn.host == incident.host and overlaps:
             return at
     return None
 
 
-def _columns(picture: Picture) -> int:
-    states = sum(len(thread.shares) for thread in picture.threads)
-    return 2 * (1 + len(picture.latencies) + len(picture.signals)) + states
+def _columns(drawn: Charts) -> int:
+    states = sum(len(thread.shares) for thread in drawn.threads)
+    return 2 * (1 + len(drawn.latencies) + len(drawn.signals)) + states
 
 
-def _picture(picture: Picture, budget: float, origin_s: float) -> dict[str, Any]:
-    bins = len(picture.edges_s) - 1
-    is_cut = budget / _columns(picture) < min(bins, _MIN_BINS)
+def _numbers(drawn: Charts, budget: float, origin_s: float) -> dict[str, Any]:
+    bins = len(drawn.edges_s) - 1
+    is_cut = budget / _columns(drawn) < min(bins, _MIN_BINS)
     if is_cut:
-        picture = replace(
-            picture, latencies=picture.latencies[:2], signals=picture.signals[:2], threads=()
-        )
-    firsts = np.arange(0, bins, math.ceil(bins * _columns(picture) / budget))
-    widths_s = np.diff(picture.edges_s)
+        drawn = replace(drawn, latencies=drawn.latencies[:2], signals=drawn.signals[:2], threads=())
+    firsts = np.arange(0, bins, math.ceil(bins * _columns(drawn) / budget))
+    widths_s = np.diff(drawn.edges_s)
 
     def percent(shares: Table) -> Any:
         means = np.add.reduceat(shares * widths_s, firsts) / np.add.reduceat(widths_s, firsts)
         return np.rint(100 * means).astype(int).tolist()
 
     return {
-        "host": plain(picture.host),
+        "host": plain(drawn.host),
         "is_cut": is_cut,
-        "edges": np.round(picture.edges_s[np.r_[firsts, bins]] - origin_s, 3).tolist(),
-        "latencies": [_envelope(one, firsts) for one in picture.latencies],
-        "signals": [_envelope(one, firsts) for one in picture.signals],
+        "edges": np.round(drawn.edges_s[np.r_[firsts, bins]] - origin_s, 3).tolist(),
+        "latencies": [_envelope(one, firsts) for one in drawn.latencies],
+        "signals": [_envelope(one, firsts) for one in drawn.signals],
         "threads": [
             {
                 "tid": thread.tid,
                 "comm": plain(thread.comm),
                 "lanes": [[STATE_TEXT[state], percent(s)] for state, s in thread.shares.items()],
             }
-            for thread in picture.threads
+            for thread in drawn.threads
         ],
     }
 

@@ -1,10 +1,13 @@
 """Ledgers as the rows of a table: a slow span beside a normal one."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tailcause.model.findings import Incident
-from tailcause.model.picture import STATE_TEXT, Ledger
+from tailcause.model.states import State
+from tailcause.model.verdicts import Breakdown
+from tailcause.report.phrases import STATE_TEXT
 
 _MIN_SHARE, _MAX_NAMES = 0.01, 3
 
@@ -18,7 +21,7 @@ class Row:
     slow_ms: float
 
 
-def rows(ledger: Ledger) -> list[Row]:
+def rows(ledger: Breakdown) -> list[Row]:
     """What grew most comes first."""
     spans = max(ledger.spans, 1)
     found = [
@@ -33,10 +36,21 @@ def rows(ledger: Ledger) -> list[Row]:
     return [*large, rest] if max(rest.slow_ms, rest.normal_ms) > least_ms / 10 else large
 
 
-def overall(incidents: Sequence[Incident], ledgers: Mapping[str, Ledger]) -> dict[str, list[Row]]:
+def overall(
+    incidents: Sequence[Incident], ledgers: Mapping[str, Breakdown]
+) -> dict[str, list[Row]]:
     """One table for each of the first names: a mean over different kinds of span means nothing."""
-    by_name: dict[str, list[Ledger]] = {}
+    by_name: dict[str, list[Breakdown]] = {}
     for incident in incidents:
         if incident.id in ledgers:
             by_name.setdefault(incident.name, []).append(ledgers[incident.id])
-    return {name: rows(Ledger.total(by_name[name])) for name in list(by_name)[:_MAX_NAMES]}
+    return {name: rows(_total(by_name[name])) for name in list(by_name)[:_MAX_NAMES]}
+
+
+def _total(parts: Sequence[Breakdown]) -> Breakdown:
+    slow_ms: Counter[State] = Counter()
+    normal_ms: Counter[State] = Counter()
+    for part in parts:
+        slow_ms.update(part.slow_ms)
+        normal_ms.update(part.normal_ms)
+    return Breakdown(sum(part.spans for part in parts), dict(slow_ms), dict(normal_ms))

@@ -11,8 +11,8 @@ const links = [...document.querySelectorAll("nav a")];
 let selected = 1, showsAll = false;
 
 function drawOverview() {
-  const at = hostMenu.selectedIndex, { edges, latencies } = DATA.pictures[at];
-  const marks = DATA.marks.filter((mark) => mark.picture === at);
+  const at = hostMenu.selectedIndex, { edges, latencies } = DATA.jobs[at];
+  const marks = DATA.marks.filter((mark) => mark.drawn === at);
   const titles = latencies.map((one) => one.title);
   overview.clear(edges, [edges[0], marks.reduce((last, mark) => Math.max(last, mark.at[1]), edges.at(-1))]);
   for (const one of latencies) {
@@ -28,31 +28,31 @@ function moves({ low, high }, bins) {
 }
 
 function drawEvidence() {
-  const mark = DATA.marks[selected - 1], picture = DATA.pictures[mark.picture];
+  const mark = DATA.marks[selected - 1], drawn = DATA.jobs[mark.drawn];
   const [note, more, zoom] = [".note", ".more", ".zoom"].map((name) => evidence.root.querySelector(name));
-  more.hidden = zoom.hidden = !picture;
-  if (!picture) {
+  more.hidden = zoom.hidden = !drawn;
+  if (!drawn) {
     note.textContent = "There is no recording of this incident's host and time to draw.";
     return evidence.clear();
   }
   const [from, to] = mark.at, margin = Math.max((to - from) / 2, 1);
-  evidence.clear(picture.edges, [from - margin, Math.max(Math.min(to + margin, picture.edges.at(-1)), to)]);
-  const own = picture.latencies.filter((one) => one.title === mark.name);
-  for (const one of own.length ? own : picture.latencies.slice(0, 1)) {
+  evidence.clear(drawn.edges, [from - margin, Math.max(Math.min(to + margin, drawn.edges.at(-1)), to)]);
+  const own = drawn.latencies.filter((one) => one.title === mark.name);
+  for (const one of own.length ? own : drawn.latencies.slice(0, 1)) {
     evidence.envelope(one, [mark], { height: 90, isLatency: true });
   }
-  for (const thread of picture.threads) {
+  for (const thread of drawn.threads) {
     if (mark.tids.includes(thread.tid)) evidence.states(thread, [mark]);
   }
-  const related = picture.signals.filter(
+  const related = drawn.signals.filter(
     (one) => one.causes.some((cause) => mark.causes.includes(cause)) && moves(one, evidence.bins));
-  const others = picture.signals.filter((one) => !related.includes(one));
+  const others = drawn.signals.filter((one) => !related.includes(one));
   for (const one of showsAll ? [...related, ...others] : related) evidence.envelope(one, [mark], { height: 52 });
   more.hidden = !others.length;
   more.textContent = showsAll ? "Hide the other signals" : `Show the other signals (${others.length})`;
   note.textContent = "The incident is shaded. Drag across any chart to zoom them all." + (
-    picture.is_cut ? " Some of this host's charts were left out for size; diagnose it alone for all."
-      : picture.signals.length ? "" : " No host or GPU signals were recorded.");
+    drawn.is_cut ? " Some of this host's charts were left out for size; diagnose it alone for all."
+      : drawn.signals.length ? "" : " No host or GPU signals were recorded.");
 }
 
 function select(number) {
@@ -64,9 +64,9 @@ function select(number) {
   const link = links[number - 1], list = link.parentNode, offset = link.offsetTop - list.scrollTop;
   if (offset < 0 || offset > list.clientHeight - link.offsetHeight) list.scrollTop = link.offsetTop;
   drawEvidence();
-  const { picture } = DATA.marks[number - 1];
-  if (picture !== null && picture !== hostMenu.selectedIndex) {
-    hostMenu.selectedIndex = picture;
+  const { drawn } = DATA.marks[number - 1];
+  if (drawn !== null && drawn !== hostMenu.selectedIndex) {
+    hostMenu.selectedIndex = drawn;
     drawOverview();
   }
 }
@@ -93,8 +93,8 @@ function followAddress() {
 }
 
 document.body.classList.add("scripted");
-DATA.pictures.forEach(({ host }, at) => {
-  const isShared = DATA.pictures.filter((other) => other.host === host).length > 1;
+DATA.jobs.forEach(({ host }, at) => {
+  const isShared = DATA.jobs.filter((other) => other.host === host).length > 1;
   element(hostMenu, "option", `${host || "log"}${isShared ? ` (${at + 1})` : ""}`);
 });
 if (overview) hostMenu.onchange = drawOverview;

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from tailcause.model.findings import Incident
-from tailcause.model.picture import Picture
+from tailcause.report.charts import Charts
 from tailcause.report.terminal import RELATIVE_BELOW_S, when
 
 
 class Times:
     """Charts count from `origin_s`, the midnight before the start."""
 
-    def __init__(self, incidents: Sequence[Incident], pictures: Sequence[Picture]) -> None:
+    def __init__(self, incidents: Sequence[Incident], jobs: Sequence[Charts]) -> None:
         known_s = [t_s for one in incidents for t_s in (one.start, one.end)]
-        known_s += [float(picture.edges_s[at]) for picture in pictures for at in (0, -1)]
+        known_s += [float(drawn.edges_s[at]) for drawn in jobs for at in (0, -1)]
         dated_s = [t_s for t_s in known_s if t_s >= RELATIVE_BELOW_S]
         self.is_relative = not dated_s
         self.origin_s, self.period = 0.0, "times are seconds from the start" if known_s else ""

@@ -3,31 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tailcause.model.findings import Cause, CauseName, Findings, Straggler
+from tailcause.model.causes import CAUSES, CauseName
+from tailcause.model.findings import Cause, Findings, Straggler
 from tailcause.model.tables import MS
 from tailcause.model.units import counted, duration
 from tailcause.report.summary import Cost, is_urgent, named, tally, who_was_late
 
-_CAUSES: dict[CauseName, str] = {
-    "cpu_contention": "CPU contention",
-    "cpu_throttling": "CPU quota throttling",
-    "cpu_steal": "CPU steal by the hypervisor",
-    "network_contention": "network contention",
-    "io_pressure": "disk pressure",
-    "memory_pressure": "memory pressure",
-    "pcie_pressure": "PCIe pressure",
-    "gpu_throttling": "GPU throttling",
-    "gpu_contention": "GPU contention",
-    "gpu_fault": "a GPU fault",
-    "peer": "a late rank or remote service",
-    "python_gc": "Python garbage collection",
-    "lock_contention": "lock or GIL contention",
-    "input_pipeline": "a late data loader",
-    "cold_start": "a cold start",
-    "queueing": "queueing behind other requests",
-    "application": "the job's own work",
-    "unknown": "unexplained",
-}
 METHODS = {
     "ledger": "Measured from where the job's own threads spent their time.",
     "correlation": "By correlation only: what rose with the latency, which need not be its cause.",
@@ -51,13 +32,13 @@ def ms(value_ms: float) -> str:
 
 
 def cause_text(name: CauseName) -> str:
-    return _CAUSES[name]
+    return CAUSES[name].title
 
 
 def blame(cause: Cause | Straggler) -> str:
     if not cause.culprit:
-        return _CAUSES[cause.cause]
-    what = "late replies" if cause.cause == "peer" else _CAUSES[cause.cause]
+        return cause_text(cause.cause)
+    what = "late replies" if cause.cause == "peer" else cause_text(cause.cause)
     return f"{what} from {named(cause.culprit)}"
 
 

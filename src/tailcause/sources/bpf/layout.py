@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tailcause.model.tables import Call, State
+from tailcause.model.states import State
+from tailcause.model.tables import Call
 
 HOST_BINS = 512
 LOSSES = ("ledger rows", "names", "disk and network counts", "threads", "CUDA and NCCL calls")

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from tailcause.model.coverage import Topic
 from tailcause.sources import procfs
 from tailcause.sources.bpf import layout, libbpf
 from tailcause.sources.bpf.libbpf import BpfError, Link, Object, Program
@@ -41,9 +42,9 @@ GROUPS = {
     ),
     "block I/O": ("on_bio", "on_request_done"),
     "buffered writers": ("on_dirty_folio", "on_dirty_page"),
-    "network traffic": ("on_send", "on_transmit", "on_receive", "on_retransmit"),
-    "network queues": ("on_enqueue",),
-    "memory reclaim": _pairs(
+    Topic.NETWORK_TRAFFIC.value: ("on_send", "on_transmit", "on_receive", "on_retransmit"),
+    Topic.NETWORK_QUEUES.value: ("on_enqueue",),
+    Topic.RECLAIM.value: _pairs(
         "mm_vmscan_direct_reclaim", "mm_vmscan_memcg_reclaim", "mm_compaction"
     ),
     GPU_CALLS: ("on_gpu_entry", "on_gpu_return"),

@@ -8,6 +8,7 @@ import numpy as np
 
 from tailcause.model.notes import Loss
 from tailcause.model.signals import Signal
+from tailcause.model.states import State
 from tailcause.model.tables import (
     BIN_NS,
     HIDDEN_ID,
@@ -16,7 +17,6 @@ from tailcause.model.tables import (
     SECOND,
     USAGE,
     Call,
-    State,
     Table,
     Use,
     convert,

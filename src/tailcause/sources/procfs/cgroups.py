@@ -54,7 +54,8 @@ class Cgroup:
     def memory_limit_hits(self) -> int | None:
         if not self.is_v2:
             return procfs.number(self._read("memory.failcnt"), "")
-        events = self._read("memory.events")
+        # `memory.events` of a shared ancestor also counts other tenants' own limits.
+        events = self._read("memory.events.local")
         hits = [procfs.number(events, key) for key in ("high ", "max ")]
         return sum(filter(None, hits)) if events else None
 

@@ -26,7 +26,7 @@ class Counters:
         self._own_memory_groups: set[cgroups.Cgroup] = set()
         self._memberships: dict[int, str] = {}
         self._stolen_ticks: dict[int, int] = {}
-        self._freezers: set[cgroups.Cgroup] = set()
+        self._freezers: dict[str, cgroups.Cgroup] = {}  # by the text of /proc/PID/cgroup
         self._mapped_pids: set[int] = set()
         self._next_survey_ns = self._polled_ns = 0
         if not procfs.read("/proc/pressure/cpu"):
@@ -38,8 +38,9 @@ class Counters:
         if now_ns >= self._next_survey_ns or self._targets.pids - self._mapped_pids:
             self._survey(now_ns)
         self._poll_host(now_ns)
-        if any(group.is_frozen() for group in self._freezers):
-            self._sink.add_row("activities", now_ns - 1, now_ns, Activity.FROZEN, 0, 0, 0)
+        frozen = {text for text, group in self._freezers.items() if group.is_frozen()}
+        for pid in (pid for pid, text in self._memberships.items() if text in frozen):
+            self._sink.add_row("activities", now_ns - 1, now_ns, Activity.FROZEN, pid, 0, 0)
         for group in self._cpu_groups:
             if (total_s := group.throttled_s()) is not None:
                 self._sink.counter(Signal.THROTTLED, now_ns, total_s, group.path)
@@ -84,7 +85,7 @@ class Counters:
         """Processes move between cgroups, and limits change."""
         self._next_survey_ns = now_ns + (3 if self._has_probes else 1) * SECOND
         before = {group.path for group in self._cpu_groups | self._memory_groups}
-        self._cpu_groups, self._memory_groups, self._freezers = set(), set(), set()
+        self._cpu_groups, self._memory_groups, self._freezers = set(), set(), {}
         self._own_memory_groups, known = set(), self._memberships
         self._memberships = {pid: procfs.read(f"/proc/{pid}/cgroup") for pid in self._targets.pids}
         followed = {text: self._follow(text) for text in set(self._memberships.values())}
@@ -107,7 +108,8 @@ class Counters:
         self._cpu_groups.update(cpu)
         self._memory_groups.update(memory)
         self._own_memory_groups.update(memory[:-1][:1])  # the root's would be the whole host's
-        self._freezers.update(self._hierarchy.lineage(paths, "freezer")[:-1][:1])
+        for group in self._hierarchy.lineage(paths, "freezer")[:-1][:1]:
+            self._freezers[memberships] = group
         return sorted({group.path for group in (*cpu, *memory)})
 
     def _label_mounts(self, pid: int) -> None:

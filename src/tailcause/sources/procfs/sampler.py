@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tailcause.model.tables import MS, SECOND, Call, State
+from tailcause.model.coverage import Topic
+from tailcause.model.states import State
+from tailcause.model.tables import MS, SECOND, Call
 from tailcause.sources import procfs
 from tailcause.sources.procfs import tasks
 from tailcause.sources.procfs.neighbours import Neighbours
@@ -72,7 +74,7 @@ class Sampler:
         self._active: list[_Thread] = []
         self._next_survey_ns = self._polled_ns = 0
         if not procfs.read("/proc/self/schedstat"):
-            sink.unobserved("run queues", "/proc/PID/schedstat is missing")
+            sink.unobserved(Topic.RUN_QUEUES.value, "/proc/PID/schedstat is missing")
 
     def poll(self, now_ns: int) -> None:
         self._polled_ns = now_ns

@@ -1,0 +1,1 @@
+"""From stores to verdicts, with no I/O, no clock, no charts and no English."""

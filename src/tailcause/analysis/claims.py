@@ -1,0 +1,46 @@
+"""What a rule returns."""
+
+from dataclasses import KW_ONLY, dataclass
+from enum import IntEnum, auto
+from math import inf
+
+from tailcause.analysis.losses import Losses
+from tailcause.model.causes import CauseName
+from tailcause.model.verdicts import Basis, Fact, Suspect
+
+
+class Order(IntEnum):
+    """Where claims overlap, the earlier is served first."""
+
+    FIRST_CALL = auto()  # all that a first call lost is its cold start
+    PILE_UP = auto()  # the time was spent behind other requests
+    SPECIFIC = auto()  # evidence shows that it was not what its state suggests
+    DIRECT = auto()  # its state means this cause
+    COINCIDENT = auto()  # something was wrong meanwhile that would explain it
+    FALLBACK = auto()  # nothing else was found
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A cause's claim on some losses, of which its evidence can explain at most `most_ns`.
+
+    The first fact gets the nanoseconds that were granted, as `ns`. With no cause, the losses
+    followed from the others, and go to their causes.
+    """
+
+    cause: CauseName | None
+    losses: Losses
+    basis: Basis
+    facts: list[Fact]
+    _: KW_ONLY
+    order: Order = Order.DIRECT
+    most_ns: float = inf
+    suspect: Suspect | None = None
+    advice: Fact | None = None
+    gpu_uuid: str | None = None
+
+
+def unknown(
+    losses: Losses, *facts: Fact, order: Order = Order.FALLBACK, advice: Fact | None = None
+) -> Claim:
+    return Claim("unknown", losses, Basis.NONE, list(facts), order=order, advice=advice)

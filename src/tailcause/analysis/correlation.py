@@ -1,0 +1,170 @@
+"""The published method: rank metrics by their spike and their lagged correlation with latency.
+
+As published, it reads the whole host's signals. Where it only stands in for a ledger that names no
+thread, it reads the job's scope.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tailcause.analysis import thresholds as T
+from tailcause.analysis.detection import Detection
+from tailcause.analysis.scope import Scope
+from tailcause.analysis.series import Series
+from tailcause.analysis.timelines.pieces import PIECES
+from tailcause.analysis.window import Window, spread
+from tailcause.model.causes import CauseName
+from tailcause.model.signals import GPU_SIGNALS, THROTTLE_REASONS, Signal
+from tailcause.model.states import State
+from tailcause.model.tables import BIN_NS, SECOND, Floats, Ints, Mask, Use, lengths_ns
+from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part
+
+
+@dataclass(frozen=True)
+class _Metric:
+    cause: CauseName
+    noise: str
+    falls: bool = False
+
+
+_SIGNALS = {
+    Signal.SWITCHES: _Metric("cpu_contention", "switches"),
+    Signal.RUNQ_DELAY: _Metric("cpu_contention", "pressure"),
+    Signal.CPU_PRESSURE: _Metric("cpu_contention", "pressure"),
+    Signal.THROTTLED: _Metric("cpu_throttling", "brief_share"),
+    Signal.STEAL: _Metric("cpu_steal", "steal"),
+    Signal.NET_RX_RATE: _Metric("network_contention", "softirqs"),
+    Signal.NET_RX_SHARE: _Metric("network_contention", "brief_share"),
+    Signal.RDMA_WAIT: _Metric("network_contention", "rdma_waits"),
+    Signal.RDMA_CONGESTION: _Metric("network_contention", "rdma_notices"),
+    Signal.DISK_BYTES: _Metric("io_pressure", "disk_bytes"),
+    Signal.IO_PRESSURE: _Metric("io_pressure", "pressure"),
+    Signal.MEMORY_PRESSURE: _Metric("memory_pressure", "brief_share"),
+    Signal.REQUESTS_WAITING: _Metric("queueing", "requests"),
+    Signal.PREEMPTIONS: _Metric("queueing", "preemptions"),
+    Signal.GPU_SM_CLOCK: _Metric("gpu_throttling", "clock_mhz", falls=True),
+    Signal.GPU_TEMPERATURE: _Metric("gpu_throttling", "celsius"),
+    Signal.GPU_MEMORY_USED: _Metric("gpu_contention", "gpu_bytes"),
+    Signal.GPU_UTIL: _Metric("gpu_contention", "percent"),
+    Signal.PCIE_TX: _Metric("pcie_pressure", "pcie_bytes"),
+    Signal.PCIE_RX: _Metric("pcie_pressure", "pcie_bytes"),
+}
+_USAGE = {
+    Use.LINK_QUEUE: ("peak", _Metric("network_contention", "link_queue")),
+    Use.DISK_SUBMIT: ("amount", _Metric("io_pressure", "disk_bytes")),
+    Use.DISK_DONE: ("amount", _Metric("io_pressure", "disk_queue_ns")),
+}
+_STATES = {
+    State.THROTTLED: _Metric("cpu_throttling", "brief_share"),
+    State.RUNNABLE: _Metric("cpu_contention", "pressure"),
+    State.STOLEN: _Metric("cpu_steal", "steal"),
+    State.DISK: _Metric("io_pressure", "pressure"),
+    State.MEMORY: _Metric("memory_pressure", "brief_share"),
+}
+_Measured = tuple[Signal | Use | State, _Metric, str, Floats]
+
+
+def correlate(
+    series: Series, detection: Detection, rows: Ints, *, is_host_wide: bool
+) -> list[Part]:
+    spans = series.spans
+    # A mean of many requests stands for all the time since the one before.
+    since_ns = spans["end_ns"][np.maximum(rows - (spans["count"][rows] > 0), 0)]
+    slow = Window(np.minimum(spans["start_ns"][rows], since_ns), spans["end_ns"][rows])
+    first_ns = max(slow.start_ns - T.BASELINE_BEFORE_NS, int(spans["start_ns"].min()))
+    last_ns = min(slow.end_ns + T.BASELINE_AFTER_NS, int(spans["end_ns"].max()))
+    scope = Scope(series.job, first_ns, last_ns, np.zeros(0, PIECES), is_host_wide=is_host_wide)
+    step_ns = max(BIN_NS, (last_ns - first_ns) // T.MAX_POINTS)
+    edges_ns = np.arange(first_ns, last_ns + step_ns, step_ns)
+    t_ns, width = edges_ns[1:] - step_ns // 2, max(T.SMOOTHING_NS // step_ns, 1)
+    # Each instant belongs to the next span to end.
+    span = np.searchsorted(spans["end_ns"], t_ns).clip(0, len(spans) - 1)
+    ratio = lengths_ns(spans[span]) / detection.expected_ns[span]
+    latency = _smooth(np.log(np.maximum(ratio, 1)), width)
+    is_slow, is_normal = (
+        slow.overlap_ns(edges_ns[:-1], edges_ns[1:]) > 0,
+        np.isin(span, detection.normal),
+    )
+    margin_ns = T.CORRELATION_WINDOW_NS // 2
+    is_near = (t_ns > slow.start_ns - margin_ns) & (t_ns < slow.end_ns + margin_ns)
+    found = []
+    for what, metric, resource, raw in _metrics(scope, edges_ns, is_host_wide):
+        if not scope.has_ledger and not _could_show(scope, metric, resource, slow):
+            continue
+        values = _smooth(-raw if metric.falls else raw, width)
+        if (sigmas := _spike(values, is_slow, is_normal, T.NOISE[metric.noise])) < T.SPIKE_SIGMAS:
+            continue
+        strength, lag = _lagged(latency[is_near], values[is_near], T.MAX_LAG_NS // step_ns)
+        if strength >= T.MIN_CORRELATION:
+            score = round((sigmas / (sigmas + T.SPIKE_SIGMAS) + strength) / 2, 2)
+            key = "fell_with" if metric.falls else "rose_with"
+            fact = Fact(key, metric=what, sigmas=sigmas, strength=strength, lag_ns=lag * step_ns)
+            uuid = resource if what in GPU_SIGNALS else None
+            kind = EvidenceKind(Basis.CORRELATED)
+            found.append(Part(metric.cause, None, kind, (fact,), gpu_uuid=uuid, confidence=score))
+    best: dict[CauseName, Part] = {}
+    for part in sorted(found, key=lambda part: -part.confidence):
+        best.setdefault(part.cause, part)
+    nothing = Part("unknown", None, EvidenceKind(Basis.NONE), (Fact("nothing_rose"),))
+    return list(best.values()) or [nothing]
+
+
+def _could_show(scope: Scope, metric: _Metric, gpu: str, slow: Window) -> bool:
+    """Guards for nvidia-smi's logs, which are coarse and have no ledger to correct them."""
+    signals = (Signal.GPU_REASONS, Signal.GPU_UTIL, Signal.GPU_SM_CLOCK, Signal.GPU_MEMORY_USED)
+    reasons, use, *_ = found = [scope.series(signal).get(gpu) for signal in signals]
+    gaps_ns = [np.median(np.diff(s["t_ns"])) for s in found if s is not None and len(s) > 1]
+    if gaps_ns and min(gaps_ns) > slow.end_ns - slow.start_ns:
+        return False
+    if metric.cause != "gpu_throttling":
+        return True
+    # A GPU that waits for its host lowers its clock too.
+    if reasons is not None:
+        is_throttled = reasons["value"].astype(np.int64) & sum(THROTTLE_REASONS.values()) > 0
+        return (slow.mean(reasons, is_throttled) or 0) > T.NEW_REASON_SHARE
+    during = slow.mean(use)
+    return use is None or during is None or during > T.BUSY_GPU_SHARE * np.median(use["value"])
+
+
+def _metrics(scope: Scope, edges_ns: Ints, is_host_wide: bool) -> Iterator[_Measured]:
+    """Each metric on the grid, with NaN where it was not measured."""
+    t_ns, step_ns = (edges_ns[1:] + edges_ns[:-1]) // 2, np.diff(edges_ns)
+    for signal, metric in _SIGNALS.items():
+        for resource, samples in scope.series(signal).items():
+            at = np.searchsorted(samples["t_ns"], t_ns).clip(0, len(samples) - 1)
+            is_near = np.abs(samples["t_ns"][at] - t_ns) < T.MAX_LOG_GAP_NS
+            yield signal, metric, resource, np.where(is_near, samples["value"][at], np.nan)
+    for kind, (column, metric) in _USAGE.items() if scope.has_probes else ():
+        rows = scope.usage(kind)
+        totals = np.histogram(rows["start_ns"], edges_ns, weights=rows[column].astype(float))[0]
+        yield kind, metric, "", totals / step_ns * SECOND
+    # The published method gets only the quota's: a resting recorder reads cpu.stat too rarely.
+    for state in [State.THROTTLED] if is_host_wide else _STATES:
+        if len(rows := scope.time_in(state)):
+            yield state, _STATES[state], "", spread(rows, edges_ns) / step_ns
+
+
+def _smooth(values: Floats, width: int) -> Floats:
+    padded = np.pad(values, (width // 2, (width - 1) // 2), "edge")
+    return np.asarray(np.convolve(padded, np.full(width, 1 / width), "valid"), float)
+
+
+def _spike(values: Floats, is_slow: Mask, is_normal: Mask, noise: float) -> float:
+    during, baseline = (values[mask & np.isfinite(values)] for mask in (is_slow, is_normal))
+    if not len(during) or len(baseline) < T.MIN_BASELINE_POINTS:
+        return 0
+    baseline = np.clip(baseline, *np.quantile(baseline, [T.TRIM_QUANTILE, 1 - T.TRIM_QUANTILE]))
+    rise = np.quantile(during, T.SPIKE_QUANTILE) - baseline.mean()
+    return float(rise / max(baseline.std(), noise))
+
+
+def _lagged(latency: Floats, values: Floats, max_lag: int) -> tuple[float, int]:
+    """The highest correlation, and by how many points the metric leads there."""
+    latency, values = latency - latency.mean(), np.nan_to_num(values - np.nanmean(values))
+    norm = float(np.sqrt((latency @ latency) * (values @ values)))
+    if not norm:
+        return 0, 0
+    by_lag = np.correlate(np.pad(latency, max_lag), values, "valid") / norm
+    return float(by_lag.max()), int(by_lag.argmax()) - max_lag

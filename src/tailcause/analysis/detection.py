@@ -1,0 +1,160 @@
+"""The detector: finds the slow stretches among spans of one name.
+
+The baseline comes from the calmest blocks of spans, so an incident can fill most of a recording
+without raising it. One cumulative sum then catches both a single stall and a sustained slowdown.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tailcause.analysis import thresholds as T
+from tailcause.analysis.sizes import SizeCurve, rough_ratio
+from tailcause.model.tables import MS, Floats, Ints, Mask, Table, lengths_ns
+
+
+class Baseline:
+    """What is normal for some spans, and how much more is an alarm."""
+
+    def __init__(self, spans: Table, dur_ns: Floats) -> None:
+        log_ms = np.log10(np.median(dur_ns) / MS)
+        floor = float(np.interp(log_ms, T.TOLERATED_AT_LOG_MS, T.TOLERATED_SHARE))
+        self.is_calm = _calm(rough_ratio(spans["size"], dur_ns), spans["start_ns"], floor / 2)
+        self.curve = SizeCurve(spans["size"], dur_ns, self.is_calm)
+        expected_ns = self.curve.expected_ns(spans["size"])
+        self.usual_ns = float(np.median(expected_ns))
+        calm = self.slowdown(dur_ns, expected_ns)[self.is_calm]
+        tail = float(np.quantile(calm, T.OUTLIER_QUANTILE))
+        sigma = float(np.minimum(calm, tail).std())
+        self.tolerance = max(floor, T.TOLERATED_SIGMAS * sigma)  # put up with for ever
+        self._alarm = max(T.ALARM_SIGMAS * sigma, T.ALARM_TIMES * max(tail, floor))
+
+    def slowdown(self, dur_ns: Floats, expected_ns: Floats) -> Floats:
+        # A tiny message may take ten times as long without anyone noticing.
+        return (dur_ns - expected_ns) / np.maximum(expected_ns, self.usual_ns)
+
+    def stretches(self, dur_ns: Floats, expected_ns: Floats) -> list[Ints]:
+        """Each run of the cumulative sum that reaches the alarm, up to its peak."""
+        most = T.MAX_STEP_TIMES * self._alarm
+        score = np.minimum(self.slowdown(dur_ns, expected_ns) - self.tolerance, most)
+        found = []
+        total = peak = 0.0
+        first = last = 0
+        for index, value in enumerate([*score.tolist(), -np.inf]):
+            if total <= 0:
+                if value <= 0:
+                    continue
+                first, total, peak = index, 0.0, 0.0
+            total += value
+            if total > peak:
+                peak, last = total, index
+            elif total <= max(peak - most, 0):
+                if peak >= self._alarm:
+                    found.append(np.arange(first, last + 1))
+                total = 0.0
+        return found
+
+
+@dataclass(frozen=True)
+class Detection:
+    """`expected_ns` and `is_slow` have an entry for each span, and the others hold span numbers."""
+
+    expected_ns: Floats
+    is_slow: Mask
+    normal: Ints
+    incidents: list[Ints]
+
+    def reference(self, rows: Ints) -> Ints:
+        """The normal spans nearest to these."""
+        count = T.MAX_TOTAL_NS / self.expected_ns[rows].mean()
+        count = int(np.clip(count, T.MIN_REFERENCE_SPANS, T.MAX_REFERENCE_SPANS))
+        first = np.searchsorted(self.normal, rows[0]) - int(count * T.REFERENCE_BEFORE_SHARE)
+        return self.normal[np.clip(first, 0, max(len(self.normal) - count, 0)) :][:count]
+
+
+def detect(spans: Table, dur_ns: Floats, baseline: Baseline | None = None) -> Detection:
+    """Takes spans in the order in which they ended. With no baseline, at least MIN_SPANS."""
+    is_normal = np.ones(len(spans), bool)
+    if baseline is None:
+        baseline = Baseline(spans, dur_ns)
+        is_normal &= baseline.is_calm
+    expected_ns = baseline.curve.expected_ns(spans["size"])
+    stretches = baseline.stretches(dur_ns, expected_ns)
+    incidents = _group(stretches, spans, dur_ns - expected_ns)
+    for stretch in stretches:
+        is_normal[stretch] = False
+    is_clear = is_normal.copy()
+    for rows in incidents:
+        first_ns = spans["start_ns"][rows].min() - T.AFTERMATH_NS // 2
+        last_ns = spans["end_ns"][rows[-1]] + T.AFTERMATH_NS
+        is_clear[slice(*np.searchsorted(spans["end_ns"], [first_ns, last_ns]))] = False
+    is_enough = is_clear.sum() >= np.clip(
+        is_normal.sum() * T.ENOUGH_CLEAR_SHARE, 1, T.ENOUGH_CLEAR_SPANS
+    )
+    is_slow = baseline.slowdown(dur_ns, expected_ns) > baseline.tolerance
+    normal = np.flatnonzero(is_clear if is_enough else is_normal)
+    return Detection(
+        expected_ns, is_slow, normal if len(normal) else np.flatnonzero(~is_slow), incidents
+    )
+
+
+def backlog(spans: Table) -> Ints | None:
+    """The last requests, if the queue is most of their latency and keeps growing. A server that
+    is overloaded from the start has no calm spans to show that."""
+    order = np.argsort(spans["start_ns"], kind="stable")
+    queue_ns = spans["queue_ns"][order].astype(float)
+    lead_ns = 2 * queue_ns - lengths_ns(spans)[order]
+    # It starts where the requests from then on have most in favour of the queue.
+    rows = np.arange(int(np.argmax(np.cumsum(np.sign(lead_ns)[::-1])[::-1])), len(order))
+    is_few = len(rows) < max(T.MIN_BACKLOG_SPANS, int(len(order) * T.MIN_BACKLOG_SHARE))
+    if is_few or lead_ns[rows].sum() <= 0:
+        return None
+    first_ns, *_, last_ns = map(np.median, np.array_split(queue_ns[rows], T.BACKLOG_PARTS))
+    has_grown = last_ns > max(T.BACKLOG_GROWTH_TIMES * first_ns, first_ns + T.BACKLOG_GROWTH_NS)
+    return np.sort(order[rows]) if has_grown else None
+
+
+def _calm(ratio: Floats, start_ns: Ints, margin: float) -> Mask:
+    width = int(np.clip(len(ratio) // T.MIN_BLOCKS, 1, T.MAX_BLOCK_SPANS))
+    block = np.minimum(np.arange(len(ratio)) // width, len(ratio) // width - 1)
+    counts = np.bincount(block)
+    means = np.bincount(block, ratio) / counts
+    spreads = np.sqrt(np.bincount(block, (ratio - means[block]) ** 2) / counts)
+    level = float(np.quantile(means, T.CALM_QUANTILE))
+    # A surge of requests may be most of the spans, and yet leave much of the time calm.
+    if T.SURGE_LEVEL_TIMES * (by_time := _level_by_time(means, block, start_ns)) < level:
+        level = by_time
+    noise = float(np.median(spreads[means <= level])) / np.sqrt(width)
+    if width < T.MIN_SPREAD_SPANS:
+        steps = float(np.quantile(np.abs(np.diff(means)), T.NEIGHBOUR_NOISE_QUANTILE))
+        noise = max(noise, steps * T.NEIGHBOUR_NOISE_TIMES)
+    return np.asarray((means <= level * (1 + margin) + T.CALM_SIGMAS * noise)[block])
+
+
+def _level_by_time(means: Floats, block: Ints, start_ns: Ints) -> float:
+    blocks_ns = np.bincount(block, np.diff(np.sort(start_ns), prepend=start_ns.min()))
+    blocks_ns = np.minimum(blocks_ns, T.MAX_BLOCK_LENGTH_TIMES * np.median(blocks_ns))
+    order = np.argsort(means)
+    totals_ns = np.cumsum(blocks_ns[order])
+    at = int(np.searchsorted(totals_ns, T.CALM_QUANTILE * totals_ns[-1]))
+    return float(means[order[min(at + 1, len(order) - 1)]])
+
+
+def _group(stretches: list[Ints], spans: Table, excess_ns: Floats) -> list[Ints]:
+    def merge(parts: list[Ints], density: float) -> list[Ints]:
+        merged: list[list[Ints]] = []
+        lost_ns = 0.0
+        for part in parts:
+            part_ns = float(excess_ns[part].sum())
+            gap_ns = np.inf
+            if merged:
+                gap_ns = spans["start_ns"][part[0]] - spans["end_ns"][merged[-1][-1][-1]]
+            if gap_ns > T.MERGE_GAP_NS or min(lost_ns, part_ns) < density * gap_ns:
+                merged.append([])
+                lost_ns = 0.0
+            merged[-1].append(part)
+            lost_ns += part_ns
+        return [np.concatenate(group) for group in merged]
+
+    dense = merge(stretches, T.MIN_DENSITY_SHARE)
+    return merge([rows for rows in dense if excess_ns[rows].sum() >= T.MIN_EXCESS_NS], 0)

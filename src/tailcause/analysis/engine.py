@@ -1,0 +1,53 @@
+"""Has every node analysed, and then compares the ranks of each job across them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tailcause.analysis import node as one_node
+from tailcause.analysis.node import Node
+from tailcause.analysis.ranks import questions
+from tailcause.analysis.ranks.stragglers import Ranks
+from tailcause.analysis.ranks.summary import RankSummary
+from tailcause.model.verdicts import Fact, Result
+
+Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # results come in order
+
+
+def analyse(nodes: Sequence[Node], run: Map) -> Result:
+    result = Result()
+    launches: dict[tuple[str, int], list[RankSummary]] = defaultdict(list)
+    for node, (found, summaries) in zip(nodes, run(one_node.analyse, nodes), strict=True):
+        result.add(found)
+        result.unobserved += [(Fact("unread", why=f), node.source.host) for f in found.problems]
+        for summary in summaries:
+            launches[summary.rank.job, summary.rank.size].append(summary)
+    for (_, size), summaries in sorted(launches.items(), key=lambda item: -len(item[1])):
+        result.add(_compare(summaries, size, nodes, run))
+    return result
+
+
+def _compare(summaries: list[RankSummary], size: int, nodes: Sequence[Node], run: Map) -> Result:
+    # By the wall clock, which is good enough to tell one launch from the next.
+    summaries = sorted(summaries, key=lambda one: int(one.edges_ns[-1]) + one.wall_offset_ns)
+    latest = {one.rank.rank: one for one in summaries}
+    earlier = [one for one in summaries if one is not latest[one.rank.rank]]
+    ranks = Ranks([latest[rank] for rank in sorted(latest)])
+    asked = defaultdict(list)
+    for question in ranks.questions():
+        asked[question.job.node].append(question)
+    batches = [
+        (
+            batch,
+            {job.node: nodes[job.node].source for q in batch for job in (q.job, q.usual) if job},
+        )
+        for batch in asked.values()
+    ]
+    answers = {row: part for found in run(questions.answer, batches) for row, part in found.items()}
+    result = ranks.result(answers)
+    result.slowdowns += [slowdown for one in earlier for slowdown in one.slowdowns]
+    if earlier:
+        result.remarks.append(Fact("relaunched", ranks=[one.rank.rank for one in earlier]))
+    if missing := set(range(size)) - latest.keys():
+        result.unobserved.append((Fact("ranks_missing", ranks=missing), None))
+    return result

@@ -1,0 +1,39 @@
+"""Xid errors and lost GPUs."""
+
+import numpy as np
+
+from tailcause.analysis import confidence
+from tailcause.analysis import thresholds as T
+from tailcause.analysis.job import Job
+from tailcause.analysis.scope import Scope
+from tailcause.analysis.timelines.pieces import PIECES
+from tailcause.model.notes import GpuFault
+from tailcause.model.signals import APPLICATION_XIDS
+from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part, Slowdown
+
+
+def fault_facts(fault: GpuFault) -> tuple[Fact, Fact | None]:
+    """What happened, and any advice of its own."""
+    fact = Fact("gpu_lost") if fault.xid is None else Fact("xid", xid=fault.xid)
+    return fact, Fact("try_sanitizer") if fault.xid in APPLICATION_XIDS else None
+
+
+def events(job: Job, known: list[Slowdown]) -> list[Slowdown]:
+    """A fault that kills the job leaves no slow span behind, yet is the news."""
+    told = [
+        (part.gpu_uuid, part.facts[0].values.get("xid"))
+        for one in known
+        for part in one.parts
+        if part.cause == "gpu_fault"
+    ]
+    found = []
+    for fault in job.outline.all(GpuFault):
+        scope = Scope(job, fault.t_ns - T.GPU_IN_USE_NS, fault.t_ns, np.zeros(0, PIECES))
+        if (uuid := scope.gpus.get(fault.gpu)) and (uuid, fault.xid) not in told:
+            told.append((uuid, fault.xid))
+            fact, advice = fault_facts(fault)
+            kind = EvidenceKind(Basis.CONFIRMED, has_probes=True, is_dominant=True)
+            part = confidence.measured(Part("gpu_fault", None, kind, (fact,), None, advice, uuid))
+            times = fault.t_ns, fault.t_ns, job.clock.unix_seconds(fault.t_ns)
+            found.append(Slowdown(job.id, job.outline.host, "gpu", "event", *times, (part,)))
+    return found

@@ -1,0 +1,85 @@
+"""One job's view of a store: its own spans, and every other process as a neighbour."""
+
+from collections.abc import Collection, Set
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from tailcause.analysis import cuda_steps
+from tailcause.analysis import thresholds as T
+from tailcause.analysis.timelines.build import Timelines
+from tailcause.model.clock import Clock
+from tailcause.model.notes import Task
+from tailcause.model.store import EARLIEST_NS, LATEST_NS, OUTLINE, Store
+from tailcause.model.tables import TABLES, Table, Use, lengths_ns
+from tailcause.model.telemetry import Telemetry
+from tailcause.model.verdicts import JobId
+
+
+class Excerpt:
+    """What a store gave for some time, indexed for the many questions that are asked of it."""
+
+    def __init__(self, telemetry: Telemetry) -> None:
+        self.telemetry, self.timelines = telemetry, Timelines(telemetry)
+        self._usage: dict[Use, tuple[Table, int]] = {}  # in order, with the longest row's length
+
+    def usage(self, kind: Use, start_ns: int, end_ns: int) -> Table:
+        if kind not in self._usage:
+            usage = self.telemetry["usage"]
+            chosen = np.flatnonzero(usage["kind"] == kind)
+            rows = usage.take(chosen[np.argsort(usage["start_ns"][chosen], kind="stable")])
+            self._usage[kind] = rows, int(lengths_ns(rows).max(initial=0))
+        rows, longest_ns = self._usage[kind]
+        rows = rows[slice(*np.searchsorted(rows["start_ns"], [start_ns - longest_ns, end_ns]))]
+        return rows.compress(rows["end_ns"] >= start_ns)
+
+
+class Job:
+    def __init__(self, store: Store, id: JobId, whole: "Job | None" = None) -> None:
+        self.store, self.id, self._whole = store, id, whole
+        self._last: tuple[Telemetry, Excerpt] | None = None
+
+    def part(self, pids: Set[int], family: Set[int], rank: int | None = None) -> "Job":
+        chosen = replace(self.id, pids=frozenset(pids), family=frozenset(family), rank=rank)
+        return Job(self.store, chosen, self)
+
+    def tenants(self) -> dict[str, "Job"]:
+        """The targets by `Task.job`. Each one's descendants work for it."""
+        seen = self.store.read(OUTLINE)
+        tasks = [task for task in seen.all(Task) if task.pid in seen.target_pids]
+        found = {}
+        for name in dict.fromkeys(task.job for task in tasks):
+            family = set(pids := {task.pid for task in tasks if task.job == name})
+            while children := {task.pid for task in tasks if task.parent_pid in family} - family:
+                family |= children
+            found[name] = Job(self.store, JobId(self.id.node, frozenset(pids), frozenset(family)))
+        return found
+
+    @cached_property
+    def outline(self) -> Telemetry:
+        """The notes and the spans. Where none were marked, they are inferred from CUDA calls."""
+        seen = self._own(self._whole.outline if self._whole else self.store.read(OUTLINE))
+        if len(seen["spans"]):
+            return seen
+        inferred = cuda_steps.infer(self._own(self.store.read(["gpu_calls"])))
+        return Telemetry(seen.tables | inferred.tables, seen.notes + inferred.notes)
+
+    @cached_property
+    def clock(self) -> Clock:
+        return Clock(self.outline["clock"])
+
+    def read(
+        self,
+        start_ns: int = EARLIEST_NS,
+        end_ns: int = LATEST_NS,
+        tables: Collection[str] = TABLES,
+        tids: tuple[int, ...] = (),
+    ) -> Excerpt:
+        seen = self.store.read(tables, start_ns - T.READ_MARGIN_NS, end_ns + T.READ_MARGIN_NS, tids)
+        if not self._last or self._last[0] is not seen:
+            self._last = seen, Excerpt(self._own(seen))
+        return self._last[1]
+
+    def _own(self, seen: Telemetry) -> Telemetry:
+        return seen if self.id.pids is None else seen.seen_by(self.id.pids, self.id.family)

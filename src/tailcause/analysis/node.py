@@ -1,0 +1,122 @@
+"""The work for one node. It needs no other node's, and its result is small."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from tailcause.analysis import gpu_faults, incidents, steady, stuck
+from tailcause.analysis import thresholds as T
+from tailcause.analysis.job import Job
+from tailcause.analysis.ranks import summary
+from tailcause.analysis.ranks.summary import RankSummary
+from tailcause.analysis.series import Series, by_name, requests
+from tailcause.model.errors import InputError
+from tailcause.model.notes import Loss, Rank
+from tailcause.model.store import EARLIEST_NS, Source
+from tailcause.model.tables import MS, lengths_ns
+from tailcause.model.verdicts import Fact, JobId, Result
+
+Method = Literal["auto", "correlation"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The agent asks for one `tenant` at a time, and only for what is new since it last did."""
+
+    method: Method = "auto"
+    slo_ms: float = 0
+    tenant: str | None = None
+    explained_until_ns: Mapping[str, int] = field(default_factory=dict)  # by span name
+
+
+@dataclass(frozen=True)
+class Node:
+    number: int
+    source: Source
+    options: Options
+    baseline: Source | None = None
+
+    def open(self) -> Job:
+        return Job(self.source.open(), JobId(self.number))
+
+
+def analyse(node: Node) -> tuple[Result, list[RankSummary]]:
+    result, summaries = Result(hosts={node.source.host}), []
+    try:
+        host = node.open()
+        ranks = {} if node.options.tenant else summary.jobs(host)
+        for rank, job in ranks.items():
+            found = _job(job, node.options)
+            # A rank with few steps may be the one that hung.
+            found.unobserved += [
+                (Fact("few_steps", why=f), job.outline.host) for f in found.problems
+            ]
+            found.problems, found.jobs = [], [job.id]
+            if own := summary.summarise(job, rank, tuple(found.slowdowns)):
+                summaries.append(own)
+                found.slowdowns = []
+            result.add(found)
+        others = [_job(job, node.options) for job in _other_jobs(host, bool(ranks), node.options)]
+        for found in [one for one in others if one.spans or one.jobs] or others[: not ranks]:
+            result.add(found)
+        if node.baseline:
+            result.add(steady.against_baseline(host, Job(node.baseline.open(), JobId())))
+    except InputError as error:
+        result.problems.append(Fact("text", text=str(error)))
+    return result, summaries
+
+
+def _other_jobs(host: Job, has_ranks: bool, options: Options) -> list[Job]:
+    if options.tenant:
+        return [job for name, job in host.tenants().items() if name == options.tenant]
+    seen = host.outline
+    ranked = {note.pid for note in seen.all(Rank) if has_ranks and note.size > 1}
+    pids = set(np.unique(seen["spans"]["pid"]).tolist()) - ranked
+    if seen.origin.has_many_jobs and pids <= seen.target_pids:
+        return [job for job in host.tenants().values() if ranked.isdisjoint(job.id.pids or ())] or [
+            host
+        ]
+    return [host.part(pids, seen.target_pids)] * bool(pids) if has_ranks else [host]
+
+
+def _job(job: Job, options: Options) -> Result:
+    seen, named = job.outline, by_name(job)
+    result, blind = Result(spans=int(requests(seen["spans"]).sum())), []
+    sparse = [name for name, spans in named.items() if len(spans) < T.MIN_SPANS]
+    for series in (Series.of(job, n, spans) for n, spans in named.items() if n not in sparse):
+        after_ns = options.explained_until_ns.get(series.name, EARLIEST_NS)
+        is_paper = options.method == "correlation"
+        found = (
+            incidents.by_correlation(series)
+            if is_paper
+            else incidents.by_comparison(series, after_ns)
+        )
+        result.slowdowns += [one for one in found if one.worst_ns > options.slo_ms * MS]
+        result.remarks += [] if options.tenant else steady.crowding(series)
+        slowed_ns = 0 if series.slowed_ns is None else series.slowed_ns.sum()
+        if (
+            share := slowed_ns / max(lengths_ns(series.spans).sum(), 1)
+        ) >= T.SLOW_CORE_REMARK_SHARE:
+            blind.append(Fact("cpu_speed", name=series.name, ns=slowed_ns, share=share))
+    result.slowdowns += gpu_faults.events(job, result.slowdowns)
+    if len(sparse) == len(named) and not result.slowdowns:
+        count = len(seen["spans"])
+        result.problems.append(
+            Fact("too_few" if count else "no_spans", count=count, least=T.MIN_SPANS)
+        )
+        return result
+    if job.id.rank is None and len(overdue := stuck.overdue(seen)):
+        name = seen.label("span", int(overdue["name"][0]))
+        result.remarks.append(Fact("never_ended", name=name, ns=lengths_ns(overdue)[0]))
+    lost: Counter[str] = Counter()
+    for loss in seen.all(Loss):
+        lost[loss.what] += loss.count
+    facts = [Fact("blind_spot", topic=topic, text=text) for topic, text in seen.unobserved.items()]
+    facts += [Fact("lost_events", what=what, count=count) for what, count in lost.items()]
+    facts += blind + [Fact("sparse", least=T.MIN_SPANS, names=sparse)] * bool(sparse)
+    result.unobserved = [(fact, seen.host) for fact in facts]
+    result.jobs, result.is_simulated = [job.id], seen.is_simulated
+    return result

@@ -1,0 +1,45 @@
+"""In a job that stopped making steps, finds the ranks that never entered the collective."""
+
+from collections import Counter
+from collections.abc import Callable
+from statistics import median_high
+
+import numpy as np
+
+from tailcause.analysis import thresholds as T
+from tailcause.analysis.ranks.summary import Ending, RankSummary
+from tailcause.model.verdicts import Fact
+
+
+def absent(ranks: list[RankSummary], last_steps: list[int]) -> tuple[int, dict[int, Fact]]:
+    """How long the job hung, or 0, and the evidence against each absent rank, by row."""
+    step_ns = max(np.median(np.diff(one.edges_ns[-T.RECENT_STEPS :])) for one in ranks)
+    least_ns = max(T.MIN_HANG_STEPS * step_ns, T.MIN_HANG_NS)
+    ends = dict(enumerate(one.ending for one in ranks))
+    hung = [
+        end
+        for end in ends.values()
+        if end.stalled_ns > least_ns
+        and (end.collectives or (end.is_in_step and not end.own_share > T.MOST_SHARE))
+    ]
+    if len(hung) < T.MOST_SHARE * len(ranks):
+        return 0, {}
+    # A recording that ends early says nothing about where its rank went next.
+    ends = {row: end for row, end in ends.items() if end.length_ns > least_ns or not end.is_cut_off}
+    usual_stack = Counter(end.stack for end in hung).most_common(1)[0][0]
+    usual_step, collectives = median_high(last_steps), median_high(end.collectives for end in hung)
+    signs: dict[str, Callable[[int, Ending], bool]] = {
+        "exited": lambda _, end: end.length_ns <= least_ns,
+        "step_unfinished": lambda row, _: last_steps[row] < usual_step,
+        "fewer_collectives": lambda _, end: end.collectives < collectives,
+        "step_not_begun": lambda _, end: not (end.is_in_step or end.collectives),
+        "not_waiting": lambda _, end: end.own_share > T.MOST_SHARE,
+        "other_code": lambda _, end: end.stack not in ("", usual_stack),
+    }
+    length_ns = int(np.median([end.stalled_ns for end in hung]))
+    for key, sign in signs.items():
+        rows = [row for row, end in ends.items() if sign(row, end)]
+        # Of two ranks in different code, either may be the odd one.
+        if 0 < len(rows) <= (len(ends) - (key == "other_code")) // 2:
+            return length_ns, dict.fromkeys(rows, Fact(key))
+    return length_ns, {}

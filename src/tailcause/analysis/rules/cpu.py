@@ -1,0 +1,38 @@
+"""The job was ready to run, and something else had the CPU."""
+
+from collections.abc import Iterator
+
+from tailcause.analysis import thresholds as T
+from tailcause.analysis.claims import Claim, Order, unknown
+from tailcause.analysis.comparison import Comparison
+from tailcause.analysis.losses import Losses
+from tailcause.model.states import State
+from tailcause.model.verdicts import Basis, Fact
+
+
+def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
+    by_cpu = c.excess_by(State.RUNNABLE, "what", "cpu")
+    cpus = sorted(
+        cpu for cpu, ns in by_cpu.items() if ns >= T.MAIN_CPU_SHARE * sum(by_cpu.values())
+    )
+    for who, holders in c.suspects(lost.by_holder(State.RUNNABLE)):
+        held, facts = lost.held(State.RUNNABLE, *holders), [Fact("cpu_held", cpus=cpus, who=who)]
+        # A queue can blow up any passer-by's moment on the CPU.
+        suspect = who if held.ns >= T.MIN_BLAME_NS else None
+        if not who.task.is_target:
+            basis = Basis.MEASURED if who.task.is_kernel else Basis.CONFIRMED
+            yield Claim("cpu_contention", held, basis, facts, suspect=suspect)
+        elif c.scope.has_probes:
+            facts.append(Fact("own_thread", thread=who.task))
+            advice = Fact("try_fewer_threads")
+            yield Claim(
+                "cpu_contention", held, Basis.MEASURED, facts, suspect=suspect, advice=advice
+            )
+        else:  # a loader with more to do looks the same
+            yield unknown(held, Fact("own_processes", who=who), order=Order.DIRECT)
+    if c.scope.has_probes:
+        yield unknown(lost.held(State.RUNNABLE, 0), Fact("idle_cpu"))
+    for state, key in ((State.RUNNABLE, "cpu_wait"), (State.SOFTIRQ_OTHER, "softirqs")):
+        yield Claim(
+            "cpu_contention", lost.of(state), Basis.INFERRED, [Fact(key)], order=Order.FALLBACK
+        )

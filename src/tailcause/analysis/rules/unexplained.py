@@ -1,0 +1,20 @@
+"""Time that the ledger places, but that points at no cause."""
+
+from collections.abc import Iterator
+
+from tailcause.analysis.claims import Claim, unknown
+from tailcause.analysis.comparison import Comparison
+from tailcause.analysis.losses import Losses
+from tailcause.model.states import State
+from tailcause.model.verdicts import Fact
+
+_WAITS = {State.THREAD: "unrecorded_thread", State.DEVICE: "device_wait", State.ASLEEP: "asleep"}
+
+
+def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
+    for state, key in _WAITS.items():
+        stack = c.stack(lost.of(state).ns)
+        yield unknown(lost.of(state), Fact(key), *[Fact("stack", stack=stack)] * bool(stack))
+    yield unknown(lost.of(State.STOPPED), Fact("stopped"), advice=Fact("try_pauser"))
+    yield unknown(lost.of(State.SLOW_CORE), Fact("slow_core"), advice=Fact("try_whole_cores"))
+    yield unknown(lost.of(State.UNSEEN), Fact("uncovered"))

@@ -1,0 +1,221 @@
+"""What one job used during some time, and what was observed there. Rules see nothing else."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+import numpy as np
+
+from tailcause.analysis import thresholds as T
+from tailcause.analysis.job import Job
+from tailcause.analysis.window import Window
+from tailcause.model.coverage import Sensor, Topic
+from tailcause.model.notes import GpuFault, Loss, Task, Uses
+from tailcause.model.signals import (
+    CGROUP_SIGNALS,
+    GPU_SIGNALS,
+    RDMA_SIGNALS,
+    SERVER_SIGNALS,
+    Signal,
+)
+from tailcause.model.states import ON_CPU, READY, State
+from tailcause.model.tables import Activity, Mask, Table, Use, sums
+
+
+class Scope:
+    """`pieces` are those of the spans that are being compared.
+
+    Only the published method is `is_host_wide`, and sees everything but other jobs' GPUs.
+    """
+
+    def __init__(
+        self, job: Job, start_ns: int, end_ns: int, pieces: Table, *, is_host_wide: bool = False
+    ) -> None:
+        self._is_host_wide = is_host_wide
+        self._excerpt, self._pieces, self._t_ns = job.read(start_ns, end_ns), pieces, end_ns
+        self._period_ns = start_ns - T.READ_MARGIN_NS, end_ns + T.READ_MARGIN_NS
+        self._seen = seen = self._excerpt.telemetry
+        self._usage: dict[Use, Table] = {}
+        self.has_probes = seen.origin.ledger_source == "ebpf"
+        self.has_ledger = seen.origin.ledger_source != "none"
+        self.own_pids, self.labels, self.label = seen.target_pids, seen.labels, seen.label
+
+    def task(self, tid: int) -> Task | None:
+        """Who a thread or process is that the ledger or the usage names."""
+        return self._seen.task(tid, self._t_ns) if tid else None
+
+    def pids_of(self, tids: Collection[int]) -> set[int]:
+        return {task.pid for tid in tids if (task := self.task(tid))}
+
+    @cached_property
+    def _pids(self) -> list[int]:
+        """The job's processes, and those that its spans waited through."""
+        return list(self.own_pids | self.pids_of(np.unique(self._pieces["tid"]).tolist()))
+
+    @cached_property
+    def cpus(self) -> dict[int, float]:
+        """The share of its time on a CPU, or queued for one, that each had."""
+        placed = self._pieces.compress(np.isin(self._pieces["state"], (*ON_CPU, *READY)))
+        return sums(placed["what"], placed["dur_ns"] / max(placed["dur_ns"].sum(), 1))
+
+    @cached_property
+    def links(self) -> list[int]:
+        return self._used(Use.LINK_TX, Use.LINK_RX)
+
+    @cached_property
+    def disks(self) -> list[int]:
+        used = self._used(Use.DISK_SUBMIT)
+        # /proc may not say which disk it was. Only on a host with one is that no matter.
+        known = [number for kind, number in self.labels if kind == "disk"]
+        return [0, *known] if used and len(known) <= 1 and 0 in used else [d for d in used if d]
+
+    @cached_property
+    def gpus(self) -> dict[int, str]:
+        known = [number for kind, number in self.labels if kind == "gpu"]
+        used = self._used(Use.GPU_MEMORY)
+        # Inside a container the driver's pids are not ours, but the only GPU must be the one.
+        if not used and len(known) == 1 and len(self.gpu_calls):
+            used = known
+        return {number: self.label("gpu", number) for number in used}
+
+    def _used(self, *kinds: Use) -> list[int]:
+        rows = np.concatenate([self._excerpt.usage(kind, *self._period_ns) for kind in kinds])
+        return [int(one) for one in np.unique(rows["resource"][involves(rows, self._pids)])]
+
+    def _named(self, kind: str) -> set[str] | None:
+        """None where the recording does not say. It then has only what some target used."""
+        notes = [note for note in self._seen.all(Uses) if note.kind == kind]
+        return (
+            {n for note in notes if note.pid in self._pids for n in note.names} if notes else None
+        )
+
+    def usage(self, kind: Use) -> Table:
+        """Anyone's use of what the job used."""
+        if kind not in self._usage:
+            rows = self._excerpt.usage(kind, *self._period_ns)
+            self._usage[kind] = (
+                rows if self._is_host_wide else rows.compress(self._is_shared(kind, rows))
+            )
+        return self._usage[kind]
+
+    def _is_shared(self, kind: Use, rows: Table) -> Mask:
+        match kind:
+            case Use.RETRANSMIT:
+                return involves(rows, self._pids)
+            case Use.RECLAIM:
+                return np.asarray((rows["resource"] > 0) | np.isin(rows["pid"], self._kin(rows)))
+            case Use.LINK_RX:  # a packet takes the CPU that it arrives on, whatever its link
+                on_our_cpu = np.isin(rows["on_cpu"].astype(int) - 1, list(self.cpus))
+                return np.isin(rows["resource"], self.links) | on_our_cpu
+            case Use.LINK_TX | Use.LINK_QUEUE | Use.LINK_DROPS:
+                return np.isin(rows["resource"], self.links)
+            case Use.DISK_SUBMIT | Use.DISK_DONE:
+                return np.isin(rows["resource"], self.disks)
+            case Use.GPU_MEMORY | Use.GPU_BUSY:
+                return np.isin(rows["resource"], list(self.gpus))
+            case Use.CPU | Use.STEAL | Use.PROC_STEAL:
+                return np.isin(rows["resource"], list(self.cpus))
+
+    def _kin(self, rows: Table) -> list[int]:
+        """The processes under a memory limit of the job's that was hit."""
+        hits = self.series(Signal.MEMORY_LIMIT_HITS)
+        full = [path for path, samples in hits.items() if self._during(samples)["value"].any()]
+        # Under cgroup v1, a task's path may be that of another controller.
+        full += [
+            task.cgroup for pid in self._pids if full and (task := self.task(pid)) and task.cgroup
+        ]
+        below = tuple(f"{path}/" for path in full)
+        tasks = filter(None, map(self.task, np.unique(rows["pid"]).tolist()))
+        return [task.pid for task in tasks if f"{task.cgroup}/".startswith(below)]
+
+    def series(self, signal: Signal) -> dict[str, Table]:
+        """By resource. The whole host's signals are in no job's scope."""
+        found = self._seen.series(signal)
+        used: Collection[str] | None = ()
+        if (
+            not found
+            or signal in SERVER_SIGNALS
+            or (self._is_host_wide and signal not in GPU_SIGNALS)
+        ):
+            used = None
+        elif signal in CGROUP_SIGNALS:
+            used = self._named("cgroup")
+        elif signal in RDMA_SIGNALS:
+            used = self._named("rdma")
+        elif signal in GPU_SIGNALS:  # those of a user's log have no label, and are the job's
+            others = {one.text for one in self.labels.values() if one.kind == "gpu"}
+            used = found.keys() - (others - {*self.gpus.values()}) if self.own_pids else None
+        return {name: rows for name, rows in found.items() if used is None or name in used}
+
+    def timeline(self, tid: int) -> Table:
+        return self._during(self._excerpt.timelines[tid])
+
+    def time_in(self, state: State) -> Table:
+        """The ledger's rows of that state, of all the job's threads."""
+        rows, (first_ns, last_ns) = self._seen["ledger"], self._period_ns
+        rows = rows.compress(rows["state"] == state)
+        is_own = self._is_host_wide or np.isin(rows["tid"], self.threads(self.own_pids))
+        return rows.compress(is_own & (rows["end_ns"] > first_ns) & (rows["start_ns"] < last_ns))
+
+    def threads(self, pids: Collection[int]) -> list[int]:
+        """These processes' threads, most active first."""
+        tasks = filter(None, map(self.task, sorted(self._excerpt.timelines.tids)))
+        counts = {
+            task.tid: self._excerpt.timelines.row_count(task.tid, *self._period_ns)
+            for task in tasks
+            if task.pid in pids
+        }
+        return sorted(filter(counts.get, counts), key=lambda tid: -counts[tid])
+
+    def activities(self, tid: int, kind: Activity) -> tuple[Table, Table]:
+        """A thread's own, and those of the other threads in its process."""
+        task, none = self.task(tid), self._seen["activities"][:0]
+        return self._excerpt.timelines.activities(task, kind) if task else (none, none)
+
+    @cached_property
+    def gpu_calls(self) -> Table:
+        calls = self._seen["gpu_calls"]
+        first_ns, last_ns = self._period_ns
+        return calls.compress((calls["end_ns"] >= first_ns) & (calls["start_ns"] <= last_ns))
+
+    @cached_property
+    def gpu_faults(self) -> list[GpuFault]:
+        return [fault for fault in self._seen.all(GpuFault) if fault.gpu in self.gpus]
+
+    def _during(self, rows: Table) -> Table:
+        """Of rows in time order."""
+        start, end = (
+            ("t_ns", "t_ns") if "t_ns" in (rows.dtype.names or ()) else ("start_ns", "end_ns")
+        )
+        first_ns, last_ns = self._period_ns
+        return rows[np.searchsorted(rows[end], first_ns) : np.searchsorted(rows[start], last_ns)]
+
+    def lost_events(self, window: Window) -> bool:
+        losses = self._seen.all(Loss)
+        return any(x.start_ns <= window.end_ns and x.end_ns >= window.start_ns for x in losses)
+
+    def observed(self, window: Window) -> set[Sensor]:
+        def is_sampled(signal: Signal, resources: Collection[str]) -> bool:
+            found = self.series(signal)
+            return bool(resources) and all(window.mean(found.get(r)) is not None for r in resources)
+
+        gpus, blind, probes = self.gpus.values(), self._seen.unobserved.keys(), self.has_probes
+        quotas = self.series(Signal.THROTTLED).values()
+        sensors = {
+            Sensor.PROBES: probes,
+            Sensor.RUN_QUEUES: self.has_ledger and Topic.RUN_QUEUES not in blind,
+            Sensor.QUOTA: probes or any(window.mean(one) is not None for one in quotas),
+            Sensor.DISK_WAITS: self.has_ledger,
+            Sensor.NETWORK: probes and not blind & {Topic.NETWORK_TRAFFIC, Topic.NETWORK_QUEUES},
+            Sensor.RECLAIM: probes and Topic.RECLAIM not in blind,
+            Sensor.GPU_WAITS: (self._pieces["state"] == State.GPU).any(),
+            Sensor.GPU_CLOCK: is_sampled(Signal.GPU_SM_CLOCK, gpus),
+            Sensor.GPU_USE: is_sampled(Signal.GPU_UTIL, gpus),
+            Sensor.GPU_USERS: bool(gpus) and len(self.usage(Use.GPU_BUSY)) > 0,
+            Sensor.PCIE: is_sampled(Signal.PCIE_RX, gpus),
+        }
+        return {sensor for sensor, is_observed in sensors.items() if is_observed}
+
+
+def involves(rows: Table, pids: Collection[int]) -> Mask:
+    """Which usage rows are of these processes, at either end."""
+    return np.isin(rows["pid"], list(pids)) | np.isin(rows["peer"], list(pids))

@@ -1,0 +1,124 @@
+"""Sorts a job's spans into series that each have a baseline of their own."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tailcause.analysis import stuck
+from tailcause.analysis import thresholds as T
+from tailcause.analysis.job import Job
+from tailcause.analysis.timelines import pace, span_threads
+from tailcause.analysis.window import Window
+from tailcause.model.states import State
+from tailcause.model.store import TIMELINES
+from tailcause.model.tables import (
+    SPANS,
+    Activity,
+    Call,
+    Floats,
+    Ints,
+    Mask,
+    Table,
+    convert,
+    groups,
+    lengths_ns,
+)
+from tailcause.model.verdicts import Fact
+
+
+@dataclass(frozen=True)
+class Series:
+    """Spans in the order in which they ended, each with its thread, or 0."""
+
+    job: Job
+    name: str
+    spans: Table
+    tids: Ints
+    measures: Floats  # of the core's speed
+    slowed_ns: Floats | None  # what a slower core added, if its speed was measured
+    whole: Table  # the spans that these were taken from
+    thread_fact: Fact | None = None  # how the threads were inferred, if they were
+
+    @staticmethod
+    def of(job: Job, name: str, spans: Table, named_by: Table | None = None) -> "Series":
+        """The threads are those of `named_by`, where that is the same spans as they were marked."""
+        period_ns = int(spans["start_ns"].min()), int(spans["end_ns"].max())
+        tids, fact = span_threads.resolve(
+            spans if named_by is None else named_by,
+            job.outline,
+            lambda: job.read(*period_ns, TIMELINES).timelines,
+        )
+        threads = tuple(np.unique(tids[tids > 0]).tolist())
+        measures = pace.measure(
+            spans, tids, lambda start, end: job.read(start, end, TIMELINES, threads).timelines
+        )
+        return Series(
+            job, name, spans, tids, measures, pace.slowed_ns(spans, measures), spans, fact
+        )
+
+    @staticmethod
+    def together(one: "Series", other: "Series") -> tuple["Series", "Series"]:
+        """With one yardstick for both, as one run may have had a slower core all along."""
+        found = pace.slowed_ns(np.r_[one.spans, other.spans], np.r_[one.measures, other.measures])
+        first, second = (None, None) if found is None else np.split(found, [len(one)])
+        return replace(one, slowed_ns=first), replace(other, slowed_ns=second)
+
+    def without_threads(self) -> "Series":
+        return replace(self, tids=np.zeros_like(self.tids), slowed_ns=None, thread_fact=None)
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __getitem__(self, rows: Ints | Mask | slice) -> "Series":
+        slowed_ns = None if self.slowed_ns is None else self.slowed_ns[rows]
+        spans, tids, measures = self.spans[rows], self.tids[rows], self.measures[rows]
+        return replace(self, spans=spans, tids=tids, measures=measures, slowed_ns=slowed_ns)
+
+    @property
+    def dur_ns(self) -> Floats:
+        """Less what a slower core added."""
+        dur_ns = lengths_ns(self.spans).astype(float)
+        dur_ns -= 0 if self.slowed_ns is None else self.slowed_ns
+        return dur_ns.clip(1)
+
+    @property
+    def window(self) -> Window:
+        return Window.of(self.spans)
+
+
+def requests(spans: Table) -> Ints:
+    """How many each row stands for."""
+    return np.asarray(np.maximum(spans["count"], 1), np.int64)
+
+
+def by_name(job: Job) -> dict[str, Table]:
+    spans = np.concatenate([job.outline["spans"], stuck.overdue(job.outline)])
+    spans = spans.take(np.argsort(spans["end_ns"], kind="stable"))
+    spans = spans.compress(~_were_frozen(spans, job))
+    found = {}
+    for number, rows in groups(spans["name"]).items():
+        name, named = job.outline.label("span", number), spans.take(rows)
+        if np.mean(named["first_token_ns"] > 0) < T.MOST_SHARE:
+            found[name] = named
+            continue
+        # The wait for the first token grows with the prompt, and the rest with the answer.
+        named = named[named["first_token_ns"] > 0]
+        first_ns = named["start_ns"] + named["first_token_ns"]
+        queue_ns = np.minimum(named["queue_ns"], named["first_token_ns"])
+        waits = convert(named, SPANS, end_ns=first_ns, queue_ns=queue_ns)
+        found[f"{name} (first token)"] = waits[np.argsort(first_ns, kind="stable")]
+        rest = convert(named, SPANS, start_ns=first_ns, queue_ns=0, size=named["tokens"])
+        found[f"{name} (between tokens)"] = rest[named["tokens"] > 1]
+    return found
+
+
+def _were_frozen(spans: Table, job: Job) -> Mask:
+    """Platforms freeze idle containers on purpose, so a span left open meanwhile is no spike."""
+    marks, rows = job.outline["activities"], job.outline["ledger"]
+    frozen = rows.compress((rows["state"] == State.STOPPED) & (rows["what"] == Call.FREEZER))
+    tasks = (job.outline.task(tid, t_ns) for tid, t_ns in frozen[["tid", "end_ns"]].tolist())
+    frozen = frozen[[task is None or task.is_target for task in tasks]]
+    marks = marks.compress(marks["kind"] == Activity.FROZEN)
+    marks = marks[np.isin(marks["pid"], [0, *job.outline.target_pids])]
+    t_ns = np.sort(np.r_[marks["end_ns"], (frozen["start_ns"] + frozen["end_ns"]) // 2])
+    return np.searchsorted(t_ns, spans["start_ns"]) < np.searchsorted(t_ns, spans["end_ns"])

@@ -1,0 +1,99 @@
+"""One of the two sets of spans in a comparison, with its own timelines and scope."""
+
+from collections.abc import Collection, Hashable
+from functools import cached_property
+
+import numpy as np
+
+from tailcause.analysis import thresholds as T
+from tailcause.analysis.scope import Scope
+from tailcause.analysis.series import Series
+from tailcause.analysis.timelines.pieces import own_states, pieces, time_in_threads
+from tailcause.model.states import State
+from tailcause.model.tables import Activity, Floats, Table, groups, joined, lengths_ns, sums
+
+
+class Side:
+    """Its `pieces` add up to its spans' weighted time. Of very many spans, they are a sample's."""
+
+    def __init__(self, series: Series, weights: Floats, period_ns: tuple[int, int]) -> None:
+        self.series, self.spans, self.window = series, series.spans, series.window
+        self.weights, dur_ns = weights, lengths_ns(series.spans)
+        self.sum_ns = float(dur_ns.sum())
+        self.stride = max(len(series) // T.MAX_SLOW_SPANS, int(self.sum_ns // T.MAX_TOTAL_NS)) + 1
+        self._sample, kept = series[:: self.stride], weights[:: self.stride]
+        self._weights = kept * (weights @ dur_ns) / max(float(kept @ dur_ns[:: self.stride]), 1)
+        self._timelines = series.job.read(*period_ns).timelines
+        self.pieces = pieces(self._timelines, self._sample.spans, self._sample.tids, self._weights)
+        self.tids = set(self._sample.tids.tolist()) - {0}
+        self.in_flight = self.sum_ns / self.window.length_ns
+        self.scope: Scope
+
+    @staticmethod
+    def of(*weighted: tuple[Series, Floats]) -> list["Side"]:
+        """Sets of one job's spans share a scope."""
+        spans = [series.spans for series, _ in weighted]
+        first_ns = min(int(rows["start_ns"].min()) for rows in spans)
+        last_ns = max(int(rows["end_ns"].max()) for rows in spans)
+        sides = [Side(series, weights, (first_ns, last_ns)) for series, weights in weighted]
+        scope = Scope(sides[0].series.job, first_ns, last_ns, joined([s.pieces for s in sides]))
+        for side in sides:
+            side.scope = scope
+        return sides
+
+    @cached_property
+    def pids(self) -> set[int]:
+        """The processes that ran the spans."""
+        return self.scope.pids_of(self.tids)
+
+    @property
+    def overlaps(self) -> bool:
+        return self.in_flight > T.OVERLAP_TIMES
+
+    @property
+    def is_event_loop(self) -> bool:
+        return self.overlaps and len(self.tids) == 1
+
+    @cached_property
+    def nearby(self) -> Table:
+        """These and all the other spans of their name at about that time."""
+        whole = self.series.whole
+        first, last = np.searchsorted(whole["end_ns"], self.spans["end_ns"][[0, -1]])
+        return whole[max(first - T.NEARBY_SPANS, 0) : last + T.NEARBY_SPANS]
+
+    def in_state(self, state: State) -> Table:
+        """Here another thread's running and sleeping are `HELPER`."""
+        return self.pieces.compress(self.states == state)
+
+    @cached_property
+    def states(self) -> Table:
+        return own_states(self.pieces)
+
+    @cached_property
+    def tids_by_state(self) -> dict[int, list[int]]:
+        pairs = np.unique(self.pieces["tid"].astype(np.int64) * len(State) + self.pieces["state"])
+        tids, states = np.divmod(pairs, len(State))
+        return {state: tids[rows].tolist() for state, rows in groups(states).items()}
+
+    def time_of(self, tids: Collection[int]) -> Floats:
+        """These threads' own time by state, during the spans."""
+        return time_in_threads(self._timelines, self._sample.spans, tids, self._weights)
+
+    def stacks_ns(self) -> dict[str, float]:
+        """The Python stacks that the spans' threads were found in."""
+        samples = [self.scope.activities(tid, Activity.STACK)[0] for tid in self.tids]
+        if not samples:
+            return {}
+        rows, ends = np.concatenate(samples), self.window.padded(0, T.STACK_LAG_NS)
+        rows = rows[ends.overlap_ns(rows["end_ns"] - 1, rows["end_ns"]) > 0]
+        inside_ns = self.window.overlap_ns(rows["start_ns"], rows["end_ns"]) * self.weights.mean()
+        return {
+            self.scope.label("stack", n): ns for n, ns in sums(rows["value"], inside_ns).items()
+        }
+
+    def role(self, kind: str, key: int) -> Hashable:
+        """What a thread or a resource would be recognised by in another recording."""
+        if kind != "thread":
+            return self.scope.label(kind, key)
+        task = self.scope.task(key)
+        return task and (task.process_comm, task.comm, task.is_target, task.tid == task.pid)

@@ -1,0 +1,35 @@
+"""Spans that had not ended when they were last seen."""
+
+import numpy as np
+
+from tailcause.analysis import thresholds as T
+from tailcause.model.tables import Table, groups
+from tailcause.model.telemetry import Telemetry
+
+
+def still_open(telemetry: Telemetry) -> Table:
+    """Each as of its last sighting."""
+    seen, spans = telemetry["open_spans"][::-1], telemetry["spans"]
+    if not len(seen):
+        return seen
+    seen = seen[np.unique(seen["start_ns"], return_index=True)[1]]
+    # A ring reports only its oldest few, and stops reporting one when its end is lost.
+    has_ended = np.isin(seen["start_ns"], spans["start_ns"] + spans["queue_ns"])
+    last_ns = {pid: spans["end_ns"][rows].max() for pid, rows in groups(spans["pid"]).items()}
+    is_stale = seen["end_ns"] + T.STALE_SIGHTING_NS < [
+        last_ns.get(p, 0) for p in seen["pid"].tolist()
+    ]
+    return np.asarray(seen[~has_ended & ~is_stale])
+
+
+def overdue(telemetry: Telemetry) -> Table:
+    """Those that have already taken far longer than most of their name."""
+    seen, spans = still_open(telemetry), telemetry["spans"]
+    is_overdue = np.zeros(len(seen), bool)
+    for name, rows in groups(seen["name"]).items():
+        ended = spans[spans["name"] == name]
+        if len(ended):
+            usual_ns = np.quantile(ended["end_ns"] - ended["start_ns"], T.STUCK_QUANTILE)
+            age_ns = (seen["end_ns"] - seen["start_ns"])[rows]
+            is_overdue[rows] = age_ns > T.STUCK_TIMES * usual_ns + T.STUCK_MARGIN_NS
+    return np.asarray(seen[is_overdue])

@@ -1,0 +1,108 @@
+"""One thread's time from start to end, and the parts of it that fall in given intervals."""
+
+from bisect import bisect_left, bisect_right
+
+import numpy as np
+
+from tailcause.analysis import thresholds as T
+from tailcause.analysis.timelines.overlay import in_order, relabel, with_gpu_waits
+from tailcause.model.notes import Task
+from tailcause.model.states import State
+from tailcause.model.tables import Activity, Call, Table, joined
+from tailcause.model.telemetry import Telemetry
+
+
+class Timelines:
+    """Each thread's rows in time order, built when first asked for."""
+
+    def __init__(self, telemetry: Telemetry) -> None:
+        self._telemetry = telemetry
+        self._rows = {
+            name: telemetry.rows_by(name, "tid") for name in ("ledger", "unfinished", "gpu_calls")
+        }
+        self._rows["activities"] = telemetry.rows_by("activities", "pid")
+        self.tids = self._rows["ledger"].keys() | self._rows["unfinished"].keys()
+        self._end_ns = int(telemetry["clock"]["t_ns"].max(initial=0))
+        self._activities: dict[tuple[int, Activity], Table] = {}
+        self._built: dict[int, Table] = {}
+
+    def __getitem__(self, tid: int) -> Table:
+        if tid not in self._built:
+            rows = self._of("ledger", tid)
+            rows = in_order(_with_unfinished(rows, self._of("unfinished", tid), self._end_ns))
+            # A sleep that goes on, or that a signal ended, was a sleep all the same.
+            is_waiting = (rows["state"] == State.ASLEEP) | (rows["state"] == State.THREAD)
+            rows["state"][is_waiting & (rows["what"] == Call.SLEEP)] = State.TIMER
+            _join_timed_waits(rows)
+            rows = with_gpu_waits(rows, self._of("gpu_calls", tid))
+            task = self._telemetry.task(tid, self._end_ns)
+            self._built[tid] = self._with_interpreter(rows, task) if task else rows
+        return self._built[tid]
+
+    def row_count(self, tid: int, start_ns: int, end_ns: int) -> int:
+        """Without building its timeline. A thread's rows are stored in time order."""
+        rows, ledger = self._rows["ledger"].get(tid, np.zeros(0, int)), self._telemetry["ledger"]
+        first = bisect_right(rows, start_ns, key=ledger["end_ns"].__getitem__)
+        return bisect_left(rows, end_ns, first, key=ledger["start_ns"].__getitem__) - first
+
+    def activities(self, task: Task, kind: Activity) -> tuple[Table, Table]:
+        """The thread's own, and those of the other threads in its process."""
+        if (task.pid, kind) not in self._activities:
+            rows = self._of("activities", task.pid)
+            self._activities[task.pid, kind] = rows.compress(rows["kind"] == kind)
+        rows = self._activities[task.pid, kind]
+        return rows[rows["tid"] == task.inner_tid], rows[rows["tid"] != task.inner_tid]
+
+    def _with_interpreter(self, rows: Table, task: Task) -> Table:
+        own_gc, siblings_gc = self.activities(task, Activity.GC)
+        rows = relabel(rows, own_gc, State.GC, lambda parts: parts["state"] == State.RUNNING)
+        # A collection holds the GIL, so it stops the other threads too.
+        rows = relabel(rows, siblings_gc, State.GC, _may_await_gil)
+        imports = self.activities(task, Activity.IMPORT)[0]
+        return relabel(
+            rows,
+            imports,
+            State.IMPORT,
+            lambda parts: np.isin(parts["state"], (State.RUNNING, State.DISK)),
+        )
+
+    def _of(self, table_name: str, tid: int) -> Table:
+        return self._telemetry[table_name].take(self._rows[table_name].get(tid, np.zeros(0, int)))
+
+
+def _may_await_gil(parts: Table) -> Table:
+    is_asleep = np.isin(parts["state"], (State.ASLEEP, State.THREAD))
+    return np.asarray(is_asleep & np.isin(parts["what"], (Call.FUTEX, Call.GIL)))
+
+
+def _with_unfinished(rows: Table, snapshots: Table, end_ns: int) -> Table:
+    """Adds the last snapshot's time, unless the probes sent it later."""
+    ongoing = snapshots[snapshots["start_ns"] == snapshots["end_ns"]][-1:]
+    sent_to_ns = rows["end_ns"].max(initial=0)
+    if not len(ongoing) or ongoing["start_ns"][0] < sent_to_ns:
+        return rows
+    is_last = (snapshots["end_ns"] == ongoing["start_ns"][0]) & (snapshots["dur_ns"] > 0)
+    mixed = snapshots[is_last & (snapshots["start_ns"] >= sent_to_ns)]
+    mixed = mixed[np.unique(mixed["state"], return_index=True)[1]]
+    ongoing["end_ns"], ongoing["dur_ns"] = end_ns, end_ns - ongoing["start_ns"]
+
+    return joined([rows, mixed, ongoing])
+
+
+def _join_timed_waits(rows: Table) -> None:
+    """The GIL and many poll loops wait in short timeouts. Those are one wait, for what ends it."""
+    ran_ns = np.cumsum(rows["dur_ns"] * (rows["state"] == State.RUNNING))
+    for call, longest_ns in ((Call.FUTEX, T.GIL_INTERVAL_NS), (Call.POLL, np.inf)):
+        in_call = rows["what"] == call
+        events = np.flatnonzero(in_call & np.isin(rows["state"], (State.THREAD, State.NETWORK)))
+        is_timeout = in_call & (rows["state"] == State.TIMER) & (rows["dur_ns"] < longest_ns)
+        timeouts = np.flatnonzero(is_timeout[: events[-1] if len(events) else 0])
+        event = events[np.searchsorted(events, timeouts)]
+        slice_before = np.searchsorted(rows["start_ns"], rows["start_ns"][event]) - 1
+        retries = np.searchsorted(timeouts, event) - np.arange(len(timeouts))
+        is_one_wait = ran_ns[slice_before] - ran_ns[timeouts] < retries * T.RETRY_NS
+        timeouts, event = timeouts[is_one_wait], event[is_one_wait]
+        for column in ("state", "who"):
+            rows[column][timeouts] = rows[column][event]
+        if call == Call.FUTEX:
+            rows["what"][np.r_[timeouts, event]] = Call.GIL

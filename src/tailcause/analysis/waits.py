@@ -1,0 +1,70 @@
+"""What another thread was to the spans that waited for it."""
+
+from enum import Enum, auto
+
+import numpy as np
+
+from tailcause.analysis import thresholds as T
+from tailcause.analysis.comparison import Comparison
+from tailcause.model.notes import Task
+from tailcause.model.states import State
+from tailcause.model.tables import Call
+
+
+class Role(Enum):
+    OUTSIDER = auto()  # another program
+    NEW_CHILD = auto()
+    WORKER = auto()  # an older child
+    GIL_HOLDER = auto()
+    LOCK_HOLDER = auto()
+    PRODUCER = auto()  # a thread that fills a queue
+    DELEGATE = auto()  # a thread that is handed part of the span's work
+
+
+def role(c: Comparison, task: Task) -> Role:
+    if task.pid not in c.scope.own_pids:
+        return Role.OUTSIDER
+    if task.pid in c.slow.pids:
+        return _sibling(c, task)
+    if task.started_ns > c.slow.window.start_ns:
+        return Role.NEW_CHILD
+    return Role.WORKER if task.parent_pid in c.slow.pids else Role.OUTSIDER
+
+
+def _sibling(c: Comparison, task: Task) -> Role:
+    """A lock, a queue and a task handed to a pool are all one futex to the kernel."""
+    waits = c.slow.in_state(State.HELPER)
+    waits = waits[waits["tid"] == task.tid]
+
+    def were_in(*calls: Call) -> bool:
+        is_in = np.isin(waits["first_call"], calls)
+        return bool(waits["dur_ns"] @ is_in > T.MOST_SHARE * waits["dur_ns"].sum())
+
+    if were_in(Call.GIL):
+        return Role.GIL_HOLDER
+    stack = c.stack(c.excess_ns(State.HELPER)) or ""
+    if "get (queue.py" in stack:
+        return Role.PRODUCER
+    usual = c.reference.pieces
+    usual_ns = usual["dur_ns"] @ (
+        np.isin(usual["tid"], c.counterparts([task.tid])) & (usual["hops"] > 0)
+    )
+    is_delegate = usual_ns > T.DELEGATE_SHARE * usual["dur_ns"].sum()
+    if (
+        is_delegate
+        or not were_in(Call.FUTEX, Call.GIL)
+        or "(threading.py" in stack.partition(" < ")[0]
+    ):
+        return Role.DELEGATE
+    return Role.LOCK_HOLDER
+
+
+def is_loader(c: Comparison, task: Task) -> bool:
+    """Whether it is a child that the spans' process keeps handing work to."""
+    if task.parent_pid not in c.slow.pids:
+        return False
+    side = c.reference if c.is_one_job else c.slow
+    rows = c.scope.timeline(task.tid)
+    wakers = rows["who"][(rows["state"] == State.THREAD) & (side.window.shares(rows) > 0)]
+    ours = [tid for tid in np.unique(wakers).tolist() if c.scope.pids_of([tid]) & c.slow.pids]
+    return bool(np.isin(wakers, ours).sum() >= T.LOADER_WAKE_SHARE * len(side.spans))

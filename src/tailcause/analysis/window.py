@@ -1,0 +1,81 @@
+"""A set of time intervals, and what tables and signals show inside it."""
+
+import numpy as np
+
+from tailcause.analysis import thresholds as T
+from tailcause.model.tables import SECOND, Floats, Ints, Table
+
+
+class Window:
+    def __init__(self, start_ns: Ints, end_ns: Ints) -> None:
+        order = np.argsort(start_ns)
+        start_ns, end_ns = start_ns[order], np.maximum.accumulate(end_ns[order])
+        is_first = np.r_[True, start_ns[1:] > end_ns[:-1]]
+        starts, ends = start_ns[is_first], end_ns[np.r_[is_first[1:], True]]
+        self.start_ns, self.end_ns = int(starts[0]), int(ends[-1])
+        self._edges = (np.column_stack([starts, ends]).ravel() - self.start_ns).astype(float)
+        totals = np.cumsum(ends - starts)
+        self._covered = np.column_stack([totals - (ends - starts), totals]).ravel().astype(float)
+        self.length_ns = max(int(totals[-1]), 1)
+        self.length_s = self.length_ns / SECOND
+
+    @staticmethod
+    def of(rows: Table) -> "Window":
+        return Window(rows["start_ns"], rows["end_ns"])
+
+    def intervals(self) -> tuple[Ints, Ints]:
+        edges = self._edges.astype(np.int64) + self.start_ns
+        return edges[::2], edges[1::2]
+
+    def padded(self, before_ns: int, after_ns: int) -> "Window":
+        if not (before_ns or after_ns):
+            return self
+        start_ns, end_ns = self.intervals()
+        return Window(start_ns - before_ns, end_ns + after_ns)
+
+    def count(self, sorted_ns: Ints) -> int:
+        """How many of the times lie inside."""
+        start_ns, end_ns = self.intervals()
+        return int(
+            (np.searchsorted(sorted_ns, end_ns) - np.searchsorted(sorted_ns, start_ns)).sum()
+        )
+
+    def overlap_ns(self, start_ns: Ints, end_ns: Ints) -> Floats:
+        until_end = np.interp(end_ns - self.start_ns, self._edges, self._covered)
+        return np.asarray(
+            until_end - np.interp(start_ns - self.start_ns, self._edges, self._covered)
+        )
+
+    def shares(self, rows: Table) -> Floats:
+        """How much of each row's interval lies inside."""
+        length_ns = np.maximum(rows["end_ns"] - rows["start_ns"], 1)
+        return np.asarray(self.overlap_ns(rows["start_ns"], rows["end_ns"]) / length_ns)
+
+    def total(self, rows: Table, column: str) -> float:
+        return float(self.shares(rows) @ rows[column])
+
+    def rate(self, rows: Table, column: str) -> float:
+        return self.total(rows, column) / self.length_s
+
+    def mean(self, samples: Table | None, values: Table | None = None) -> float | None:
+        """A signal's mean, or that of `values` given for its samples. None if not measured."""
+        if samples is None:
+            return None
+        t_ns = samples["t_ns"]
+        first, last = np.searchsorted(t_ns, [self.start_ns, self.end_ns + T.MAX_SAMPLE_AGE_NS])
+        near = np.arange(first, last)
+        since_ns = np.maximum(t_ns[np.maximum(near - 1, 0)], t_ns[near] - T.MAX_SAMPLE_AGE_NS)
+        weights = self.overlap_ns(since_ns, t_ns[near])
+        if not weights.any():
+            return None
+        values = samples["value"] if values is None else values
+        return float(np.average(values[near], weights=weights))
+
+
+def spread(rows: Table, edges_ns: Ints) -> Floats:
+    """The rows' time between each two edges. Rows may overlap."""
+    rate = rows["dur_ns"] / np.maximum(rows["end_ns"] - rows["start_ns"], 1)
+    t_ns = np.r_[rows["start_ns"], rows["end_ns"]] - edges_ns[0]
+    order = np.argsort(t_ns, kind="stable")
+    totals_ns = np.cumsum(np.cumsum(np.r_[rate, -rate][order])[:-1] * np.diff(t_ns[order]))
+    return np.asarray(np.diff(np.interp(edges_ns - edges_ns[0], t_ns[order], np.r_[0, totals_ns])))

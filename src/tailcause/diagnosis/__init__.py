@@ -1,1 +1,0 @@
-"""Pure functions from telemetry to findings."""

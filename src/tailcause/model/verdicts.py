@@ -1,0 +1,139 @@
+"""What the analysis concludes, as data. `report` puts it into words."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Literal, NamedTuple
+
+from tailcause.model.causes import CauseName
+from tailcause.model.notes import Task
+from tailcause.model.ranks import RankGrid
+from tailcause.model.states import State
+
+
+@dataclass(init=False)
+class Fact:
+    """`key` names a phrase, and `values` fill it in."""
+
+    key: str
+    values: dict[str, Any]
+
+    def __init__(self, key: str, /, **values: Any) -> None:
+        self.key, self.values = key, values
+
+
+class Basis(str, Enum):
+    """How far the evidence for a claim goes."""
+
+    CONFIRMED = "confirmed"  # the ledger shows it, and a second source or a culprit agrees
+    MEASURED = "measured"  # the ledger shows it
+    INFERRED = "inferred"  # it fits, but so would something that cannot be seen
+    CORRELATED = "correlated"  # it rose with the latency
+    NONE = "none"
+
+
+class EvidenceKind(NamedTuple):
+    """Verdicts of one kind share a confidence."""
+
+    basis: Basis
+    has_probes: bool = False
+    is_dominant: bool = False  # the cause explains most of the time lost
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """The busiest of `processes` of one name, which together account for `amount`."""
+
+    task: Task
+    amount: float
+    processes: int
+
+
+@dataclass(frozen=True)
+class Part:
+    """One cause's share. `excess_ns` is None where only correlation or an event supports it."""
+
+    cause: CauseName
+    excess_ns: float | None
+    kind: EvidenceKind
+    facts: tuple[Fact, ...]
+    culprit: Task | None = None
+    advice: Fact | None = None
+    gpu_uuid: str | None = None
+    confidence: float = 0
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """The time of some slow spans by state, and that of as many comparable normal ones."""
+
+    spans: int
+    slow_ms: dict[State, float]
+    normal_ms: dict[State, float]
+    tids: tuple[int, ...] = ()  # the threads that lost most
+
+
+@dataclass(frozen=True)
+class JobId:
+    """The processes whose spans count, and those that work for them. None means all."""
+
+    node: int = 0
+    pids: frozenset[int] | None = None
+    family: frozenset[int] = frozenset()
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    """An incident. Its times are monotonic, and `parts` come worst first."""
+
+    job: JobId
+    host: str
+    name: str
+    method: str
+    start_ns: int
+    end_ns: int
+    start_unix: float
+    parts: tuple[Part, ...]
+    slow_spans: int = 0
+    excess_ns: float = 0
+    normal_ns: float = 0
+    worst_ns: float = 0
+    ruled_out: tuple[CauseName, ...] = ()
+    breakdown: Breakdown | None = None
+
+
+@dataclass(frozen=True)
+class LateRank:
+    rank: int
+    host: str | None
+    excess_ns: float
+    part: Part
+    scope: Literal["rank", "node"] = "rank"
+
+
+@dataclass
+class Result:
+    """`unobserved` pairs each blind spot with its host, or with None if it is no one host's."""
+
+    spans: int = 0
+    slowdowns: list[Slowdown] = field(default_factory=list)
+    late_ranks: list[LateRank] = field(default_factory=list)
+    remarks: list[Fact] = field(default_factory=list)
+    unobserved: list[tuple[Fact, str | None]] = field(default_factory=list)
+    hosts: set[str] = field(default_factory=set)
+    jobs: list[JobId] = field(default_factory=list)  # those that had spans enough to judge
+    problems: list[Fact] = field(default_factory=list)  # why the others had not
+    is_simulated: bool = False
+    grid: RankGrid | None = None
+
+    def add(self, other: "Result") -> None:
+        self.spans += other.spans
+        self.slowdowns += other.slowdowns
+        self.late_ranks += other.late_ranks
+        self.remarks += other.remarks
+        self.unobserved += other.unobserved
+        self.hosts |= other.hosts
+        self.jobs += other.jobs
+        self.problems += other.problems
+        self.is_simulated |= other.is_simulated
+        self.grid = self.grid or other.grid

@@ -1,0 +1,72 @@
+"""The one way to findings. Every command, the Python function and the lab take it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+from tailcause.analysis import engine
+from tailcause.analysis.engine import Map
+from tailcause.analysis.job import Job
+from tailcause.analysis.node import Node, Options
+from tailcause.analysis.ranks import from_files
+from tailcause.model.errors import InputError
+from tailcause.model.findings import Findings
+from tailcause.model.ranks import RankTable
+from tailcause.model.store import Source
+from tailcause.model.verdicts import JobId, Result, Slowdown
+from tailcause.report.charts import Charts
+from tailcause.report.charts.draw import draw
+from tailcause.report.findings import findings
+from tailcause.report.phrases import say
+
+_DEFAULTS = Options()
+_MAX_RANK_CHARTS = 4
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    findings: Findings
+    result: Result  # the same as data
+    charts: list[Charts]
+
+
+def explain(
+    sources: Sequence[Source],
+    options: Options = _DEFAULTS,
+    *,
+    baselines: Sequence[Source] = (),
+    rank_tables: Sequence[RankTable] = (),
+    wants_charts: bool = False,
+    run: Map = map,
+) -> Diagnosis:
+    """Each source is one node's. It is compared with the baseline of its host, or else another."""
+    by_host, spare = {one.host: one for one in baselines}, cycle(baselines)
+    nodes = [
+        Node(number, source, options, by_host.get(source.host, next(spare, None)))
+        for number, source in enumerate(sources)
+    ]
+    result = engine.analyse(nodes, run)
+    if rank_tables:
+        found, named = from_files.compare(rank_tables), {one.rank for one in result.late_ranks}
+        found.late_ranks = [one for one in found.late_ranks if one.rank not in named]
+        result.add(found)
+        result.problems = found.problems
+    if result.problems and (rank_tables or not result.jobs):
+        raise InputError(say(result.problems[0]))
+    drawn = [
+        (sources[job.node], job, [one for one in result.slowdowns if one.job == job])
+        for job in (_worth_drawing(result) if wants_charts else ())
+    ]
+    return Diagnosis(findings(result), result, list(run(_draw, drawn)))
+
+
+def _worth_drawing(result: Result) -> list[JobId]:
+    late = sorted(result.late_ranks, key=lambda one: -one.excess_ns)[:_MAX_RANK_CHARTS]
+    first = min((job.rank for job in result.jobs if job.rank is not None), default=0)
+    ranks = {one.rank for one in late} or {first}
+    return [job for job in result.jobs if job.rank is None or job.rank in ranks]
+
+
+def _draw(order: tuple[Source, JobId, list[Slowdown]]) -> Charts:
+    source, job, slowdowns = order
+    return draw(Job(source.open(), job), slowdowns)

@@ -1,0 +1,69 @@
+"""`tailcause export`."""
+
+import shutil
+from pathlib import Path
+
+from tailcause.analysis.job import Job
+from tailcause.model import units
+from tailcause.model.errors import InputError
+from tailcause.model.findings import Findings
+from tailcause.model.telemetry import Telemetry
+from tailcause.model.verdicts import JobId
+from tailcause.pipeline import inputs
+from tailcause.pipeline.files import Report, Request, diagnose
+
+
+def _findings(recording: Path, report: Report) -> Findings:
+    try:
+        return diagnose(Request([recording]), report).findings
+    except InputError:  # with no spans there is still a ledger to export
+        return Findings(spans=0)
+
+
+def _whole(recording: inputs.Recording) -> Telemetry:
+    """With the spans that were inferred, if any were."""
+    job = Job(recording.open(), JobId())
+    return Telemetry(job.store.read().tables | {"spans": job.outline["spans"]}, job.outline.notes)
+
+
+def _require_new(output: Path) -> None:
+    if output.exists() or output.is_symlink():
+        raise InputError(f"{output} already exists; choose another path or remove it.")
+
+
+def perfetto(recording: Path, output: Path, report: Report) -> None:
+    from tailcause.report import perfetto
+
+    nodes = inputs.recordings([recording])[0]
+    if len(nodes) > 1:
+        paths = units.some([str(node.parts[0]) for node in nodes], 2)
+        raise InputError(f"A trace shows one collector's recording; give one of {paths}.")
+    _require_new(output)
+    try:
+        perfetto.write(_whole(nodes[0]), _findings(recording, report), output)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {output} ({error.strerror}); choose another path."
+        ) from None
+
+
+def parquet(recording: Path, output: Path, report: Report) -> None:
+    from tailcause.report.parquet import Warehouse
+
+    nodes = inputs.recordings([recording])[0]
+    _require_new(output)
+    try:
+        output.mkdir(mode=0o700, parents=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot create {output} ({error.strerror}); choose another path."
+        ) from None
+    try:
+        with Warehouse(output) as warehouse:
+            warehouse.add_findings(_findings(recording, report))
+            for number, node in enumerate(nodes, 1):
+                report(f"Writing {number} of {len(nodes)} recordings...")
+                warehouse.add(_whole(node))
+    except OSError as error:
+        shutil.rmtree(output, ignore_errors=True)
+        raise InputError(f"Writing {output} failed ({error}); choose another disk.") from None

@@ -1,0 +1,138 @@
+"""Finds the recordings, and lays the user's files over one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from pathlib import Path
+
+import numpy as np
+
+from tailcause.model import units
+from tailcause.model.clock import Clock
+from tailcause.model.errors import InputError
+from tailcause.model.notes import Label, Note, Series, Unobserved
+from tailcause.model.store import Store
+from tailcause.model.tables import SECOND, SIGNALS, TABLES, Ints, Table, table
+from tailcause.model.telemetry import Telemetry
+from tailcause.sources.files.gpu_log import GpuLog
+from tailcause.sources.files.latency import LatencyLog
+from tailcause.store import reader
+from tailcause.store.folder import open_recording
+from tailcause.store.overlay import Overlay
+
+_FIRST_SERIES = 1 << 22  # clear of a recording's own
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What one collector wrote, in one part or several, and the files to lay over it."""
+
+    parts: tuple[Path, ...]
+    host: str = ""
+    logs: tuple[LatencyLog, ...] = ()
+    gpu_logs: tuple[GpuLog, ...] = ()
+
+    def open(self) -> Store:
+        nothing = Telemetry({}, [Unobserved("host", "no recording was given")])
+        store = open_recording(self.parts) if self.parts else nothing
+        if not (self.logs or self.gpu_logs):
+            return store
+        host = store.read(["gpu_calls"] if self.gpu_logs else ())
+        files = [_from_logs(host, self.logs), *_from_gpu_logs(host, self.gpu_logs)]
+        return Overlay(store, Telemetry.join(files))
+
+
+def recordings(paths: list[Path]) -> tuple[list[Recording], list[InputError]]:
+    """Also says which recordings in a folder of them cannot be read."""
+    runs: dict[str, Recording] = {}
+    unread = []
+    for given in paths:
+        for path in (found := reader.find(given)):
+            try:
+                origin = reader.origin(path)
+            except InputError as error:
+                if len(found) == 1:
+                    raise
+                unread.append(error)
+                continue
+            known = runs.get(key := origin.run or str(path), Recording((), origin.host))
+            runs[key] = replace(known, parts=tuple(dict.fromkeys((*known.parts, path.resolve()))))
+    if unread and not runs:
+        raise unread[0]
+    return list(runs.values()), unread
+
+
+def with_files(
+    found: list[Recording], logs: list[LatencyLog], gpu_logs: list[GpuLog]
+) -> list[Recording]:
+    """Refuses files that cannot be lined up with each other and with the recordings."""
+    if not logs and not (found and gpu_logs):
+        return found
+    for log in logs if found or gpu_logs else ():
+        if log.is_relative:
+            raise InputError(
+                f"{log.path} has no dates to line it up by; give when it began with --start-time."
+            )
+    sampled = [(gpus.path, gpus.require_times()) for gpus in gpu_logs]
+    if len(hosts := sorted({one.host for one in found})) > 1:
+        raise InputError(
+            f"A log belongs to one host, and the recordings are of {units.some(hosts)}; "
+            "give it with that host's recording alone."
+        )
+    others = TABLES.keys() - {"clock"}
+    clocks = (reader.read(part, others)["clock"]["wall_ns"] for one in found for part in one.parts)
+    recorded = [(int(wall_ns.min()), int(wall_ns.max())) for wall_ns in clocks]
+    logged = [(int(log.spans["start_ns"].min()), int(log.spans["end_ns"].max())) for log in logs]
+    for path, wall_ns in [(log.path, log.spans["end_ns"]) for log in logs if recorded] + sampled:
+        what = "the recording" if recorded else "the latency log"
+        _check_overlap(path, wall_ns, recorded or logged, what)
+    return [
+        Recording(one.parts, one.host, (*logs,), (*gpu_logs,)) for one in found or [Recording(())]
+    ]
+
+
+def _check_overlap(path: Path, wall_ns: Ints, others: list[tuple[int, int]], what: str) -> None:
+    def period(first_ns: int, last_ns: int) -> str:
+        edges = (datetime.fromtimestamp(t / SECOND, timezone.utc) for t in (first_ns, last_ns))
+        return " to ".join(f"{edge:%Y-%m-%d %H:%M:%S}" for edge in edges) + " UTC"
+
+    first_ns, last_ns = int(wall_ns.min()), int(wall_ns.max())
+    if not any(start_ns <= last_ns and first_ns <= end_ns for start_ns, end_ns in others):
+        theirs = period(min(edges[0] for edges in others), max(edges[1] for edges in others))
+        raise InputError(
+            f"{path} ({period(first_ns, last_ns)}) does not overlap {what} ({theirs}); "
+            "use the log of the same run, or give its --timezone."
+        )
+
+
+def _from_logs(host: Telemetry, logs: tuple[LatencyLog, ...]) -> Telemetry:
+    """Logs' spans join the recorded ones. A name in both is taken from the logs alone."""
+    numbers = {label.text: label.id for label in host.labels.values() if label.kind == "span"}
+    replaced = [numbers[name] for log in logs for name in log.names if name in numbers]
+    parts: list[Table] = [host["spans"][~np.isin(host["spans"]["name"], replaced)]]
+    notes: list[Note] = []
+    for log in logs:
+        for name in log.names:
+            numbers.setdefault(name, max(numbers.values(), default=-1) + 1)
+        spans = log.during(host["clock"])
+        spans["name"] = np.array([numbers[name] for name in log.names])[spans["name"]]
+        parts.append(spans)
+        remarks = list(log.remarks)
+        if outside := len(log.spans) - len(spans):
+            remarks.append(f"{outside:,} of its spans lie outside the recording")
+        notes.append(Unobserved(str(log.path), "; ".join(remarks)))
+    notes += [Label("span", number, name) for name, number in numbers.items()]
+    return Telemetry({"spans": np.concatenate(parts)}, notes)
+
+
+def _from_gpu_logs(host: Telemetry, logs: tuple[GpuLog, ...]) -> Iterator[Telemetry]:
+    clock, series = Clock(host["clock"]), [item for log in logs for item in log.series().items()]
+    for number, ((signal, gpu), (wall_ns, values)) in enumerate(series, _FIRST_SERIES):
+        rows = table(
+            SIGNALS, len(values), t_ns=clock.monotonic_ns(wall_ns), series=number, value=values
+        )
+        yield Telemetry({"signals": rows}, [Series(number, signal.value, gpu)])
+    gpus = {gpu for log in logs for gpu in log.gpus}
+    # The ledger's CUDA waits can only have been for the one GPU that is known.
+    if len(gpus) == 1 and len(host["gpu_calls"]) and ("gpu", 0) not in host.labels:
+        yield Telemetry({}, [Label("gpu", 0, gpus.pop())])

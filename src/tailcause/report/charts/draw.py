@@ -1,0 +1,96 @@
+"""One job's charts: its latencies, its threads' states and its host's signals."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tailcause.analysis.job import Job
+from tailcause.analysis.scope import Scope
+from tailcause.analysis.series import by_name
+from tailcause.analysis.timelines.overlay import cut
+from tailcause.analysis.timelines.pieces import PIECES
+from tailcause.model.states import State
+from tailcause.model.tables import BIN_NS, MS, SECOND, Ints, Table
+from tailcause.model.verdicts import Slowdown
+from tailcause.report.charts import Charts, Envelope, ThreadStates
+from tailcause.report.charts.envelope import extremes
+from tailcause.report.charts.signals import signals
+from tailcause.report.findings import incident_id
+
+_BINS = 1500
+_CLOSE_UP_BINS = [150] * 10 + [50] * 20 + [12] * 170  # for the costliest incidents in turn
+_MARGIN_NS = SECOND  # the least that a close-up shows on each side
+_MAX_NAMES, _MAX_SIGNALS, _MAX_THREADS = 8, 24, 6
+
+
+def draw(job: Job, slowdowns: Sequence[Slowdown]) -> Charts:
+    worst = {incident_id(one): one for one in sorted(slowdowns, key=lambda one: -one.excess_ns)}
+    windows_ns = {key: (one.start_ns, one.end_ns) for key, one in worst.items()}
+    ledgers = {key: one.breakdown for key, one in worst.items() if one.breakdown}
+    series = {name: spans for name, spans in by_name(job).items() if len(spans)}
+    edges_ns = _edges(list(series.values()), list(windows_ns.values()))
+    first_ns, last_ns = edges_ns[[0, -1]].tolist()
+    scope = Scope(job, first_ns, last_ns, np.zeros(0, PIECES), is_host_wide=True)
+    offset_s = job.clock.unix_seconds(first_ns) - first_ns / SECOND
+    blamed = {part.cause for one in slowdowns for part in one.parts}
+    evidence = sorted(signals(scope, edges_ns), key=lambda one: blamed.isdisjoint(one.causes))
+    tids = list(dict.fromkeys(tid for ledger in ledgers.values() for tid in ledger.tids))
+    return Charts(
+        host=job.outline.host,
+        edges_s=edges_ns / SECOND + offset_s,
+        latencies=_latencies(series, slowdowns, edges_ns),
+        signals=tuple(evidence[:_MAX_SIGNALS]),
+        threads=_threads(scope, tids, edges_ns),
+        windows_s={
+            key: (start_ns / SECOND + offset_s, end_ns / SECOND + offset_s)
+            for key, (start_ns, end_ns) in windows_ns.items()
+        },
+        ledgers=ledgers,
+    )
+
+
+def _edges(series: list[Table], windows_ns: list[tuple[int, int]]) -> Ints:
+    periods_ns = [(spans["start_ns"].min(), spans["end_ns"].max()) for spans in series]
+    times_ns = [int(t_ns) for period in periods_ns + windows_ns for t_ns in period]
+    first_ns = min(times_ns, default=0)
+    last_ns = max([*times_ns, first_ns + BIN_NS])
+
+    def grid(start_ns: int, end_ns: int, bins: int) -> Ints:
+        # Steps that divide each other leave no slivers where two grids meet.
+        step_ns = BIN_NS << int(np.ceil(np.log2(max((end_ns - start_ns) / bins / BIN_NS, 1))))
+        steps = np.arange((start_ns - first_ns) // step_ns, -((first_ns - end_ns) // step_ns) + 1)
+        return (first_ns + steps * step_ns).clip(first_ns, last_ns)
+
+    grids = [grid(first_ns, last_ns, _BINS)]
+    for (start_ns, end_ns), bins in zip(windows_ns, _CLOSE_UP_BINS, strict=False):
+        margin_ns = max((end_ns - start_ns) // 2, _MARGIN_NS)
+        grids.append(grid(start_ns - margin_ns, end_ns + margin_ns, bins))
+    return np.unique(np.concatenate(grids))
+
+
+def _latencies(
+    series: Mapping[str, Table], slowdowns: Sequence[Slowdown], edges_ns: Ints
+) -> tuple[Envelope, ...]:
+    lost_ms: Counter[str] = Counter()
+    for one in slowdowns:
+        lost_ms[one.name.removesuffix(" (cold)")] += round(one.excess_ns / MS)
+    found = []
+    for name in sorted(series, key=lambda name: (-lost_ms[name], -len(series[name])))[:_MAX_NAMES]:
+        start_ns, end_ns = series[name]["start_ns"], series[name]["end_ns"]
+        low, high = extremes(edges_ns, start_ns, end_ns, (end_ns - start_ns) / MS)
+        found.append(Envelope(name, "ms", low, high))
+    return tuple(found)
+
+
+def _threads(scope: Scope, tids: list[int], edges_ns: Ints) -> tuple[ThreadStates, ...]:
+    found, bins = [], len(edges_ns) - 1
+    for tid in [tid for tid in tids if len(scope.timeline(tid))][:_MAX_THREADS]:
+        at, parts = cut(scope.timeline(tid), edges_ns[:-1], edges_ns[1:])
+        sums_ns = np.bincount(at * len(State) + parts["state"], parts["dur_ns"], bins * len(State))
+        shares = (sums_ns.reshape(bins, -1).T / np.diff(edges_ns)).clip(0, 1).astype(np.float32)
+        shares[State.UNSEEN] = (1 - shares.sum(axis=0)).clip(0)
+        task = scope.task(tid)
+        seen = {state: shares[state] for state in State if shares[state].max() >= 0.02}
+        found.append(ThreadStates(tid, task.comm if task else "thread", seen))
+    return tuple(found)

@@ -1,0 +1,99 @@
+"""The analysis's result as the public findings, which are in milliseconds and in words."""
+
+import hashlib
+from collections import Counter
+from math import floor
+
+from tailcause.model import units
+from tailcause.model.causes import CAUSES
+from tailcause.model.findings import Cause, Culprit, Findings, Incident, Straggler
+from tailcause.model.notes import Task
+from tailcause.model.tables import HIDDEN_ID, MS, SECOND
+from tailcause.model.verdicts import Fact, LateRank, Part, Result, Slowdown
+from tailcause.report.phrases import say
+
+# A thousand ranks may each say these with other numbers.
+_REPEATED, _MAX_ALIKE = ("crowded", "cpu_speed", "lost_events"), 4
+
+
+def findings(result: Result) -> Findings:
+    late_ranks = sorted(result.late_ranks, key=lambda one: -one.excess_ns)
+    return Findings(
+        spans=result.spans,
+        incidents=tuple(map(_incident, sorted(result.slowdowns, key=lambda one: one.start_unix))),
+        stragglers=tuple(map(_straggler, late_ranks)),
+        unobserved=_lines(result.unobserved, result),
+        simulated=result.is_simulated,
+        remarks=_lines([(fact, None) for fact in result.remarks], result),
+    )
+
+
+def incident_id(found: Slowdown) -> str:
+    identity = f"{found.host} {found.name} {found.start_ns}".encode(errors="replace")
+    return hashlib.blake2s(identity, digest_size=5).hexdigest()
+
+
+def _incident(found: Slowdown) -> Incident:
+    return Incident(
+        id=incident_id(found),
+        name=found.name,
+        host=found.host,
+        start=round(found.start_unix, 6),
+        end=round(found.start_unix + (found.end_ns - found.start_ns) / SECOND, 6),
+        slow_spans=found.slow_spans,
+        excess_ms=round(float(found.excess_ns) / MS, 1),
+        normal_ms=round(float(found.normal_ns) / MS, 3),
+        worst_ms=round(float(found.worst_ns) / MS, 3),
+        method=found.method,
+        ruled_out=found.ruled_out,
+        causes=tuple(map(_cause, found.parts)),
+        rank=found.job.rank,
+    )
+
+
+def _cause(part: Part) -> Cause:
+    return Cause(
+        cause=part.cause,
+        # Rounded down, so that the parts never add up to more than the whole.
+        excess_ms=None if part.excess_ns is None else floor((part.excess_ns + 1) / MS * 10) / 10,
+        confidence=float(part.confidence),
+        culprit=_culprit(part.culprit) if part.culprit else None,
+        evidence=tuple(dict.fromkeys(map(say, part.facts))),
+        advice=say(part.advice) if part.advice else CAUSES[part.cause].advice,
+        gpu_uuid=part.gpu_uuid,
+    )
+
+
+def _culprit(task: Task) -> Culprit:
+    pid = task.pid if task.pid < HIDDEN_ID else None
+    return Culprit(pid=pid, comm=task.process_comm, cgroup=task.cgroup, owner=task.owner)
+
+
+def _straggler(late: LateRank) -> Straggler:
+    cause = _cause(late.part)
+    return Straggler(
+        rank=late.rank,
+        excess_ms=round(float(late.excess_ns) / MS, 1),
+        cause=cause.cause,
+        confidence=cause.confidence,
+        culprit=cause.culprit,
+        host=late.host,
+        scope=late.scope,
+        evidence=cause.evidence,
+        advice=cause.advice,
+    )
+
+
+def _lines(facts: list[tuple[Fact, str | None]], result: Result) -> tuple[str, ...]:
+    """Each once, with its hosts unless it holds for all."""
+    hosts: dict[tuple[str, str], dict[str, None]] = {}
+    for fact, host in facts:
+        hosts.setdefault((fact.key, say(fact)), {}).update({} if host is None else {host: None})
+    totals, seen, lines = Counter(key for key, _ in hosts), Counter[str](), []
+    for (key, text), where in hosts.items():
+        seen[key] += key in _REPEATED and len(result.jobs) > 1
+        text += f" (on {units.some(list(where))})" if 0 < len(where) < len(result.hosts) else ""
+        if seen[key] == _MAX_ALIKE < totals[key]:
+            text += f" ({totals[key] - _MAX_ALIKE} more like it)"
+        lines += [text] * (seen[key] <= _MAX_ALIKE)
+    return tuple(lines)

@@ -1,0 +1,165 @@
+"""Facts as sentences. Those of a cause are in its registry entry, and the rest are here."""
+
+from collections.abc import Callable
+from string import Formatter
+from typing import Any
+
+from tailcause.model import units
+from tailcause.model.causes import CAUSES
+from tailcause.model.signals import Signal
+from tailcause.model.states import State
+from tailcause.model.tables import HIDDEN_ID, Use
+from tailcause.model.verdicts import Fact, Suspect
+
+STATE_TEXT = {
+    State.RUNNING: "running",
+    State.SOFTIRQ_NET: "interrupted by packet processing",
+    State.SOFTIRQ_OTHER: "interrupted by other softirqs",
+    State.STOLEN: "stolen by the hypervisor",
+    State.RUNNABLE: "waiting for a CPU",
+    State.THROTTLED: "stopped by the CPU quota",
+    State.DISK: "waiting for disk",
+    State.MEMORY: "reclaiming memory",
+    State.NETWORK: "waiting for the network",
+    State.THREAD: "waiting for another thread",
+    State.TIMER: "asleep on a timer",
+    State.DEVICE: "waiting for a device",
+    State.STOPPED: "stopped or frozen",
+    State.ASLEEP: "asleep, reason not seen",
+    State.GPU: "waiting for the GPU",
+    State.GC: "collecting garbage",
+    State.IMPORT: "importing modules",
+    State.QUEUED: "queued",
+    State.UNSEEN: "not recorded",
+    State.HELPER: "waiting for another thread's work",
+}
+_METRICS: dict[tuple[type, object], str] = {
+    (type(what), what): text
+    for what, text in (
+        (Signal.SWITCHES, "context switches"),
+        (Signal.RUNQ_DELAY, "run-queue delay"),
+        (Signal.CPU_PRESSURE, "CPU pressure"),
+        (Signal.THROTTLED, "throttled time"),
+        (Signal.STEAL, "steal"),
+        (Signal.NET_RX_RATE, "NET_RX softirqs"),
+        (Signal.NET_RX_SHARE, "NET_RX time"),
+        (Signal.RDMA_WAIT, "RDMA transmit waits"),
+        (Signal.RDMA_CONGESTION, "RDMA congestion notices"),
+        (Signal.DISK_BYTES, "disk throughput"),
+        (Signal.IO_PRESSURE, "I/O pressure"),
+        (Signal.MEMORY_PRESSURE, "memory pressure"),
+        (Signal.REQUESTS_WAITING, "the number of waiting requests"),
+        (Signal.PREEMPTIONS, "preemptions"),
+        (Signal.GPU_SM_CLOCK, "the SM clock"),
+        (Signal.GPU_TEMPERATURE, "GPU temperature"),
+        (Signal.GPU_MEMORY_USED, "GPU memory in use"),
+        (Signal.GPU_UTIL, "GPU utilisation"),
+        (Signal.PCIE_TX, "PCIe traffic from the GPU"),
+        (Signal.PCIE_RX, "PCIe traffic to the GPU"),
+        (Use.LINK_QUEUE, "NIC queue length"),
+        (Use.DISK_SUBMIT, "block I/O"),
+        (Use.DISK_DONE, "the disk queue"),
+        *((state, f"the job's time {text}") for state, text in STATE_TEXT.items()),
+    )
+}
+_CORRELATES = (
+    "by {sigmas:.0f} sigma, and correlates {strength:.2f} with latency at a lag of {lag_ns:t}"
+)
+PHRASES = {key: text for entry in CAUSES.values() for key, text in entry.phrases.items()} | {
+    "text": "{text}",
+    # Evidence for any cause
+    "events_lost": "some events were lost during this incident",
+    "engine_thread": "the engine's thread is taken to be {thread.comm} (tid {thread.tid}), the "
+    "busiest",
+    "fitted_thread": "the spans name no thread; {thread.comm} (tid {thread.tid}) fits their ends "
+    "best",
+    "pool_threads": "the spans name no thread; each has the one that ran at both its ends",
+    "rose_with": "{metric:metric} rose " + _CORRELATES,
+    "fell_with": "{metric:metric} fell " + _CORRELATES,
+    "nothing_rose": "no recorded metric rose with the latency",
+    # Evidence against a rank
+    "late": "{ns:t} later than its group, on average, in {steps:,} of {of:#step}",
+    "late_in": "most of all in {name}",
+    "whole_node": "so were the other ranks on {host}",
+    "absent": "it never entered the collective that the others wait in: {sign}",
+    "exited": "it exited",
+    "step_unfinished": "it did not finish the step before",
+    "fewer_collectives": "it entered fewer collectives than they did",
+    "step_not_begun": "it did not begin the step",
+    "not_waiting": "it was busy, asleep or stopped while they waited",
+    "other_code": "it waited in other code than they did",
+    # Remarks
+    "never_ended": "A span named {name} had not ended after {ns:t}, when it was last seen.",
+    "crowded": "{rank:rank}{name} spends {share:.0%} of its time waiting for a CPU: the job's "
+    "{threads:#thread} are crowded onto CPU {cpus:list} while {idle_cpus:.1f} CPUs idle. Allow it "
+    "more (--cpus-per-task, --bind-to, taskset).",
+    "baseline_differs": "The baseline was not compared: its ledger is from {theirs} and this "
+    "run's from {ours}. Record both in the same way.",
+    "baseline_lacks": "The baseline has too few spans named {name} to compare.",
+    "no_slower": "{name} takes {ns:t}, and {before_ns:t} in the baseline: no slower, for its size "
+    "and the CPU's speed.",
+    "relaunched": "Of several recordings of {ranks:ranks}, only the latest were compared.",
+    "out_of_step": "The steps of {ranks:ranks} do not end with those of rank {reference}, so they "
+    "were not compared.",
+    "clock": "The clock of {host} is {offset_s:+.2f} s from that of {reference}, and drifts by "
+    "{drift:ppm}. Steps were matched without it, but each incident's times are its own host's.",
+    "too_few_steps": "No rank is named: that needs {least} steps of two or more ranks.",
+    "moving": "A delay moves among the ranks, so none is blamed for it: {ranks:,} of them were "
+    "the last in {steps:,} steps, at a cost of {ns:t}. Look for uneven batches, or garbage "
+    "collection that is not synchronised.",
+    "by_design": "Group {group} works {ns:t} a step, against {usual_ns:t} in the usual group. "
+    "Groups may differ by design, so no rank is blamed for that.",
+    "stage": "In every step, {ranks:ranks} do the same extra work, as a pipeline stage would, so "
+    "none is blamed. Set TAILCAUSE_GROUP to compare each stage within itself.",
+    "hung_on": "The job hung for {ns:t} at its end: {ranks:ranks} never entered the collective.",
+    "hung": "The job hung for {ns:t} at its end: every recorded rank waits alike, so look at the "
+    "fabric and at unrecorded ranks.",
+    # What was not observed
+    "blind_spot": "{topic}: {text}",
+    "lost_events": "lost events: {count:,} {what}",
+    "cpu_speed": "CPU speed: {name} lost {ns:t} ({share:.0%}) while the core ran the same work "
+    "more slowly, as with a busy hyperthread or a lower clock",
+    "sparse": "spans: fewer than {least}, too few for a baseline, of {names:some}",
+    "few_steps": "spans: {why}",
+    "unread": "recording: {why}",
+    "ranks_missing": "ranks: no steps were recorded of {ranks:ranks}, where the cause may lie",
+    # Why there is no answer
+    "no_spans": "There are no spans to diagnose; mark steps with tailcause.span(), give a log "
+    "with --latency, or use `run --step-pattern`.",
+    "too_few": "A baseline needs {least} spans of one name and there are {count:#span} in all; "
+    "record for longer.",
+    "too_many_cells": "{ranks:,} ranks by {steps:,} steps is too many; give a part.",
+}
+_SPECS: dict[str, Callable[[Any], str]] = {
+    "t": units.duration,
+    "b": units.size,
+    "list": lambda items: ", ".join(map(str, items)),
+    "some": lambda texts: units.some(texts, 5),
+    "ranks": units.ranks,
+    "rank": lambda rank: "" if rank is None else f"Rank {rank}: ",
+    "ppm": lambda share: f"{share * 1e6:+.0f} ppm",
+    "metric": lambda what: _METRICS[type(what), what],
+}
+
+
+class _Writer(Formatter):
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if isinstance(value, Fact):
+            return say(value)
+        if isinstance(value, Suspect):
+            return _who(value)
+        if format_spec.startswith("#"):
+            return units.counted(int(value), format_spec[1:])
+        return _SPECS[format_spec](value) if format_spec in _SPECS else format(value, format_spec)
+
+
+def say(fact: Fact) -> str:
+    return _Writer().format(PHRASES[fact.key], **fact.values)
+
+
+def _who(suspect: Suspect) -> str:
+    task = suspect.task
+    details = [f"pid {task.pid}" if task.pid < HIDDEN_ID else "outside this PID namespace"]
+    details += ["part of the job"] if task.is_target else [task.owner] if task.owner else []
+    others = f" and {suspect.processes - 1} more of that name" if suspect.processes > 1 else ""
+    return f"{task.process_comm} ({', '.join(details)}){others}"

@@ -1,0 +1,164 @@
+"""A recording as a store. A short one is held whole, and a long one is read a segment at a time."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from tailcause.model.states import State
+from tailcause.model.store import EARLIEST_NS, LATEST_NS, OUTLINE, Store
+from tailcause.model.tables import SECOND, TABLES, Activity, Mask, Table, groups, joined
+from tailcause.model.telemetry import Telemetry
+from tailcause.store import format, reader
+
+HELD_WHOLE_BYTES = 5_000_000  # of ledger on disk: about ten minutes of a busy job
+_BULKY = ("ledger", "usage", "signals", "gpu_calls")
+_LONG_NS, _WRITE_DELAY_NS = SECOND, 6 * SECOND
+_SHELF_ROWS = 5000
+
+
+def open_recording(parts: Sequence[Path]) -> Store:
+    """What one collector wrote, in one part or several."""
+    ledgers = [file for part in parts for file in part.glob(f"*.ledger{format.SUFFIX}")]
+    is_long = sum(file.stat().st_size for file in ledgers) >= HELD_WHOLE_BYTES
+    pieces = sorted(
+        ((reader.read(part, leave_out=_BULKY if is_long else ()), part) for part in parts),
+        key=lambda piece: piece[0]["clock"]["t_ns"][0],
+    )
+    held = Telemetry.join(piece for piece, _ in pieces)
+    return _Segments(held, [s for _, part in pieces for s in _segments(part)]) if is_long else held
+
+
+@dataclass(frozen=True)
+class _Segment:
+    path: Path
+    number: int
+    first_ns: int
+    last_ns: int
+
+
+def _latest(snapshots: Table) -> Table:
+    """Each thread's last snapshot. The ledger has what the earlier ones held."""
+    is_latest = np.zeros(len(snapshots), bool)
+    for rows in groups(snapshots["tid"]).values():
+        is_latest[rows] = snapshots["end_ns"][rows] == snapshots["end_ns"][rows].max()
+    return snapshots.compress(is_latest)
+
+
+def _is_long(rows: Table) -> Mask:
+    return np.asarray(rows["end_ns"] - rows["start_ns"] >= _LONG_NS)
+
+
+def _segments(part: Path) -> list[_Segment]:
+    numbers = sorted({int(n) for f in part.iterdir() if (n := f.name.partition(".")[0]).isdigit()})
+    clocks = ((number, reader.read_pieces(part, number, "clock")) for number in numbers)
+    return [
+        _Segment(part, number, int(rows[0]["t_ns"][0]), int(rows[-1]["t_ns"][-1]))
+        for number, rows in clocks
+        if rows
+    ]
+
+
+class _Shelf:
+    """Pieces of a table, of which only those near a time need to be searched."""
+
+    def __init__(self, pieces: list[Table]) -> None:
+        edges = map(self._edges_ns, pieces)
+        self._pieces = [(r, a.min(), b.max()) for r, (a, b) in zip(pieces, edges, strict=True)]
+
+    @classmethod
+    def of(cls, rows: Table) -> "_Shelf":
+        return cls([rows[at : at + _SHELF_ROWS] for at in range(0, len(rows), _SHELF_ROWS)])
+
+    @staticmethod
+    def _edges_ns(rows: Table) -> tuple[Table, Table]:
+        if "t_ns" in (rows.dtype.names or ()):
+            return rows["t_ns"], rows["t_ns"]
+        return rows["start_ns"], rows["end_ns"]
+
+    def within(self, start_ns: int, end_ns: int) -> Iterator[Table]:
+        for rows, first_ns, last_ns in self._pieces:
+            if start_ns <= first_ns and last_ns <= end_ns:
+                yield rows
+            elif start_ns <= last_ns and first_ns <= end_ns:
+                starts_ns, ends_ns = self._edges_ns(rows)
+                yield rows.compress((ends_ns >= start_ns) & (starts_ns <= end_ns))
+
+
+@dataclass(frozen=True)
+class _Short:
+    """Chooses the slices that are not at hand, of some threads or of all."""
+
+    tids: tuple[int, ...]
+
+    def __call__(self, tid: Table, state: Table, length_ns: Table) -> Mask:
+        is_wanted = np.isin(tid, self.tids) if self.tids else True
+        return np.asarray(~_is_long_or_stop(tid, state, length_ns) & is_wanted)
+
+
+def _load(segment: _Segment, name: str, is_kept: _Short) -> _Shelf:
+    return _Shelf(reader.read_pieces(segment.path, segment.number, name, is_kept))
+
+
+def _is_long_or_stop(_: Table, state: Table, length_ns: Table) -> Mask:
+    return np.asarray((length_ns >= _LONG_NS) | (state == State.STOPPED))
+
+
+@dataclass(frozen=True)
+class _Request:
+    tables: frozenset[str]
+    start_ns: int
+    end_ns: int
+    tids: tuple[int, ...]
+
+    def covers(self, other: "_Request") -> bool:
+        is_during = self.start_ns <= other.start_ns and other.end_ns <= self.end_ns
+        return is_during and other.tables <= self.tables and self.tids in ((), other.tids)
+
+
+class _Segments:
+    """A long wait is written when it ends, perhaps many segments later, so those are at hand."""
+
+    def __init__(self, held: Telemetry, segments: list[_Segment]) -> None:
+        found = (reader.read_pieces(s.path, s.number, "ledger", _is_long_or_stop) for s in segments)
+        rows = joined([held["ledger"], *(piece for pieces in found for piece in pieces)])
+        marks, outline = held["activities"], {name: held[name] for name in OUTLINE}
+        self._outline = Telemetry(outline | {"unfinished": _latest(held["unfinished"])}, held.notes)
+        self._always = {
+            "ledger": rows.compress(rows["state"] == State.STOPPED),
+            "activities": marks.compress(marks["kind"] == Activity.FROZEN),
+        }
+        self._at_hand = {
+            "ledger": _Shelf.of(rows.compress(_is_long(rows) & (rows["state"] != State.STOPPED))),
+            "activities": _Shelf.of(marks.compress(marks["kind"] != Activity.FROZEN)),
+        }
+        self._segments, self._load = segments, lru_cache(maxsize=2 * len(_BULKY))(_load)
+        self._last: tuple[_Request, Telemetry] | None = None
+
+    def read(
+        self,
+        tables: Collection[str] = TABLES,
+        start_ns: int = EARLIEST_NS,
+        end_ns: int = LATEST_NS,
+        tids: tuple[int, ...] = (),
+    ) -> Telemetry:
+        request = _Request(frozenset(tables).difference(OUTLINE), start_ns, end_ns, tids)
+        if not (self._last and self._last[0].covers(request)):
+            self._last = None  # so that it is freed first
+            parts = [self._outline, Telemetry(self._always), *self._pieces(request)]
+            self._last = request, Telemetry.join(parts)
+        return self._last[1]
+
+    def _pieces(self, request: _Request) -> Iterator[Telemetry]:
+        start_ns, end_ns = request.start_ns, request.end_ns
+        shelves = [(name, one) for name, one in self._at_hand.items() if name in request.tables] + [
+            (name, self._load(one, name, _Short(request.tids)))
+            for one in self._segments
+            if one.first_ns - _WRITE_DELAY_NS <= end_ns and start_ns <= one.last_ns + SECOND
+            for name in _BULKY
+            if name in request.tables
+        ]
+        for name, shelf in shelves:
+            yield from (Telemetry({name: rows}) for rows in shelf.within(start_ns, end_ns))
