@@ -51,7 +51,10 @@ def test_the_more_specific_claim_is_served_first():
 
 def test_a_queue_goes_to_what_caused_it_and_so_does_not_hide_what_is_unknown():
     lost = Losses({Loss(State.DISK): 30e6, Loss(State.RUNNING): 10e6, Loss(State.QUEUED): 360e6})
-    claims = claim(lost, "io_pressure", [State.DISK]), claim(lost, None, [State.QUEUED])
+    claims = (
+        claim(lost, "io_pressure", [State.DISK]),
+        claim(lost, None, [State.QUEUED], order=Order.PILE_UP),
+    )
     assert parts_ns(lost, *claims) == pytest.approx({"io_pressure": 300e6, "unknown": 100e6})
 
 

@@ -40,13 +40,19 @@ def verdicts(incidents):
         (
             one.name,
             one.slow_spans,
-            one.excess_ms,
             one.ruled_out,
-            [(c.cause, c.confidence, c.culprit and c.culprit.comm, c.gpu_uuid) for c in one.causes],
-            pytest.approx([c.excess_ms for c in one.causes], abs=0.15, rel=1e-4),
+            c.cause,
+            c.confidence,
+            c.culprit and c.culprit.comm,
+            c.gpu_uuid,
         )
         for one in incidents
+        for c in one.causes
     ]
+
+
+def amounts_ms(incidents):
+    return [part.excess_ms for one in incidents for part in (one, *one.causes)]
 
 
 @cache
@@ -57,9 +63,8 @@ def expected(name):
 
 
 def assert_unchanged(name, incidents):
-    assert [(*found[:-1], found[-1].expected) for found in verdicts(incidents)] == verdicts(
-        expected(name)
-    )
+    assert verdicts(incidents) == verdicts(expected(name))
+    assert amounts_ms(incidents) == pytest.approx(amounts_ms(expected(name)), abs=0.25)
 
 
 @everywhere

@@ -300,3 +300,10 @@ def test_a_hang_stays_open_even_when_it_outlasts_the_history(monkeypatch):
         live.add(story.now_ns, story.telemetry())
         states += live.updates(story.now_ns, (WALL_NS + story.now_ns) / SECOND)
     assert [(u.state, u.incident.causes[0].cause) for u in states] == [("open", "io_pressure")]
+
+
+def test_a_target_stays_one_when_nvml_names_it_too():
+    live, story = Live(), Story()
+    story.task(JOB, "job", is_target=False)
+    told = [u for phase in ((8, WORK), (1, *SLOW)) for _, u in play(live, story, *phase)]
+    assert [update.incident.causes[0].cause for update in told] == ["cpu_contention"]

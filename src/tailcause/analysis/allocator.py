@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tailcause.analysis import confidence
 from tailcause.analysis import thresholds as T
-from tailcause.analysis.claims import Claim, unknown
+from tailcause.analysis.claims import Claim, Order, unknown
 from tailcause.analysis.losses import Losses
 from tailcause.model.causes import CauseName
 from tailcause.model.notes import Task
@@ -15,75 +15,80 @@ from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part
 
 class _Grant(NamedTuple):
     claim: Claim
-    ns: float
+    direct_ns: float
+    knock_on_ns: float = 0  # that other requests then waited
 
 
 def allocate(
     losses: Losses, claims: Iterable[Claim], *, has_probes: bool, lost_events: bool = False
 ) -> list[Part]:
     """Worst first. No part exceeds its claims, but for its share of the queue that it caused."""
-    left, granted = dict(losses), defaultdict(list)
+    lost_ns, by_cause = losses.ns, defaultdict(list)
+    for grant in _grants(losses, claims):
+        by_cause[grant.claim.cause].append(grant)
+    kept = {
+        cause: grants
+        for cause, grants in by_cause.items()
+        if cause and (cause == "unknown" or _total_ns(grants) >= T.MIN_PART_SHARE * lost_ns)
+    }
+    rest_ns = max(lost_ns - sum(map(_total_ns, kept.values())), 0)
+    kept.setdefault("unknown", []).append(_Grant(unknown(Losses(), Fact("small_parts")), rest_ns))
+    parts = [
+        _part(cause, grants, lost_ns, has_probes, lost_events)
+        for cause, grants in kept.items()
+        if _total_ns(grants) >= min(T.MIN_PART_NS, T.MOST_SHARE * lost_ns)
+    ]
+    return sorted(parts, key=lambda part: -(part.excess_ns or 0))
+
+
+def _grants(losses: Losses, claims: Iterable[Claim]) -> list[_Grant]:
+    left, grants = dict(losses), []
     for claim in sorted(claims, key=lambda claim: claim.order):
         open_ns = sum(left[loss] for loss in claim.losses)
         if (granted_ns := min(open_ns, claim.most_ns)) > 0:
             for loss in claim.losses:
                 left[loss] *= 1 - granted_ns / open_ns
-            granted[claim.cause].append(_Grant(claim, granted_ns))
-    lost_ns, knock_on_ns = losses.ns, _total_ns(granted.pop(None, []))
-    scale = lost_ns / max(lost_ns - knock_on_ns, 1)
-    kept: dict[CauseName, list[_Grant]] = {
-        cause: grants
-        for cause, grants in granted.items()
-        if cause and (cause == "unknown" or _total_ns(grants) * scale >= T.MIN_PART_SHARE * lost_ns)
-    }
-    rest_ns = lost_ns / scale - sum(map(_total_ns, kept.values()))
-    rest = _Grant(unknown(Losses(), Fact("small_parts")), max(rest_ns, 0))
-    kept["unknown"] = [*kept.get("unknown", ()), rest]
-    parts = [
-        _part(cause, grants, scale, lost_ns, has_probes, lost_events)
-        for cause, grants in kept.items()
-        if _total_ns(grants) * scale >= min(T.MIN_PART_NS, lost_ns / 2)
+            grants.append(_Grant(claim, granted_ns))
+    piled_up = [grant for grant in grants if grant.claim.order == Order.PILE_UP]
+    knock_on_ns = _total_ns([grant for grant in piled_up if grant.claim.cause is None])
+    ratio = knock_on_ns / max(losses.ns - _total_ns(piled_up), 1)
+    return [
+        _Grant(claim, ns, ns * ratio * (claim.order != Order.PILE_UP)) for claim, ns, _ in grants
     ]
-    return sorted(parts, key=lambda part: -(part.excess_ns or 0))
 
 
 def _total_ns(grants: list[_Grant]) -> float:
-    return sum(grant.ns for grant in grants)
+    return sum(grant.direct_ns + grant.knock_on_ns for grant in grants)
 
 
 def _part(
-    cause: CauseName,
-    grants: list[_Grant],
-    scale: float,
-    lost_ns: float,
-    has_probes: bool,
-    lost_events: bool,
+    cause: CauseName, grants: list[_Grant], lost_ns: float, has_probes: bool, lost_events: bool
 ) -> Part:
-    grants = sorted(grants, key=lambda grant: -grant.ns)
-    lead, direct_ns = grants[0].claim, _total_ns(grants)
-    facts = []
-    for claim, ns in grants:
-        if claim is lead or ns > T.MIN_EVIDENCE_SHARE * direct_ns:
-            first, *others = claim.facts
-            facts += [Fact(first.key, **{"ns": ns} | first.values), *others]
-    if scale > 1 + T.MIN_PART_SHARE:
-        facts.append(Fact("pile_up", ns=direct_ns * (scale - 1)))
+    grants = sorted(grants, key=lambda grant: -_total_ns([grant]))
+    lead, total_ns, facts = grants[0].claim, _total_ns(grants), []
+    for grant in grants:
+        if grant.claim is lead or _total_ns([grant]) > T.MIN_EVIDENCE_SHARE * total_ns:
+            first, *others = grant.claim.facts
+            facts += [Fact(first.key, **{"ns": grant.direct_ns} | first.values), *others]
+    if (knock_on_ns := sum(grant.knock_on_ns for grant in grants)) > T.MIN_PART_SHARE * total_ns:
+        facts.append(Fact("pile_up", ns=knock_on_ns))
     basis = lead.basis
     if lost_events:
         facts.append(Fact("events_lost"))
         basis = basis if basis == Basis.NONE else Basis.INFERRED
-    kind = EvidenceKind(basis, has_probes, bool(direct_ns * scale >= T.DOMINANT_SHARE * lost_ns))
-    culprit = _culprit([_Grant(claim, ns * scale) for claim, ns in grants], lost_ns)
-    part = Part(cause, direct_ns * scale, kind, tuple(facts), culprit, lead.advice, lead.gpu_uuid)
+    kind = EvidenceKind(basis, has_probes, bool(total_ns >= T.DOMINANT_SHARE * lost_ns))
+    is_weighty = total_ns >= max(T.MIN_BLAME_NS, T.MIN_BLAME_SHARE * lost_ns)
+    culprit = _culprit(grants) if is_weighty else None
+    part = Part(cause, total_ns, kind, tuple(facts), culprit, lead.advice, lead.gpu_uuid)
     return confidence.measured(part)
 
 
-def _culprit(grants: list[_Grant], lost_ns: float) -> Task | None:
+def _culprit(grants: list[_Grant]) -> Task | None:
     blamed_ns: Counter[int] = Counter()
     tasks: dict[int, Task] = {}
-    for claim, ns in grants:
-        if claim.suspect:
-            task = tasks.setdefault(claim.suspect.task.pid, claim.suspect.task)
-            blamed_ns.update({task.pid: ns})
-    least_ns = max(T.MIN_BLAME_NS, T.MIN_BLAME_SHARE * lost_ns, T.LEADER_SHARE * _total_ns(grants))
+    for grant in grants:
+        if suspect := grant.claim.suspect:
+            tasks.setdefault(suspect.task.pid, suspect.task)
+            blamed_ns.update({suspect.task.pid: _total_ns([grant])})
+    least_ns = T.LEADER_SHARE * _total_ns(grants)
     return next((tasks[pid] for pid, ns in blamed_ns.most_common(1) if ns >= least_ns), None)

@@ -75,11 +75,13 @@ def _other_jobs(host: Job, has_ranks: bool, options: Options) -> list[Job]:
     seen = host.outline
     ranked = {note.pid for note in seen.all(Rank) if has_ranks and note.size > 1}
     pids = set(np.unique(seen["spans"]["pid"]).tolist()) - ranked
-    if seen.origin.has_many_jobs and pids <= seen.target_pids:
-        return [job for job in host.tenants().values() if ranked.isdisjoint(job.id.pids or ())] or [
-            host
-        ]
-    return [host.part(pids, seen.target_pids)] * bool(pids) if has_ranks else [host]
+    tenants = host.tenants().values() if seen.origin.has_many_jobs else ()
+    jobs = [job for job in tenants if ranked.isdisjoint(job.id.pids or ())]
+    if not (jobs or has_ranks):
+        return [host]
+    rest = pids - seen.target_pids if jobs else pids
+    is_anyones = not jobs or 0 in rest  # a log's spans name no process
+    return jobs + [host.part(rest, seen.target_pids if is_anyones else rest)] * bool(rest)
 
 
 def _job(job: Job, options: Options) -> Result:

@@ -125,7 +125,6 @@ LOADER_WAKE_SHARE = 0.05  # of the steps: a loader is handed work at least this 
 SURGE_TIMES, SURGE_SIGMAS = 1.5, 3  # of the usual arrivals, and beyond Poisson's own spread
 ARRIVAL_SLACK_NS = 10 * MS  # requests this close to a slow stretch are part of its burst
 SLOWER_SERVICE_SHARE = 0.2  # lab: a queue then follows from the slowdown
-SURGE_OUTWEIGHS_TIMES = 10  # a surge that cost this much more than all else is the cause anyway
 OWN_CPU_WEIGHT, OUTSIDE_WEIGHT = 0.3, 2  # lab: bursts make the job's threads compete in any case
 
 # Network

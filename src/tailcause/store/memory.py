@@ -18,7 +18,7 @@ from tailcause.model.notes import (
     Uses,
 )
 from tailcause.model.store import EARLIEST_NS, LATEST_NS
-from tailcause.model.tables import TABLES
+from tailcause.model.tables import SECOND, TABLES
 from tailcause.model.telemetry import Telemetry
 
 _MAX_BYTES, _MAX_LINKS = 10 << 20, 8192
@@ -45,6 +45,13 @@ def _subject(note: Note) -> Hashable | None:
             return None
 
 
+def _is_demotion(note: Note, known: Note | None) -> bool:
+    """NVML and /proc also name the processes that they come across, and know of no targets."""
+    if not (isinstance(note, Task) and isinstance(known, Task)):
+        return False
+    return known.is_target > note.is_target and abs(known.started_ns - note.started_ns) < SECOND
+
+
 class Memory:
     """Tables expire. Names are sent only once, so each stays while its subject lives."""
 
@@ -63,7 +70,9 @@ class Memory:
         return note if isinstance(note, Task) else None
 
     def add(self, now_ns: int, chunk: Telemetry) -> None:
-        self._lasting |= {key: note for note in chunk.notes if (key := _subject(note))}
+        for note in chunk.notes:
+            if (key := _subject(note)) and not _is_demotion(note, self._lasting.get(key)):
+                self._lasting[key] = note
         passing = [note for note in chunk.notes if _subject(note) is None]
         self._chunks.append((now_ns, Telemetry(chunk.tables, passing)))
         self._size_bytes += chunk.size_bytes

@@ -15,10 +15,12 @@ def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
     cpus = sorted(
         cpu for cpu, ns in by_cpu.items() if ns >= T.MAIN_CPU_SHARE * sum(by_cpu.values())
     )
+    # A queue can blow up any passer-by's moment on the CPU.
+    queued = lost.of(State.RUNNABLE)
+    is_slight = queued.ns - lost.held(State.RUNNABLE, *c.slow.tids).ns < T.MIN_BLAME_NS
     for who, holders in c.suspects(lost.by_holder(State.RUNNABLE)):
         held, facts = lost.held(State.RUNNABLE, *holders), [Fact("cpu_held", cpus=cpus, who=who)]
-        # A queue can blow up any passer-by's moment on the CPU.
-        suspect = who if held.ns >= T.MIN_BLAME_NS else None
+        suspect = None if is_slight else who
         if not who.task.is_target:
             basis = Basis.MEASURED if who.task.is_kernel else Basis.CONFIRMED
             yield Claim("cpu_contention", held, basis, facts, suspect=suspect)

@@ -15,6 +15,7 @@ from tailcause.model.states import State
 from tailcause.model.tables import SECOND
 from tailcause.model.verdicts import Basis, Fact
 
+_OWN = (State.RUNNING, State.TIMER, State.ASLEEP, State.THREAD, State.DEVICE)
 _SERVER = {
     Signal.REQUESTS_WAITING: "waiting",
     Signal.PREEMPTIONS: "preempted",
@@ -23,42 +24,55 @@ _SERVER = {
 
 
 def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
-    surge = _surge(c) if c.slow.overlaps or lost.of(State.QUEUED) else None
-    serving = c.slow.tids if c.slow.overlaps else ()
-    roles = {t.tid: role(c, t) for t in map(c.scope.task, lost.main_holders(State.HELPER)) if t}
-    locks = [tid for tid in roles if roles[tid] in (Role.GIL_HOLDER, Role.LOCK_HOLDER)]
-    queued = lost.of(State.QUEUED)
+    queued, serving = lost.of(State.QUEUED), c.slow.tids if c.slow.overlaps else ()
     behind = queued.plus(
         lost.held(State.RUNNABLE, *serving),
         lost.held(State.HELPER, *c.slow.tids),
         lost.of(State.RUNNING) if _was_for_other_requests(c) else Losses(),
     )
-    own_cpu = lost.held(
-        State.RUNNABLE,
-        *(t for t in lost.by_holder(State.RUNNABLE) if c.scope.pids_of([t]) & c.slow.pids),
-    ).without(behind)
-    delegated = lost.held(State.HELPER, *(tid for tid in roles if roles[tid] == Role.DELEGATE))
-    own_work = lost.of(State.RUNNING, State.TIMER, State.ASLEEP, State.THREAD, State.DEVICE)
-    crowd, own_ns = behind.plus(own_cpu, delegated), own_work.without(behind).ns
-    outside_ns = lost.without(crowd, own_work, lost.of(State.UNSEEN)).ns
+    roles = {t.tid: role(c, t) for t in map(c.scope.task, lost.main_holders(State.HELPER)) if t}
+    siblings = (t for t in lost.by_holder(State.RUNNABLE) if c.scope.pids_of([t]) & c.slow.pids)
+    own_cpu = lost.held(State.RUNNABLE, *siblings).without(behind)
+    delegated = lost.held(State.HELPER, *(t for t in roles if roles[t] == Role.DELEGATE))
+    crowd = behind.plus(own_cpu, delegated)
+    # The job's own work varies by itself, so what befalls it from outside counts for more.
+    rest = lost.without(crowd, lost.of(State.UNSEEN))
+    slower_ns = rest.of(*_OWN).ns + T.OUTSIDE_WEIGHT * rest.without(rest.of(*_OWN)).ns
     usual = c.reference.pieces
-    slower_ns = T.SLOWER_SERVICE_SHARE * usual["dur_ns"][usual["state"] != State.QUEUED].sum()
+    usual_ns = max(usual["dur_ns"][usual["state"] != State.QUEUED].sum(), 1)
     facts = [Fact("behind"), *_server_facts(c)]
-    # The job's own work varies by itself, and any burst makes its threads compete.
-    weighed_ns = T.OWN_CPU_WEIGHT * own_cpu.ns + delegated.without(behind).ns + own_ns
-    is_alone = outside_ns + own_ns < max(slower_ns, crowd.ns / T.SURGE_OUTWEIGHS_TIMES)
-    if is_alone and surge:
+    if crowd and (surge := _surge(c)):
+        most_ns = crowd.ns * _owed_to_arrivals(c, surge.values["usual_rate"], slower_ns / usual_ns)
         basis = Basis.CONFIRMED if queued else Basis.MEASURED
-        yield Claim("queueing", crowd, basis, [*facts, surge], order=Order.PILE_UP)
-    elif weighed_ns + T.OUTSIDE_WEIGHT * outside_ns > slower_ns:
+        yield Claim("queueing", crowd, basis, [*facts, surge], order=Order.PILE_UP, most_ns=most_ns)
+        yield Claim(None, crowd, Basis.NONE, [], order=Order.PILE_UP)
+    elif (
+        slower_ns + T.OWN_CPU_WEIGHT * own_cpu.ns + delegated.without(behind).ns
+        > T.SLOWER_SERVICE_SHARE * usual_ns
+    ):
         yield Claim(None, behind, Basis.NONE, [], order=Order.PILE_UP)
     else:
-        basis = Basis.INFERRED if c.slow.tids else Basis.MEASURED
-        facts += [Fact("served_as_usual")] * bool(c.slow.tids)
+        locks = (t for t in roles if roles[t] in (Role.GIL_HOLDER, Role.LOCK_HOLDER))
         # Without probes, it is only a guess that the CPU's holder was another request.
         guessed = Losses() if c.scope.has_probes else lost.of(State.RUNNABLE)
         behind = behind.without(lost.held(State.HELPER, *locks), guessed)
+        facts += [Fact("served_as_usual")] * bool(c.slow.tids)
+        basis = Basis.INFERRED if c.slow.tids else Basis.MEASURED
         yield Claim("queueing", behind, basis, facts, order=Order.PILE_UP)
+
+
+def _owed_to_arrivals(c: Comparison, usual_rate: float, slower_share: float) -> float:
+    """A queue follows the load, which is the rate of requests times the time to serve one."""
+    # On an event loop, every request in flight sees the same delay.
+    slower_share /= c.slow.in_flight if c.slow.is_event_loop else 1
+    if slower_share < T.SLOWER_SERVICE_SHARE:
+        return 1
+    # Over the whole incident: within it, requests are slowest where chance brought them together.
+    first_ns, last_ns = c.slow.spans["start_ns"].min(), c.slow.spans["start_ns"].max()
+    starts_ns = c.slow.nearby["start_ns"]
+    count = ((starts_ns >= first_ns) & (starts_ns <= last_ns)).sum()
+    more = np.log(max(count * SECOND / max(last_ns - first_ns, 1) / usual_rate, 1))
+    return float(more / (more + np.log1p(slower_share)))
 
 
 def _server_facts(c: Comparison) -> Iterator[Fact]:
