@@ -46,7 +46,7 @@ def test_harm_needs_both_a_share_and_an_amount(slow_ms, length_s, hurt):
 
 def test_a_miss_is_wrong_and_a_harmless_trial_is_shown():
     def outcome(cause, hurt=True):
-        verdict = cause and Verdict([cause], 0.95, True, EvidenceKind(Basis.MEASURED, True, True))
+        verdict = cause and Verdict([cause], 0.95, True, [EvidenceKind(Basis.MEASURED, True, True)])
         trial = Trial(["quota"], 1, culprits=[None])
         return Outcome(
             "s", "loop", trial, ["cpu_throttling"], 500, hurt, dict.fromkeys(METHODS, verdict)

@@ -35,7 +35,7 @@ class Verdict:
     causes: list[str]
     confidence: float
     culprit_is_right: bool
-    kind: EvidenceKind
+    kinds: list[EvidenceKind]
 
 
 @dataclass(frozen=True)
@@ -169,5 +169,7 @@ def _verdict(found: Diagnosis, trial: Trial, parents: dict[int, int]) -> Verdict
     is_right = named == trial.culprits[0] or (
         named is not None and parents.get(named, 0) == trial.culprits[0]
     )
-    kind = next(x.parts[0].kind for x in found.result.slowdowns if incident_id(x) == incident.id)
-    return Verdict([cause.cause for cause in incident.causes], top.confidence, is_right, kind)
+    parts = next(one.parts for one in found.result.slowdowns if incident_id(one) == incident.id)
+    return Verdict(
+        [part.cause for part in parts], top.confidence, is_right, [part.kind for part in parts]
+    )

@@ -70,7 +70,9 @@ def summarise(results: Results) -> dict[str, Any]:
                 m: len(results.accusations[m]) / hours if hours else None for m in methods
             },
         },
-        "evidence": _by_evidence([o for o in singles if o.hurt and not o.is_simulated], methods),
+        "evidence": _by_evidence(
+            [o for o in results.outcomes if o.hurt and not o.is_simulated], methods
+        ),
         "live": _live([o for o in singles if o.hurt and o.live and not o.is_simulated]),
         "skipped": results.skipped,
         "trials": [asdict(outcome) for outcome in results.outcomes],
@@ -78,12 +80,15 @@ def summarise(results: Results) -> dict[str, Any]:
 
 
 def _by_evidence(harmful: list[Outcome], methods: list[str]) -> list[dict[str, Any]]:
-    """What `analysis.confidence` is set from."""
+    """What `analysis.confidence` is set from. With two faults, the first two causes count."""
     hits = defaultdict(list)
     for outcome, method in product(harmful, sorted(set(methods) - {"gpu_only"})):
-        if (verdict := outcome.verdicts[method]) and verdict.causes[0] != "unknown":
-            hits[verdict.kind].append(is_right(outcome, method))
-    return [kind._asdict() | proportion(hits[kind]) for kind in sorted(hits)]
+        if verdict := outcome.verdicts[method]:
+            for cause, kind in list(zip(verdict.causes, verdict.kinds, strict=True))[
+                : len(outcome.truth)
+            ]:
+                hits[kind] += [cause in outcome.truth] * (cause != "unknown")
+    return [kind._asdict() | proportion(hits[kind]) for kind in sorted(hits) if hits[kind]]
 
 
 def _live(harmful: list[Outcome]) -> dict[str, Any] | None:
