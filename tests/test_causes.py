@@ -1,5 +1,6 @@
 """Each rule on made-up telemetry, with the case that must not trigger it beside it."""
 
+import numpy as np
 import pytest
 from made_up import JOB, NEIGHBOUR, WORK, WORKER, Story, diagnosed, episode, facts
 
@@ -356,3 +357,29 @@ def test_two_hogs_with_a_calm_between_them_are_each_named():
         NEIGHBOUR,
         300,
     ]
+
+
+def test_a_flooder_is_named_on_the_disk_that_the_job_only_waits_for():
+    story, flood = Story(), {"usage": [(Use.DISK_SUBMIT, DISK, NEIGHBOUR, 0, 10**7, 10)]}
+    story.sink.label("disk", DISK, "sda")
+    assert top(episode([WORK], [WORK, (State.DISK, 30, 0, DISK)], {}, flood, story)) == (
+        "io_pressure",
+        NEIGHBOUR,
+    )
+
+
+def test_nothing_is_ruled_out_from_queue_times_alone():
+    seen = Story().steps(300, WORK).telemetry()
+    seen["spans"]["queue_ns"] = np.linspace(0.1, 9, 300) * SECOND
+    seen["spans"]["start_ns"] -= seen["spans"]["queue_ns"] // 2
+    seen["spans"]["end_ns"] += seen["spans"]["queue_ns"] // 2
+    seen["spans"]["pid"] = seen["spans"]["tid"] = 999
+    (incident,) = diagnosed(seen).incidents
+    assert (incident.method, incident.ruled_out) == ("queue_times", ())
+
+
+def test_nothing_is_ruled_out_while_the_job_may_be_spinning_in_a_collective():
+    story, listed = Story(), {"usage": [(Use.GPU_MEMORY, 0, JOB, 0, 10**9, 1)]}
+    story.sink.label("gpu", 0, "GPU-0")
+    incident = episode([WORK], [(State.RUNNING, 40)], listed, listed, story).incident()
+    assert (incident.causes[0].cause, incident.ruled_out) == ("unknown", ())

@@ -222,3 +222,17 @@ def test_live(name):
         same = max(closed, key=lambda x, one=one: min(x.end, one.end) - max(x.start, one.start))
         first, whole = same.causes[0], one.causes[0]
         assert (first.cause, first.culprit) == (whole.cause, whole.culprit), (same, one)
+
+
+def test_a_log_over_the_agents_recording_still_sees_the_gpu_waits(tmp_path):
+    seen, out = recorded(SIMULATED), writer.Writer(tmp_path / "rec")
+    notes = [replace(n, has_many_jobs=True) if isinstance(n, Origin) else n for n in seen.notes]
+    out.append(Telemetry(seen.tables, notes))
+    out.close()
+    session = ROOT / "tests/sessions/simulated_gpu"
+    watched, alone = (
+        tailcause.diagnose(path, latency=session / "latency.csv.gz").incidents
+        for path in (tmp_path / "rec", session / "ebpf.rec")
+    )
+    assert verdicts(watched) == verdicts(alone)
+    assert "gpu_throttling" in {one.causes[0].cause for one in alone}

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import cannot_run, experiment, wait_for
+from support import cannot_run, diagnosis, experiment, wait_for
 
-import tailcause
 from tailcause.analysis import cuda_steps
 from tailcause.lab import gpu_check, harm
 from tailcause.lab.faults import FAULTS
@@ -143,7 +142,7 @@ def simulated(ebpf, tmp_path_factory):
 def test_simulated_causes_under_a_standing_power_cap(simulated, name):
     cause = simulated.incident(name).causes[0]
     assert simulated.findings.simulated
-    assert "for power" not in " ".join(cause.evidence)
+    assert simulated.facts(name).get("clock_fell", {}).get("reason") != "power"
     assert cause.cause == FAULTS[name].cause, cause
     assert (cause.culprit and cause.culprit.pid) == simulated.trials[name].culprits[0]
     assert cause.gpu_uuid == (None if name in ("cpu_hog", "longer_kernel") else "GPU-simulated-0")
@@ -215,13 +214,11 @@ def test_a_hung_call_stalls_nothing_else_and_faults_are_reported(ebpf, rig):
     telemetry = reader.read(rig.scratch / "r")
     assert len(telemetry.series(Signal.GPU_SM_CLOCK)["GPU-simulated-0"]) > 60
     assert "hung" in telemetry.unobserved["NVML"]
-    causes = [
-        cause
-        for incident in tailcause.diagnose(rig.scratch / "r").incidents
-        for cause in incident.causes
-    ]
-    faults = {cause.evidence[0] for cause in causes if cause.cause == "gpu_fault"}
-    assert faults == {"the driver reported Xid 48", "the GPU was lost"}
+    parts = [part for one in diagnosis(rig.scratch / "r").result.slowdowns for part in one.parts]
+    faults = {
+        (p.facts[0].key, p.facts[0].values.get("xid")) for p in parts if p.cause == "gpu_fault"
+    }
+    assert faults == {("xid", 48), ("gpu_lost", None)}
 
 
 @pytest.mark.slow

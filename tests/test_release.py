@@ -1,19 +1,17 @@
-"""What the release promised. The files in `release/` were written by it, and are never redone."""
+"""What the release (6c41931) promised. The files in `release/` are its own, and never redone."""
 
 import inspect
-import io
 import json
 import os
 import pickle
 import subprocess
 import sys
-import tarfile
 from typing import get_args
 
 import numpy as np
 import pytest
 import typer.main
-from support import ROOT, cannot_run, cli
+from support import ROOT, cli
 
 import tailcause
 from tailcause.cli.main import app
@@ -24,7 +22,6 @@ from tailcause.model.updates import Update
 from tailcause.report.metrics import Metrics
 from tailcause.store import reader
 
-COMMIT = "6c41931c68bac5ee90019ce943e66dc100bbb748"
 RELEASE = ROOT / "tests/release"
 SURFACE = json.loads((RELEASE / "surface.json").read_text())
 JOB = """
@@ -130,13 +127,10 @@ def test_its_pickles_load_and_work():
 
 @pytest.fixture(scope="module")
 def released_package(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", COMMIT, "src"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        cannot_run("this checkout's history lacks the release")
+    """The part of it that runs inside a job."""
     folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return str(folder / "src")
+    subprocess.run(["tar", "-xzf", RELEASE / "in_job.tar.gz", "-C", folder], check=True)
+    return str(folder)
 
 
 def test_a_handler_that_it_pickled_by_value_runs_here(released_package):

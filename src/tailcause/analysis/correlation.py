@@ -13,7 +13,6 @@ from tailcause.analysis import thresholds as T
 from tailcause.analysis.detection import Detection
 from tailcause.analysis.scope import Scope
 from tailcause.analysis.series import Series
-from tailcause.analysis.timelines.pieces import PIECES
 from tailcause.analysis.window import Window, spread
 from tailcause.model.causes import CauseName
 from tailcause.model.signals import GPU_SIGNALS, THROTTLE_REASONS, Signal
@@ -75,7 +74,7 @@ def correlate(
     slow = Window(np.minimum(spans["start_ns"][rows], since_ns), spans["end_ns"][rows])
     first_ns = max(slow.start_ns - T.BASELINE_BEFORE_NS, int(spans["start_ns"].min()))
     last_ns = min(slow.end_ns + T.BASELINE_AFTER_NS, int(spans["end_ns"].max()))
-    scope = Scope(series.job, first_ns, last_ns, np.zeros(0, PIECES), is_host_wide=is_host_wide)
+    scope = Scope(series.job, first_ns, last_ns, is_host_wide=is_host_wide)
     step_ns = max(BIN_NS, (last_ns - first_ns) // T.MAX_POINTS)
     edges_ns = np.arange(first_ns, last_ns + step_ns, step_ns)
     t_ns, width = edges_ns[1:] - step_ns // 2, max(T.SMOOTHING_NS // step_ns, 1)

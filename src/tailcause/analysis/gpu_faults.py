@@ -1,12 +1,9 @@
 """Xid errors and lost GPUs."""
 
-import numpy as np
-
 from tailcause.analysis import confidence
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.job import Job
 from tailcause.analysis.scope import Scope
-from tailcause.analysis.timelines.pieces import PIECES
 from tailcause.model.notes import GpuFault
 from tailcause.model.signals import APPLICATION_XIDS
 from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part, Slowdown
@@ -28,7 +25,7 @@ def events(job: Job, known: list[Slowdown]) -> list[Slowdown]:
     ]
     found = []
     for fault in job.outline.all(GpuFault):
-        scope = Scope(job, fault.t_ns - T.GPU_IN_USE_NS, fault.t_ns, np.zeros(0, PIECES))
+        scope = Scope(job, fault.t_ns - T.GPU_IN_USE_NS, fault.t_ns)
         if (uuid := scope.gpus.get(fault.gpu)) and (uuid, fault.xid) not in told:
             told.append((uuid, fault.xid))
             fact, advice = fault_facts(fault)

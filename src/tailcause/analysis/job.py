@@ -1,5 +1,6 @@
 """One job's view of a store: its own spans, and every other process as a neighbour."""
 
+from collections import defaultdict
 from collections.abc import Collection, Set
 from dataclasses import replace
 from functools import cached_property
@@ -44,16 +45,21 @@ class Job:
         chosen = replace(self.id, pids=frozenset(pids), family=frozenset(family), rank=rank)
         return Job(self.store, chosen, self)
 
-    def tenants(self) -> dict[str, "Job"]:
+    def tenants(self, only: str | None = None) -> dict[str, "Job"]:
         """The targets by `Task.job`. Each one's descendants work for it."""
-        seen = self.store.read(OUTLINE)
-        tasks = [task for task in seen.all(Task) if task.pid in seen.target_pids]
-        found = {}
-        for name in dict.fromkeys(task.job for task in tasks):
-            family = set(pids := {task.pid for task in tasks if task.job == name})
-            while children := {task.pid for task in tasks if task.parent_pid in family} - family:
-                family |= children
-            found[name] = Job(self.store, JobId(self.id.node, frozenset(pids), frozenset(family)))
+        seen, found = self.store.read(OUTLINE), {}
+        members, children = defaultdict(set), defaultdict(set)
+        for task in (task for task in seen.all(Task) if task.pid in seen.target_pids):
+            members[task.job].add(task.pid)
+            children[task.parent_pid].add(task.pid)
+        for name, pids in members.items():
+            if only in (None, name):
+                family, young = set(pids), pids
+                while young := {child for pid in young for child in children[pid]} - family:
+                    family |= young
+                found[name] = Job(
+                    self.store, JobId(self.id.node, frozenset(pids), frozenset(family))
+                )
         return found
 
     @cached_property

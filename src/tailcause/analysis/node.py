@@ -14,7 +14,7 @@ from tailcause.analysis.ranks import summary
 from tailcause.analysis.ranks.summary import RankSummary
 from tailcause.analysis.series import Series, by_name, requests
 from tailcause.model.errors import InputError
-from tailcause.model.notes import Loss, Rank
+from tailcause.model.notes import Loss, Rank, Task
 from tailcause.model.store import EARLIEST_NS, Source
 from tailcause.model.tables import MS, lengths_ns
 from tailcause.model.verdicts import Fact, JobId, Result
@@ -61,9 +61,12 @@ def analyse(node: Node) -> tuple[Result, list[RankSummary]]:
             result.add(found)
         others = [_job(job, node.options) for job in _other_jobs(host, bool(ranks), node.options)]
         for found in [one for one in others if one.spans or one.jobs] or others[: not ranks]:
+            # A GPU's fault is also that of whatever launched its job.
+            told = [one.parts for one in result.slowdowns if one.method == "event"]
+            found.slowdowns = [one for one in found.slowdowns if one.parts not in told]
             result.add(found)
-        if node.baseline:
-            result.add(steady.against_baseline(host, Job(node.baseline.open(), JobId())))
+        for pair in _pairs(host, Job(node.baseline.open(), JobId())) if node.baseline else ():
+            result.add(steady.against_baseline(*pair))
     except InputError as error:
         result.problems.append(Fact("text", text=str(error)))
     return result, summaries
@@ -71,17 +74,28 @@ def analyse(node: Node) -> tuple[Result, list[RankSummary]]:
 
 def _other_jobs(host: Job, has_ranks: bool, options: Options) -> list[Job]:
     if options.tenant:
-        return [job for name, job in host.tenants().items() if name == options.tenant]
+        return list(host.tenants(options.tenant).values())
     seen = host.outline
     ranked = {note.pid for note in seen.all(Rank) if has_ranks and note.size > 1}
     pids = set(np.unique(seen["spans"]["pid"]).tolist()) - ranked
     tenants = host.tenants().values() if seen.origin.has_many_jobs else ()
     jobs = [job for job in tenants if ranked.isdisjoint(job.id.pids or ())]
+    if 0 in pids:  # a log gives the steps, so none need be inferred
+        jobs = [job for job in jobs if not pids.isdisjoint(job.id.pids or ())]
     if not (jobs or has_ranks):
         return [host]
     rest = pids - seen.target_pids if jobs else pids
-    is_anyones = not jobs or 0 in rest  # a log's spans name no process
-    return jobs + [host.part(rest, seen.target_pids if is_anyones else rest)] * bool(rest)
+    # A log's spans name no process, or name it as its container does.
+    tasks = [task for task in seen.all(Task) if task.is_target]
+    family = {task.pid for task in tasks if not jobs or not rest.isdisjoint((0, task.inner_tid))}
+    return jobs + [host.part(rest, family)] * bool(rest)
+
+
+def _pairs(host: Job, baseline: Job) -> list[tuple[Job, Job]]:
+    """Each tenant with its namesake in the baseline, if that has one."""
+    theirs = baseline.tenants() if baseline.outline.origin.has_many_jobs else {}
+    ours = host.tenants() if host.outline.origin.has_many_jobs else {}
+    return [(job, theirs.get(name, baseline)) for name, job in ours.items()] or [(host, baseline)]
 
 
 def _job(job: Job, options: Options) -> Result:

@@ -1,5 +1,6 @@
 """What one job used during some time, and what was observed there. Rules see nothing else."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.job import Job
+from tailcause.analysis.timelines.pieces import PIECES
 from tailcause.analysis.window import Window
 from tailcause.model.coverage import Sensor, Topic
 from tailcause.model.notes import GpuFault, Loss, Task, Uses
@@ -20,6 +22,8 @@ from tailcause.model.signals import (
 from tailcause.model.states import ON_CPU, READY, State
 from tailcause.model.tables import Activity, Mask, Table, Use, sums
 
+_NO_PIECES = np.zeros(0, PIECES)
+
 
 class Scope:
     """`pieces` are those of the spans that are being compared.
@@ -28,7 +32,13 @@ class Scope:
     """
 
     def __init__(
-        self, job: Job, start_ns: int, end_ns: int, pieces: Table, *, is_host_wide: bool = False
+        self,
+        job: Job,
+        start_ns: int,
+        end_ns: int,
+        pieces: Table = _NO_PIECES,
+        *,
+        is_host_wide: bool = False,
     ) -> None:
         self._is_host_wide = is_host_wide
         self._excerpt, self._pieces, self._t_ns = job.read(start_ns, end_ns), pieces, end_ns
@@ -47,9 +57,9 @@ class Scope:
         return {task.pid for tid in tids if (task := self.task(tid))}
 
     @cached_property
-    def _pids(self) -> list[int]:
+    def _pids(self) -> frozenset[int]:
         """The job's processes, and those that its spans waited through."""
-        return list(self.own_pids | self.pids_of(np.unique(self._pieces["tid"]).tolist()))
+        return self.own_pids | self.pids_of(np.unique(self._pieces["tid"]).tolist())
 
     @cached_property
     def cpus(self) -> dict[int, float]:
@@ -63,10 +73,14 @@ class Scope:
 
     @cached_property
     def disks(self) -> list[int]:
-        used = self._used(Use.DISK_SUBMIT)
+        known = {number for kind, number in self.labels if kind == "disk"}
+        # A wait for the journal or for writeback comes with no request of the job's own.
+        waited_on = known.intersection(
+            self._pieces["what"][self._pieces["state"] == State.DISK].tolist()
+        )
+        used = waited_on.union(self._used(Use.DISK_SUBMIT))
         # /proc may not say which disk it was. Only on a host with one is that no matter.
-        known = [number for kind, number in self.labels if kind == "disk"]
-        return [0, *known] if used and len(known) <= 1 and 0 in used else [d for d in used if d]
+        return sorted(used | known if 0 in used and len(known) <= 1 else used - {0})
 
     @cached_property
     def gpus(self) -> dict[int, str]:
@@ -81,12 +95,13 @@ class Scope:
         rows = np.concatenate([self._excerpt.usage(kind, *self._period_ns) for kind in kinds])
         return [int(one) for one in np.unique(rows["resource"][involves(rows, self._pids)])]
 
-    def _named(self, kind: str) -> set[str] | None:
-        """None where the recording does not say. It then has only what some target used."""
-        notes = [note for note in self._seen.all(Uses) if note.kind == kind]
-        return (
-            {n for note in notes if note.pid in self._pids for n in note.names} if notes else None
-        )
+    @cached_property
+    def _named(self) -> dict[str, set[str]]:
+        """By kind. A recording that does not say has only what some target used."""
+        found = defaultdict[str, set[str]](set)
+        for note in self._seen.all(Uses):
+            found[note.kind].update(note.names if note.pid in self._pids else ())
+        return dict(found)
 
     def usage(self, kind: Use) -> Table:
         """Anyone's use of what the job used."""
@@ -109,7 +124,7 @@ class Scope:
             case Use.LINK_TX | Use.LINK_QUEUE | Use.LINK_DROPS:
                 return np.isin(rows["resource"], self.links)
             case Use.DISK_SUBMIT | Use.DISK_DONE:
-                return np.isin(rows["resource"], self.disks)
+                return np.isin(rows["resource"], self.disks) | involves(rows, self._pids)
             case Use.GPU_MEMORY | Use.GPU_BUSY:
                 return np.isin(rows["resource"], list(self.gpus))
             case Use.CPU | Use.STEAL | Use.PROC_STEAL:
@@ -138,9 +153,9 @@ class Scope:
         ):
             used = None
         elif signal in CGROUP_SIGNALS:
-            used = self._named("cgroup")
+            used = self._named.get("cgroup")
         elif signal in RDMA_SIGNALS:
-            used = self._named("rdma")
+            used = self._named.get("rdma")
         elif signal in GPU_SIGNALS:  # those of a user's log have no label, and are the job's
             others = {one.text for one in self.labels.values() if one.kind == "gpu"}
             used = found.keys() - (others - {*self.gpus.values()}) if self.own_pids else None

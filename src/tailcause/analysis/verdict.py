@@ -11,6 +11,7 @@ from tailcause.analysis.losses import Losses, losses
 from tailcause.analysis.series import Series, requests
 from tailcause.analysis.side import Side
 from tailcause.model.causes import CAUSES, CauseName
+from tailcause.model.coverage import Sensor
 from tailcause.model.states import State
 from tailcause.model.tables import MS, Floats, Mask, lengths_ns, sums
 from tailcause.model.verdicts import Breakdown, Part, Slowdown
@@ -27,16 +28,18 @@ def explain(c: Comparison) -> tuple[list[Part], tuple[CauseName, ...]]:
     lost, lost_events = losses(c), c.scope.lost_events(c.slow.window)
     claims = [claim for rule in _RULES for claim in rule.claims(c, lost)]
     parts = allocate(lost, claims, has_probes=c.scope.has_probes, lost_events=lost_events)
-    return parts, () if lost_events else _ruled_out(c, lost, parts)
+    return parts, () if lost_events or not c.slow.tids else _ruled_out(c, lost, parts)
 
 
 def _ruled_out(c: Comparison, lost: Losses, parts: list[Part]) -> tuple[CauseName, ...]:
+    may_spin = c.scope.gpus and Sensor.GPU_WAITS not in c.observed
+    unclear = (*_UNCLEAR, State.RUNNING) if may_spin else _UNCLEAR
     return tuple(
         name
         for name, entry in CAUSES.items()
         if entry.states
         and c.observed.issuperset(entry.needs)
-        and lost.of(*entry.states, *_UNCLEAR).ns < T.MIN_PART_SHARE * c.lost_ns
+        and lost.of(*entry.states, *unclear).ns < T.MIN_PART_SHARE * c.lost_ns
         and all(part.cause != name for part in parts)
     )
 

@@ -58,7 +58,8 @@ class Telemetry:
 
     def seen_by(self, pids: Set[int], targets: Set[int]) -> "Telemetry":
         """With only these processes' spans and GPU calls, and only `targets` marked as such."""
-        tids = [task.tid for task in self.all(Task) if task.pid in pids]
+        callers = pids if pids <= targets else targets  # a log's spans may name no process
+        tids = [task.tid for task in self.all(Task) if task.pid in callers]
         keys = {"spans": ("pid", pids), "open_spans": ("pid", pids), "gpu_calls": ("tid", tids)}
         own = {
             name: self[name][np.isin(self[name][column], list(ids))]

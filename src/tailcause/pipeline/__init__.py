@@ -1,5 +1,6 @@
 """The one way to findings. Every command, the Python function and the lab take it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
@@ -53,11 +54,11 @@ def explain(
         result.problems = found.problems
     if result.problems and (rank_tables or not result.jobs):
         raise InputError(say(result.problems[0]))
-    drawn = [
-        (sources[job.node], job, [one for one in result.slowdowns if one.job == job])
-        for job in (_worth_drawing(result) if wants_charts else ())
-    ]
-    return Diagnosis(findings(result), result, list(run(_draw, drawn)))
+    drawn = defaultdict[int, dict[JobId, list[Slowdown]]](dict)
+    for job in _worth_drawing(result) if wants_charts else ():
+        drawn[job.node][job] = [one for one in result.slowdowns if one.job == job]
+    charts = run(_draw, [(sources[node], jobs) for node, jobs in drawn.items()])
+    return Diagnosis(findings(result), result, [one for found in charts for one in found])
 
 
 def _worth_drawing(result: Result) -> list[JobId]:
@@ -67,6 +68,6 @@ def _worth_drawing(result: Result) -> list[JobId]:
     return [job for job in result.jobs if job.rank is None or job.rank in ranks]
 
 
-def _draw(order: tuple[Source, JobId, list[Slowdown]]) -> Charts:
-    source, job, slowdowns = order
-    return draw(Job(source.open(), job), slowdowns)
+def _draw(node: tuple[Source, dict[JobId, list[Slowdown]]]) -> list[Charts]:
+    store = node[0].open()
+    return [draw(Job(store, job), slowdowns) for job, slowdowns in node[1].items()]

@@ -43,12 +43,12 @@ def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
     samples = [] if recordings or logs else samples[:1]
     gpu_logs = [gpu_log.read(path, request.hints) for path in request.gpu]
     sources: Sequence[Source] = inputs.with_files(recordings, logs + samples, gpu_logs)
+    report(f"Diagnosing {units.counted(len(sources), 'recording')}...")
     with workers(request.cluster if sources else None) as run:
 
         def reporting(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-            report(f"Diagnosing {units.counted(len(items), 'recording')}...")
             for number, result in enumerate(run(function, items), 1):
-                report(f"Diagnosed {number} of {len(items)} recordings...")
+                report(f"Diagnosing: {number} of {len(items)} nodes are done...")
                 yield result
 
         found = explain(

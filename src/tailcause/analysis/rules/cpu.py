@@ -18,6 +18,7 @@ def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
     # A queue can blow up any passer-by's moment on the CPU.
     queued = lost.of(State.RUNNABLE)
     is_slight = queued.ns - lost.held(State.RUNNABLE, *c.slow.tids).ns < T.MIN_BLAME_NS
+    cpus = cpus or sorted(c.scope.cpus)
     for who, holders in c.suspects(lost.by_holder(State.RUNNABLE)):
         held, facts = lost.held(State.RUNNABLE, *holders), [Fact("cpu_held", cpus=cpus, who=who)]
         suspect = None if is_slight else who

@@ -1,7 +1,5 @@
 """One thread's time from start to end, and the parts of it that fall in given intervals."""
 
-from bisect import bisect_left, bisect_right
-
 import numpy as np
 
 from tailcause.analysis import thresholds as T
@@ -24,6 +22,7 @@ class Timelines:
         self.tids = self._rows["ledger"].keys() | self._rows["unfinished"].keys()
         self._end_ns = int(telemetry["clock"]["t_ns"].max(initial=0))
         self._activities: dict[tuple[int, Activity], Table] = {}
+        self._edges_ns: dict[int, tuple[Table, Table]] = {}
         self._built: dict[int, Table] = {}
 
     def __getitem__(self, tid: int) -> Table:
@@ -40,10 +39,15 @@ class Timelines:
         return self._built[tid]
 
     def row_count(self, tid: int, start_ns: int, end_ns: int) -> int:
-        """Without building its timeline. A thread's rows are stored in time order."""
-        rows, ledger = self._rows["ledger"].get(tid, np.zeros(0, int)), self._telemetry["ledger"]
-        first = bisect_right(rows, start_ns, key=ledger["end_ns"].__getitem__)
-        return bisect_left(rows, end_ns, first, key=ledger["start_ns"].__getitem__) - first
+        """Without building its timeline."""
+        if tid not in self._edges_ns:
+            rows, ledger = (
+                self._rows["ledger"].get(tid, np.zeros(0, int)),
+                self._telemetry["ledger"],
+            )
+            self._edges_ns[tid] = np.sort(ledger["start_ns"][rows]), np.sort(ledger["end_ns"][rows])
+        starts_ns, ends_ns = self._edges_ns[tid]
+        return int(np.searchsorted(starts_ns, end_ns) - np.searchsorted(ends_ns, start_ns, "right"))
 
     def activities(self, task: Task, kind: Activity) -> tuple[Table, Table]:
         """The thread's own, and those of the other threads in its process."""

@@ -9,7 +9,6 @@ from tailcause.analysis.job import Job
 from tailcause.analysis.scope import Scope
 from tailcause.analysis.series import by_name
 from tailcause.analysis.timelines.overlay import cut
-from tailcause.analysis.timelines.pieces import PIECES
 from tailcause.model.states import State
 from tailcause.model.tables import BIN_NS, MS, SECOND, Ints, Table
 from tailcause.model.verdicts import Slowdown
@@ -31,7 +30,7 @@ def draw(job: Job, slowdowns: Sequence[Slowdown]) -> Charts:
     series = {name: spans for name, spans in by_name(job).items() if len(spans)}
     edges_ns = _edges(list(series.values()), list(windows_ns.values()))
     first_ns, last_ns = edges_ns[[0, -1]].tolist()
-    scope = Scope(job, first_ns, last_ns, np.zeros(0, PIECES), is_host_wide=True)
+    scope = Scope(job, first_ns, last_ns, is_host_wide=True)
     offset_s = job.clock.unix_seconds(first_ns) - first_ns / SECOND
     blamed = {part.cause for one in slowdowns for part in one.parts}
     evidence = sorted(signals(scope, edges_ns), key=lambda one: blamed.isdisjoint(one.causes))

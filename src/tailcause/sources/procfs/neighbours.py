@@ -84,9 +84,7 @@ class Neighbours:
 
     def _disk_of(self, pid: int) -> int:
         """The one busy disk that its I/O can have gone to, or 0. /proc gives only a total."""
-        disks = (
-            self._busy_disks & open_disks(pid) if len(self._busy_disks) > 1 else self._busy_disks
-        )
+        disks = self._busy_disks & (open_disks(pid) or self._busy_disks)
         return min(disks) if len(disks) == 1 else 0
 
 
