@@ -10,6 +10,7 @@ from typing import Any
 
 from tailcause.lab.live import delay_quantile_s
 from tailcause.lab.score import METHODS, Outcome, Results
+from tailcause.model.verdicts import EvidenceKind
 
 _Z_95 = 1.96
 _CONFIDENCE_BANDS = {"below 0.7": (0, 0.7), "0.7 to 0.9": (0.7, 0.9), "0.9 or more": (0.9, 1.01)}
@@ -81,7 +82,7 @@ def summarise(results: Results) -> dict[str, Any]:
 
 def _by_evidence(harmful: list[Outcome], methods: list[str]) -> list[dict[str, Any]]:
     """What `analysis.confidence` is set from. With two faults, the first two causes count."""
-    hits = defaultdict(list)
+    hits: dict[EvidenceKind, list[bool]] = defaultdict(list)
     for outcome, method in product(harmful, sorted(set(methods) - {"gpu_only"})):
         if verdict := outcome.verdicts[method]:
             for cause, kind in list(zip(verdict.causes, verdict.kinds, strict=True))[
