@@ -52,7 +52,20 @@ def _infer(
             return best.tid, Fact("fitted_thread", thread=best)
         if (pool := _pool(spans, [task.tid for task in candidates], timelines, slack_ns)).any():
             return pool, Fact("pool_threads")
+    if only := _only_runner(spans["end_ns"], candidates, timelines):
+        return only.tid, Fact("fitted_thread", thread=only)
     return 0, None
+
+
+def _only_runner(end_ns: Ints, candidates: list[Task], timelines: Timelines) -> Task | None:
+    """A sampled slice says that a thread ran in it, but not when, so a small share is no miss."""
+    end_ns = end_ns[:: len(end_ns) // T.MAX_FITTED_SPANS + 1]
+    ran = [
+        task
+        for task in candidates
+        if np.mean(_on_cpu_share(timelines[task.tid], end_ns, T.LINE_DELAY_NS) == 0) <= T.MISS_SHARE
+    ]
+    return ran[0] if len(ran) == 1 else None
 
 
 def _engine(spans: Table, tasks: list[Task], timelines: Timelines) -> Task | None:
