@@ -39,8 +39,9 @@ def compared(call: Series, warm: Series, *, is_one_of_many: bool) -> Comparison 
     slow = replace(call, slowed_ns=None)
     if not (is_one_of_many and follows_start) and slow.dur_ns[0] - usual_ns[0] <= least_ns:
         return None
-    if follows_start and seen["clock"]["t_ns"][0] <= task.started_ns < call_ns:
-        before = convert(call.spans, SPANS, start_ns=task.started_ns, end_ns=call_ns, queue_ns=0)
+    start_ns = max(task.started_ns, int(seen["clock"]["t_ns"][0]))
+    if follows_start and start_ns - task.started_ns <= T.START_TICK_NS and start_ns < call_ns:
+        before = convert(call.spans, SPANS, start_ns=start_ns, end_ns=call_ns, queue_ns=0)
         main = seen.task(task.pid, call_ns) or task
         spans, tids = np.r_[before, call.spans], np.r_[main.tid, call.tids]
         slow = replace(slow[np.zeros(2, int)], spans=spans, tids=tids)

@@ -174,6 +174,7 @@ FULL_PERCENT = 100  # NVML's unit
 
 # Start-up and crowding
 MAX_START_NS = 20 * 60 * SECOND  # a first call after this long has no start-up before it
+START_TICK_NS = 10 * MS  # /proc rounds a process's start down to a tick
 CROWDED_SHARE, FILLED_SHARE = 0.25, 0.8  # of a span queued, on CPUs that the job keeps this busy
 MIN_IDLE_CPUS, CROWDING_SPANS = 0.7, 1000  # about one; cost
 
