@@ -15,7 +15,7 @@ from tailcause.analysis.scope import Scope
 from tailcause.analysis.series import Series
 from tailcause.analysis.window import Window, spread
 from tailcause.model.causes import CauseName
-from tailcause.model.signals import GPU_SIGNALS, THROTTLE_REASONS, Signal
+from tailcause.model.signals import GPU_SIGNALS, IDLE_REASON, THROTTLE_REASONS, Signal
 from tailcause.model.states import State
 from tailcause.model.tables import BIN_NS, SECOND, SUMMED, Floats, Ints, Mask, Use, table
 from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part
@@ -130,7 +130,10 @@ def _could_show(scope: Scope, metric: _Metric, gpu: str, slow: Window) -> bool:
         return True
     # A GPU that waits for its host lowers its clock too.
     if reasons is not None:
-        return (slow.mean(reasons, sum(THROTTLE_REASONS.values())) or 0) > T.NEW_REASON_SHARE
+        if (slow.mean(reasons, sum(THROTTLE_REASONS.values())) or 0) > T.NEW_REASON_SHARE:
+            return True
+        if not metric.falls or use is None or slow.mean(reasons, IDLE_REASON):
+            return False
     during = slow.mean(use)
     return use is None or during is None or during > T.BUSY_GPU_SHARE * scope.medians(use)[1]
 

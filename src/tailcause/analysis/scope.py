@@ -11,7 +11,7 @@ from tailcause.analysis.job import Job
 from tailcause.analysis.timelines.pieces import PIECES
 from tailcause.analysis.window import Window
 from tailcause.model.coverage import Sensor, Topic
-from tailcause.model.notes import GpuFault, Loss, Task, Uses
+from tailcause.model.notes import GpuFault, Loss, Rank, Task, Uses
 from tailcause.model.signals import (
     CGROUP_SIGNALS,
     GPU_SIGNALS,
@@ -21,9 +21,20 @@ from tailcause.model.signals import (
 )
 from tailcause.model.sites import Doing
 from tailcause.model.states import ON_CPU, READY, State
-from tailcause.model.tables import TABLES, Activity, Mask, Table, Use, is_in, joined, sums
+from tailcause.model.tables import (
+    FIRST_COLLECTIVE,
+    TABLES,
+    Activity,
+    Mask,
+    Table,
+    Use,
+    is_in,
+    joined,
+    sums,
+)
 
 _NO_PIECES = np.zeros(0, PIECES)
+_NCCL_THREADS = ("pt_nccl_", "NCCL ")  # as PyTorch and NCCL name them
 
 
 class Scope:
@@ -222,6 +233,22 @@ class Scope:
         calls = self._seen["gpu_calls"]
         first_ns, last_ns = self._period_ns
         return calls.compress((calls["end_ns"] >= first_ns) & (calls["start_ns"] <= last_ns))
+
+    @cached_property
+    def has_peers(self) -> bool:
+        """Whether its GPU may wait for another. Collectives themselves are seen only by the probes,
+        and not when a CUDA graph replays them."""
+        if len(self.gpus) > 1 or (self.gpu_calls["function"] >= FIRST_COLLECTIVE).any():
+            return True
+        # Slurm counts one task where a server or mp.spawn starts the ranks itself.
+        if any(rank.size > 1 and rank.pid in self.own_pids for rank in self._seen.all(Rank)):
+            return True
+        has_nccl_thread = any(
+            task.pid in self.own_pids and task.comm.startswith(_NCCL_THREADS)
+            for task in self._seen.all(Task)
+        )
+        nvlink = self.series(Signal.GPU_NVLINK_RX).values()
+        return has_nccl_thread or any(self._during(rows)["value"].any() for rows in nvlink)
 
     @cached_property
     def gpu_faults(self) -> list[GpuFault]:

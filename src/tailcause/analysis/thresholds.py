@@ -250,7 +250,6 @@ GPU_USE_PERIOD_NS = SECOND  # NVML averages a process's use over about this long
 GPU_FAULT_SLACK_NS = SECOND  # an Xid is reported about when it strikes
 GPU_IN_USE_NS = 30 * SECOND  # a fault is the job's if it had that GPU this recently
 CLOCK_DROP_SHARE = 0.04  # boost moves the clock by a few steps of 15 MHz
-DEEP_DROP_SHARE = 0.15  # a busy GPU sits at its power cap all day, so only a deep drop is news
 NEW_REASON_SHARE = 0.1  # of the time: one sample in a second
 CLOCK_EXPLAINS_SHARE = 0.35  # of the wait: the sensor is coarse, so it then gets the rest too
 USER_EXPLAINS_SHARE = 0.2  # of the wait, for another process's use to matter

@@ -14,10 +14,19 @@ from tailcause.analysis.losses import Losses
 from tailcause.analysis.usage import Usage
 from tailcause.model.causes import CauseName
 from tailcause.model.coverage import Sensor
-from tailcause.model.signals import THROTTLE_REASONS, VIOLATIONS, Signal
+from tailcause.model.signals import (
+    CLOCK_REASONS,
+    IDLE_REASON,
+    NO_REASON,
+    THROTTLE_REASONS,
+    VIOLATIONS,
+    Signal,
+)
 from tailcause.model.states import State
-from tailcause.model.tables import COPIES, FIRST_COLLECTIVE, SECOND, Table, Use, is_in, lengths_ns
+from tailcause.model.tables import COPIES, SECOND, Table, Use, is_in, lengths_ns
 from tailcause.model.verdicts import Basis, Fact, Suspect
+
+_CLOCKS = {Signal.GPU_SM_CLOCK: "clock", Signal.GPU_MEMORY_CLOCK: "memory clock"}
 
 
 def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
@@ -40,9 +49,11 @@ def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
     yield from clocks
     yield from (claim for gpu in gpus for claim in gpu.contention())
     yield from (claim for gpu in gpus for claim in gpu.pcie())
-    yield from (
-        replace(x, most_ns=np.inf) for x in clocks if x.most_ns > T.CLOCK_EXPLAINS_SHARE * waits.ns
-    )
+    for claim in clocks:
+        # Heavier kernels of the job's own also lower the clock under a standing power cap.
+        share = T.CLOCK_EXPLAINS_SHARE if claim.basis == Basis.CONFIRMED else T.MOST_SHARE
+        if claim.most_ns > share * waits.ns:
+            yield replace(claim, most_ns=np.inf)
     if may_spin:
         yield unknown(waits, waited, order=Order.COINCIDENT)
     else:
@@ -77,20 +88,49 @@ class _Gpu:
         others = Usage.of(self.c, kind).on("gpu", self.number).split(State.GPU, State.RUNNING)[1]
         return self.c.suspect(others.rise_by_pid(percent_seconds))
 
-    def throttling(self) -> Iterator[Claim]:
-        mhz, usual_mhz = self._levels(Signal.GPU_SM_CLOCK) or (1, 1)
-        if (drop := 1 - mhz / max(usual_mhz, 1)) < T.CLOCK_DROP_SHARE:
-            return
-        for reason, bits in THROTTLE_REASONS.items():
+    def _drop(self, signal: Signal) -> float:
+        """The share by which it fell, if that is more than noise."""
+        level, usual = self._levels(signal) or (1, 1)
+        drop = 1 - level / usual if usual else 0
+        return drop if drop >= T.CLOCK_DROP_SHARE else 0
+
+    @property
+    def clock_drop(self) -> float:
+        return max(map(self._drop, _CLOCKS))
+
+    def _reason(self) -> tuple[str, Basis, list[Fact]] | None:
+        """Why the clock fell. None if that may be for lack of work."""
+        new, standing = [], []
+        for reason, bits in CLOCK_REASONS.items():
             levels = (self._levels(Signal.GPU_REASONS, bits), self._levels(VIOLATIONS.get(reason)))
             seen = list(filter(None, levels))
-            is_new = any(share > usual + T.NEW_REASON_SHARE for share, usual in seen)
-            if is_new or (drop > T.DEEP_DROP_SHARE and any(on > T.MOST_SHARE for on, _ in seen)):
-                fact = Fact("clock_fell", mhz=mhz, usual=usual_mhz, reason=reason)
-                claim = self._claim(
-                    "gpu_throttling", Basis.CONFIRMED if is_new else Basis.INFERRED, fact
-                )
-                yield replace(claim, most_ns=self.c.slow.sum_ns * drop)
+            if any(share > usual + T.NEW_REASON_SHARE for share, usual in seen):
+                new.append(reason)
+            elif any(share > T.MOST_SHARE for share, _ in seen):
+                standing.append(reason)
+        if self._drop(Signal.GPU_POWER_LIMIT) and "power" in new + standing:
+            watts, usual = self._levels(Signal.GPU_POWER_LIMIT) or (0, 0)
+            return "power", Basis.CONFIRMED, [Fact("limit_fell", watts=watts, usual=usual)]
+        if new:
+            return new[0], Basis.CONFIRMED, []
+        if not THROTTLE_REASONS.keys().isdisjoint(standing) or self._had_work():
+            return next(iter(standing), NO_REASON), Basis.INFERRED, []
+        return None
+
+    def _had_work(self) -> bool:
+        use, idle = self._levels(Signal.GPU_UTIL), self._levels(Signal.GPU_REASONS, IDLE_REASON)
+        if idle and idle[0] > idle[1] + T.CLOCK_DROP_SHARE:
+            return False
+        return bool(use and use[0] > T.BUSY_GPU_SHARE * use[1])
+
+    def throttling(self) -> Iterator[Claim]:
+        if (drop := self.clock_drop) and (why := self._reason()):
+            (reason, basis, more), signal = why, max(_CLOCKS, key=self._drop)
+            mhz, usual = self._levels(signal) or (0, 0)
+            fact = Fact("clock_fell", clock=_CLOCKS[signal], mhz=mhz, usual=usual, reason=reason)
+            claim = self._claim("gpu_throttling", basis, fact, *more)
+            advice = None if reason in THROTTLE_REASONS else Fact("try_clocks")
+            yield replace(claim, most_ns=self.c.slow.sum_ns * drop, advice=advice)
 
     def contention(self) -> Iterator[Claim]:
         if who := self.neighbour(Use.GPU_BUSY):
@@ -141,10 +181,12 @@ class _Gpu:
 
 def _own_work(c: Comparison, waits: Losses, waited: Fact, gpus: list[_Gpu]) -> Claim:
     """The job's kernels are to blame only if nothing else could have gone unseen."""
-    calls, facts = c.scope.gpu_calls, [waited, Fact("own_kernels")]
+    facts = [waited, Fact("own_kernels")]
     if not c.observed >= {Sensor.GPU_CLOCK, Sensor.GPU_USE}:
         return unknown(waits, waited, Fact("gpu_unseen"))
-    if c.slow.window.count(np.sort(calls["start_ns"][calls["function"] >= FIRST_COLLECTIVE])):
+    if any(gpu.clock_drop and not any(gpu.throttling()) for gpu in gpus):
+        return unknown(waits, waited, Fact("clock_idled"))
+    if c.scope.has_peers:
         # A collective that waits for a peer counts as use of the GPU, but leaves most SMs idle.
         if not gpu_waits.kept_busy(c, Signal.GPU_SM_ACTIVE):
             return unknown(waits, waited, Fact("collectives"), advice=Fact("try_ranks"))

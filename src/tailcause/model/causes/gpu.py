@@ -19,7 +19,10 @@ ENTRIES: dict[CauseName, Entry] = {
             "observed",
             "gpu_disguised": "{ns:t} waiting for the GPU in no wait call, as when a job polls or "
             "its launch queue is full",
-            "clock_fell": "its clock fell to {mhz:.0f} MHz (normally {usual:.0f}) for {reason}",
+            "clock_fell": "its {clock} fell to {mhz:.0f} MHz (normally {usual:.0f}) for {reason}",
+            "limit_fell": "its power limit fell to {watts:.0f} W (normally {usual:.0f})",
+            "clock_idled": "its clock fell too, but it had less work, which also lowers the clock",
+            "try_clocks": "check whether someone set the GPU's clocks (nvidia-smi -q -d CLOCK)",
         },
     ),
     "gpu_contention": Entry(

@@ -232,7 +232,7 @@ ENTRIES: dict[CauseName, Entry] = {
             "more_copies": "{ns:t} more in copies",
             "host_grew": "{ns:t} more on the host, with no GPU at work",
             "try_beside": "record the job with `tailcause run` to see why",
-            "collectives": "collectives were in flight: a late rank, the fabric or longer kernels",
+            "collectives": "it works with other GPUs: a late rank, the fabric or longer kernels",
             "try_whole_cores": "give the job whole cores, or a dedicated host",
             "try_ranks": "record the other ranks too",
             "try_recording": "record that rank with `tailcause run` to see why",
