@@ -13,6 +13,8 @@ from itertools import chain, repeat
 from operator import itemgetter
 from time import monotonic_ns
 
+from .interrupts import raise_if_interrupt
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -77,8 +79,8 @@ class ImportWatch:
             self._last_ns = now_ns
             if now_ns - self._start_ns > _IMPORT_REPORT_NS:
                 self.flush()
-        except Exception:
-            pass
+        except Exception as error:
+            raise_if_interrupt(error)
 
     def flush(self) -> None:
         start_ns, self._start_ns = self._start_ns, self._last_ns
@@ -103,14 +105,12 @@ def install(holder: Holder, *, in_forks_too: bool = False) -> Ring | None:
 
     def connect() -> Ring | None:
         try:
-            if ring := holder.create():
-                watch_collections(ring)
-            return ring
-        except Exception:
+            return holder.create(watch_collections)
+        except Exception as error:
+            raise_if_interrupt(error)
             return None
 
     if not holder.has_hooks:
-        holder.has_hooks = True
         os.register_at_fork(after_in_child=_forget_parents_ring)
         if in_forks_too:
             os.register_at_fork(after_in_child=connect)
@@ -119,4 +119,5 @@ def install(holder: Holder, *, in_forks_too: bool = False) -> Ring | None:
             for f in sys.meta_path
         ):
             sys.meta_path.insert(0, ImportWatch(holder.report_import))
+        holder.has_hooks = True
     return connect()

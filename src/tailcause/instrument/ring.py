@@ -15,9 +15,11 @@ from _thread import allocate_lock, get_native_id
 from itertools import chain, count, repeat
 from time import monotonic_ns
 
+from .interrupts import is_interrupt, raise_if_interrupt
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from typing import Any
 
 MEMFD_NAME = "tailcause-spans-v1"
@@ -212,8 +214,8 @@ class Ring:
             link.connect(path)
             link.sendmsg([b"r"], [rights], _socket.MSG_NOSIGNAL)
             self._first_lease_ns = 0  # so someone records
-        except OSError:
-            pass  # the recorder can still find the ring through /proc
+        except OSError as error:
+            raise_if_interrupt(error)  # the recorder can still find the ring through /proc
         finally:
             link.close()
 
@@ -228,10 +230,17 @@ class Holder:
         self._first_use = allocate_lock()
         os.register_at_fork(after_in_child=self._forget)
 
-    def create(self) -> Ring | None:
-        # Never released and never waited for: one attempt, also where memfds are forbidden.
-        if self._first_use.acquire(blocking=False):
-            self.ring = Ring()
+    def create(self, connect: Callable[[Ring], None]) -> Ring | None:
+        # Never waited for, and one attempt, also where memfds are forbidden.
+        try:
+            if self._first_use.acquire(blocking=False):
+                ring = Ring()
+                connect(ring)
+                self.ring = ring
+        except BaseException as error:
+            if is_interrupt(error):
+                self._first_use = allocate_lock()
+            raise
         return self.ring
 
     def report_import(self, start_ns: int, end_ns: int) -> None:
@@ -248,8 +257,8 @@ class Holder:
             # The job may have closed the descriptor and used its number for something else.
             if MEMFD_NAME in os.readlink(f"/proc/self/fd/{ring.fd}"):
                 os.close(ring.fd)
-        except OSError:
-            pass
+        except OSError as error:
+            raise_if_interrupt(error)
 
 
 holder = Holder()

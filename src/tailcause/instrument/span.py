@@ -9,6 +9,7 @@ from time import monotonic_ns
 
 # Relative, as `tailcause run` loads this folder under another name.
 from . import hooks, sampler
+from .interrupts import raise_if_interrupt
 from .ring import BY_HAND, FIRST, HEAD, LEASE, SLOT, SLOTS, SLOTS_AT, Ring, holder
 
 TYPE_CHECKING = False
@@ -37,7 +38,8 @@ register_at_fork(after_in_child=_thread.__init__)  # type: ignore[misc]
 def _first_use() -> Ring | None:
     try:
         return hooks.install(holder)
-    except Exception:
+    except Exception as error:
+        raise_if_interrupt(error)
         return None
 
 
@@ -46,7 +48,8 @@ def _current_task() -> object:
     try:
         loop = modules["_asyncio"]._get_running_loop()
         return loop and modules["asyncio"].current_task(loop)
-    except Exception:
+    except Exception as error:
+        raise_if_interrupt(error)
         return None
 
 
@@ -63,10 +66,10 @@ def _tend(ring: Ring, now_ns: int, begun: span) -> None:
 
 def _withdraw(ring: Ring, ended: span) -> None:
     """A span that could not be written must not look stuck."""
-    try:  # noqa: SIM105
+    try:
         ring.report_open(ended, 0, is_over=True)
-    except Exception:
-        pass
+    except Exception as error:
+        raise_if_interrupt(error)
 
 
 class span:
@@ -101,13 +104,13 @@ class span:
             self._task = _current_task() if "_asyncio" in modules else None
             ring.open_spans[self] = _thread.ids
             if now_ns > ring.pace_due_ns:
-                try:  # noqa: SIM105 - contextlib is one more import for the job
+                try:
                     _tend(ring, now_ns, self)
-                except Exception:
-                    pass
+                except Exception as error:
+                    raise_if_interrupt(error)
         return self
 
-    def __exit__(self, kind: Any, error: object, trace: object) -> None:
+    def __exit__(self, kind: Any, raised: object, trace: object) -> None:
         end_ns = monotonic_ns()
         ring = holder.ring
         if ring is None:
@@ -144,8 +147,9 @@ class span:
                 n,
             )
             ring.header[HEAD] = n
-        except Exception:
+        except BaseException as error:
             _withdraw(ring, self)
+            raise_if_interrupt(error)
 
     def __getstate__(self) -> tuple[None, dict[str, object]]:
         """A task cannot be copied."""

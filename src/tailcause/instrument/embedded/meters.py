@@ -9,11 +9,11 @@ import sys
 import threading
 import time
 from collections import deque
-from contextlib import suppress
 from itertools import accumulate, cycle, pairwise
 from typing import NamedTuple
 
 from tailcause.instrument.hooks import ImportWatch, gc_callback, gc_generations
+from tailcause.instrument.interrupts import raise_if_interrupt
 
 SECOND = 10**9
 _TICK_NS = SECOND // os.sysconf("SC_CLK_TCK")
@@ -30,7 +30,8 @@ def read(path: str) -> str:
             return os.read(fd, 4096).decode(errors="replace")
         finally:
             os.close(fd)
-    except OSError:
+    except OSError as error:
+        raise_if_interrupt(error)
         return ""
 
 
@@ -88,7 +89,8 @@ class Own(NamedTuple):
 class Meters:
     def __init__(self) -> None:
         self.created_ns = time.monotonic_ns()
-        self.import_ns = self.in_flight = self.completed = 0
+        self.import_ns = self.completed = 0
+        self.in_flight: set[object] = set()  # weak references to the calls
         self.is_cold = True
         self.imports = ImportWatch(self._count_import)
         self._busy_threads: list[int] = []
@@ -105,7 +107,7 @@ class Meters:
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
-        self.in_flight, self._busy_threads, self.is_cold = 0, [], True
+        self.in_flight, self._busy_threads, self.is_cold = set(), [], True
 
     def _count_import(self, start_ns: int, end_ns: int) -> None:
         self.import_ns += end_ns - start_ns
@@ -173,12 +175,15 @@ class Meters:
         return self._shared
 
     def _find_busy_threads(self) -> None:
-        with suppress(OSError):
+        try:
             tids = list(map(int, os.listdir("/proc/self/task")[:_MAX_SURVEYED]))
-            before, now = self._thread_cpu_ns, {tid: schedstat(tid, 0) or 0 for tid in tids}
-            grown = {tid: now[tid] - before.get(tid, 0) for tid in tids}
-            busiest = sorted(filter(grown.__getitem__, tids), key=grown.__getitem__)[-_MAX_THREADS:]
-            self._thread_cpu_ns, self._busy_threads = now, busiest
+        except OSError as error:
+            raise_if_interrupt(error)
+            return
+        before, now = self._thread_cpu_ns, {tid: schedstat(tid, 0) or 0 for tid in tids}
+        grown = {tid: now[tid] - before.get(tid, 0) for tid in tids}
+        busiest = sorted(filter(grown.__getitem__, tids), key=grown.__getitem__)[-_MAX_THREADS:]
+        self._thread_cpu_ns, self._busy_threads = now, busiest
 
 
 def schedstat(tid: int, column: int) -> int | None:

@@ -10,11 +10,13 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache
+from weakref import ref
 
 from tailcause.instrument.embedded import meters, verdict
 from tailcause.instrument.embedded.gpu import GpuClock
 from tailcause.instrument.embedded.meters import Meters, Own, Shared
 from tailcause.instrument.embedded.verdict import Spent
+from tailcause.instrument.interrupts import raise_if_interrupt
 from tailcause.model.findings import Cause
 
 Log = Callable[[str], object]
@@ -150,24 +152,25 @@ class Call:
 
     def __enter__(self) -> Call:
         gauges = self.watcher.meters
-        gauges.in_flight += 1
+        # Weakly, as an interrupt may keep `__exit__` from running.
+        gauges.in_flight.add(ref(self, gauges.in_flight.discard))
         try:
             if gauges.is_cold:
                 gauges.is_cold, self._children_ns = False, meters.children_cpu_ns()
             self.watcher.gpu.want()
             gauges.imports.flush()
-            self._in_flight = gauges.in_flight
+            self._in_flight = len(gauges.in_flight)
             self._shared = gauges.recent_shared(self._whole_process)
             self._queued_ns = gauges.queued_ns(self._whole_process)
             self._start = gauges.own(self._whole_process)
-        except Exception:
-            pass
+        except Exception as error:
+            raise_if_interrupt(error)
         return self
 
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
+    def __exit__(self, kind: object, raised: object, trace: object) -> None:
         gauges = self.watcher.meters
-        in_flight = gauges.in_flight
-        gauges.in_flight -= 1
+        in_flight = len(gauges.in_flight)
+        gauges.in_flight.discard(ref(self))
         if self._start is None:
             return
         try:
@@ -182,5 +185,5 @@ class Call:
                 self.watcher.judge(call, self._shared, self._start)
             else:
                 self.watcher.report_cold(call, self._start, self._children_ns)
-        except Exception:
-            pass
+        except Exception as error:
+            raise_if_interrupt(error)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from ..interrupts import raise_if_interrupt
 from . import serving, training, workers
 
 TYPE_CHECKING = False
@@ -39,15 +40,17 @@ def hook_after_import(hooks: dict[str, tuple[str, str]]) -> None:
 
 
 def connect(framework: str, function: str, module: ModuleType) -> None:
-    """Calls the hook's function with the framework's module, and lets no error out."""
+    """Calls the hook's function with the framework's module, and lets no error of ours out."""
     try:
         from . import marks
-    except Exception:  # the job may have given up the right to read our files
+    except Exception as error:  # the job may have given up the right to read our files
+        raise_if_interrupt(error)
         return
     try:
         home, _, name = function.rpartition(".")
         getattr(__import__(home, fromlist=[name]), name)(module)
     except Exception as error:
+        raise_if_interrupt(error)
         marks.step_aside(framework, module.__name__, error)
 
 
@@ -61,8 +64,8 @@ class _AfterImport:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self._hooks or name in self._searching:
             return None
-        self._searching.add(name)
         try:
+            self._searching.add(name)
             for finder in sys.meta_path:
                 if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                     self._follow(name, spec.loader)

@@ -6,6 +6,7 @@ from functools import wraps
 from time import monotonic_ns
 
 from .. import sampler
+from ..interrupts import raise_if_interrupt
 from ..ring import holder
 
 TYPE_CHECKING = False
@@ -25,8 +26,8 @@ def hook(module: Any) -> None:
             ring = holder.ring if process.daemon else None
             if ring and not ring.has_sampler and ring.is_recorded(monotonic_ns()):
                 sampler.start(ring, is_worker=True)
-        except Exception:
-            pass
+        except Exception as error:
+            raise_if_interrupt(error)
         return begin(process, *args, **kwargs)
 
     module.BaseProcess._bootstrap = bootstrap

@@ -6,6 +6,8 @@ import struct
 from _socket import AF_INET, IPPROTO_TCP, SOCK_STREAM, TCP_INFO, socket
 from time import clock_getres
 
+from ...interrupts import raise_if_interrupt
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -27,7 +29,8 @@ def waited_s(connection: Any, held_s: float = 0, *, may_be_early: bool = False) 
     try:
         info = connection.getsockopt(IPPROTO_TCP, TCP_INFO, _INFO_BYTES)
         since_data_s: float = _unpack(info)[0] / 1000  # right to within a tick, either way
-    except (OSError, AttributeError, struct.error):  # not TCP, or closed
+    except (OSError, AttributeError, struct.error) as error:  # not TCP, or closed
+        raise_if_interrupt(error)
         return held_s
     if may_be_early and held_s > since_data_s + _TICK_S:
         held_s = 0
@@ -44,7 +47,8 @@ def waited_on_transport_s(transport: Any, held_s: float) -> float:
     # uvloop's would duplicate and close the descriptor for each option that is read.
     try:
         borrowed = socket(AF_INET, SOCK_STREAM, 0, connection.fileno())
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        raise_if_interrupt(error)
         return held_s
     try:
         return waited_s(borrowed, held_s)

@@ -7,6 +7,7 @@ from functools import partial
 from time import monotonic_ns
 from weakref import ref
 
+from ...interrupts import raise_if_interrupt
 from . import arrival, pools
 from .exchange import HEADER_BYTES, LINE_BYTES, Exchange, current, stated_length
 from .patch import Guard, call_after, call_before_awaiting, expect_parameters, replacing
@@ -46,8 +47,8 @@ class _Exchange(Exchange):
                 self.sent_body(len(body) if body else self.reply_length if kind in _FILES else 0)
                 if not self.is_over and not message.get("more_body"):
                     self.finish()
-        except Exception:
-            pass  # the server took a message that we cannot read
+        except Exception as error:
+            raise_if_interrupt(error)  # the server took a message that we cannot read
         return result
 
     async def counting_receive(self) -> Any:
@@ -86,6 +87,7 @@ async def _serve(
             queued_s = arrival.waited_on_transport_s(transport, held_s) if transport else None
             exchange = _Exchange(method, size, queued_s)
     except Exception as error:
+        raise_if_interrupt(error)
         guard.give_up(error)
     if exchange is None:
         return await app(scope, receive, send)

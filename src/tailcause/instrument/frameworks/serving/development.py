@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...interrupts import raise_if_interrupt
 from . import arrival
 from .exchange import Exchange, current, request_bytes, stated_length
 from .patch import Guard, call_after, replacing
@@ -97,8 +98,8 @@ class _Server:
                 for key, value in headers[:]:  # which leaves an iterator to the server
                     if key.lower() == "content-length":
                         self._exchange.reply_length = stated_length(value)
-            except Exception:
-                pass  # bad headers are for the server to refuse
+            except Exception as error:
+                raise_if_interrupt(error)  # bad headers are for the server to refuse
             return write
 
         return _Body(self._server.app(environ, start), self._exchange)

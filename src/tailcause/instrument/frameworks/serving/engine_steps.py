@@ -6,6 +6,7 @@ import os
 import sys
 from time import monotonic_ns
 
+from ...interrupts import raise_if_interrupt
 from .. import connect, hook_after_import, is_skipped, marks
 from .patch import Guard, call_before, replacing
 
@@ -28,8 +29,8 @@ def register() -> None:
             connect("vllm", function, core)
         else:  # an engine that is forked from here does not load plugins again
             hook_after_import({_ENGINE_MODULE: ("vllm", function)})
-    except Exception:
-        pass
+    except Exception as error:
+        raise_if_interrupt(error)
 
 
 def _is_allowed() -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from time import monotonic_ns
 
+from ...interrupts import raise_if_interrupt
 from ...ring import OPEN, holder
 from ..marks import Request
 
@@ -28,7 +29,8 @@ def stated_length(text: str | bytes | None) -> int | None:
     """A Content-Length, if it is a sensible one."""
     try:
         length = -1 if text is None else int(text)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError) as error:
+        raise_if_interrupt(error)
         return None
     return length if 0 <= length < _MAX_BYTES else None
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from time import monotonic_ns
 
+from ...interrupts import raise_if_interrupt
 from . import arrival
 from .exchange import Exchange, current, request_bytes
 from .patch import Guard, call_after, call_before, expect_parameters, replacing
@@ -116,5 +117,6 @@ def _bytes_left(file: Any) -> int:
     """gunicorn puts the file's position back."""
     try:
         return max(os.fstat(file.fileno()).st_size - os.lseek(file.fileno(), 0, os.SEEK_CUR), 0)
-    except (OSError, AttributeError, ValueError):
+    except (OSError, AttributeError, ValueError) as error:
+        raise_if_interrupt(error)
         return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import wraps
 
+from ...interrupts import raise_if_interrupt
 from .. import marks
 
 TYPE_CHECKING = False
@@ -25,6 +26,7 @@ class Guard:
             try:
                 return function(*args)
             except Exception as error:
+                raise_if_interrupt(error)
                 self.give_up(error)
         return None
 

@@ -6,6 +6,7 @@ import re
 import sys
 from functools import lru_cache
 
+from ...interrupts import raise_if_interrupt
 from .exchange import current
 from .patch import (
     Guard,
@@ -73,6 +74,7 @@ def hook_fastapi(routing: ModuleType) -> None:
                 is_this = included and included.original_route is self
                 exchange.set_route((included if is_this else self).path_format)
             except Exception as error:
+                raise_if_interrupt(error)
                 guard.give_up(error)
         return await original(self, scope, receive, send)
 

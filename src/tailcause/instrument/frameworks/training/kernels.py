@@ -11,6 +11,7 @@ import warnings
 from collections import deque
 from time import monotonic_ns
 
+from ...interrupts import raise_if_interrupt
 from . import loop
 from .wrapping import Hook
 
@@ -132,8 +133,8 @@ class Captures:
                     self._mark.__exit__(None, None, None)
                 profiler.stop()
                 self._leave(self._kind)
-            except Exception:
-                pass
+            except Exception as error:
+                raise_if_interrupt(error)
 
     def _leave(self, kind: str, profiler: Any = None) -> None:
         partial = f"{self._folder}/{self._pid}.partial"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import sys
 
+from ...interrupts import raise_if_interrupt
 from . import kernels, loop, wrapping
 from .loaders import Loaders, report_rank
 from .loop import Loop, this_thread
@@ -50,7 +51,8 @@ def hide_from_dynamo(eval_frame: Any) -> None:
     try:
         in_c = sys.modules["torch"]._C._dynamo.eval_frame
         wrapping.hide_from_dynamo(eval_frame.skip_code, in_c.set_eval_frame)
-    except Exception:
+    except Exception as error:
+        raise_if_interrupt(error)
         wrapping.bypass_for_good()
         loop.forget()
         raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 from functools import wraps
 
+from ...interrupts import is_interrupt, raise_if_interrupt
 from .. import marks
 
 TYPE_CHECKING = False
@@ -51,7 +52,11 @@ def hide_from_dynamo(skip_code: Handler, set_frame_hook: Handler) -> None:
 
 
 class Hook:
-    """One framework's wrappers. At the first error of ours, they all step aside."""
+    """One framework's wrappers. At the first error of ours, they all step aside.
+
+    `give_up` drops what the handlers have half done. It is also called when an exception of the
+    job's interrupts them, and then the hook stays on.
+    """
 
     def __init__(self, framework: str, module: str, give_up: Handler = _never) -> None:
         self._framework, self._module, self._give_up = framework, module, give_up
@@ -62,7 +67,10 @@ class Hook:
         if self.is_on and _is_bypassed is not _always:
             try:
                 handler(*args)
-            except Exception as error:
+            except BaseException as error:
+                if is_interrupt(error) or not isinstance(error, Exception):
+                    self._give_up()
+                    raise
                 self._step_aside(error)
 
     def _step_aside(self, error: Exception) -> None:
@@ -80,32 +88,43 @@ class Hook:
         def hooked(*args: Any, **kwargs: Any) -> Any:
             if _is_bypassed() or not self.is_on:
                 return function(*args, **kwargs)
-            token: object = True
-            if begin:
-                frame_hook = _set_frame_hook(None)
-                try:
-                    token = begin(*args, **kwargs)
-                except Exception as error:
-                    token = None
-                    self._step_aside(error)
-                finally:
-                    if frame_hook is not None:
-                        _set_frame_hook(frame_hook)
-            if token is None or end is None:
-                return function(*args, **kwargs)
-            result = FAILED
+            is_whole = False
             try:
-                result = function(*args, **kwargs)
-                return result
-            finally:
-                frame_hook = _set_frame_hook(None)
+                token: object = True
+                if begin:
+                    frame_hook = _set_frame_hook(None)
+                    try:
+                        token = begin(*args, **kwargs)
+                    except Exception as error:
+                        raise_if_interrupt(error)
+                        token = None
+                        self._step_aside(error)
+                    finally:
+                        if frame_hook is not None:
+                            _set_frame_hook(frame_hook)
+                if token is None or end is None:
+                    is_whole = True
+                    return function(*args, **kwargs)
+                result = FAILED
                 try:
-                    end(token, result)
-                except Exception as error:
-                    self._step_aside(error)
+                    result = function(*args, **kwargs)
+                    return result
                 finally:
-                    if frame_hook is not None:
-                        _set_frame_hook(frame_hook)
+                    frame_hook = _set_frame_hook(None)
+                    try:
+                        end(token, result)
+                    except Exception as error:
+                        raise_if_interrupt(error)
+                        self._step_aside(error)
+                    finally:
+                        if frame_hook is not None:
+                            _set_frame_hook(frame_hook)
+                    is_whole = True
+            finally:
+                if not is_whole:  # an interrupt came between `begin` and the end of `end`
+                    frame_hook = _set_frame_hook(None)
+                    self._give_up()
+                    _set_frame_hook(frame_hook)
 
         return hooked
 
