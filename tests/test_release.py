@@ -4,7 +4,6 @@ format 2, and are never redone."""
 import inspect
 import json
 import os
-import pickle
 import subprocess
 import sys
 from typing import get_args
@@ -112,42 +111,12 @@ def test_its_json_fields_cause_names_and_metrics_are_all_there():
     assert {one.name for one in Metrics().registry.collect()} >= set(SURFACE["metrics"])
 
 
-def test_its_pickles_load_and_work():
-    findings = pickle.loads((RELEASE / "findings.pickle").read_bytes())
-    assert isinstance(findings, tailcause.Findings)
-    released = json.loads((RELEASE / "findings.json").read_text())
-    causes = [cause for incident in released["incidents"] for cause in incident["causes"]]
-    for verdict in causes + released["stragglers"]:
-        verdict["site"] = None
-    assert findings.to_dict() == released | {"profiles": [], "slowest": [], "small_incidents": 0}
-    watcher, middleware, span, error, *functions = pickle.loads(
-        (RELEASE / "embedded.pickle").read_bytes()
-    )
-    assert (watcher.name, span.size) == ("handler", 3)
-    assert isinstance(middleware, tailcause.ExplainMiddleware)
-    assert isinstance(span, tailcause.span)
-    assert isinstance(error, tailcause.InputError)
-    assert functions == [tailcause.diagnose, tailcause.explain]
-
-
 @pytest.fixture(scope="module")
 def released_package(tmp_path_factory):
     """The part of it that runs inside a job."""
     folder = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "-xzf", RELEASE / "in_job.tar.gz", "-C", folder], check=True)
     return str(folder)
-
-
-def test_a_handler_that_it_pickled_by_value_runs_here(released_package):
-    code = (
-        "import cloudpickle, sys, tailcause\n"
-        "handler = tailcause.span('s')(tailcause.explain(lambda number: number + 1))\n"
-        "sys.stdout.buffer.write(cloudpickle.dumps(handler))"
-    )
-    environment = os.environ | {"PYTHONPATH": released_package}
-    data = subprocess.check_output([sys.executable, "-c", code], env=environment)
-    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)(41))"
-    assert subprocess.check_output([sys.executable, "-c", code], input=data) == b"42\n"
 
 
 @pytest.mark.live

@@ -127,10 +127,9 @@ class span:
             size = _NOT_GIVEN if self.size is None else float(self.size)
             queued_s = _NOT_GIVEN if self.queued_s is None else float(self.queued_s)
             tid = (ids or _thread.ids)[1]
-            # One that an earlier release pickled has no id.
-            if (id := getattr(self, "id", None)) is not None or kind:
+            if self.id is not None or kind:
                 has_failed = kind and issubclass(kind, Exception) and not issubclass(kind, _ENDS)
-                ring.write_details(self._start_ns, id, bool(has_failed))
+                ring.write_details(self._start_ns, self.id, bool(has_failed))
             n = next(ring.sequence)
             at = SLOTS_AT + (n & _LAST_SLOT) * _SLOT_BYTES
             _pack(
@@ -158,8 +157,7 @@ class span:
 
     def __call__(self, function: Function) -> Function:
         def again() -> span:
-            id = getattr(self, "id", None)
-            return span(self._name, size=self.size, queued_s=self.queued_s, id=id)
+            return span(self._name, size=self.size, queued_s=self.queued_s, id=self.id)
 
         return wrap(function, again)
 
