@@ -82,6 +82,49 @@ def test_what_grew_is_named_in_an_incident_the_tail_and_a_comparison(tmp_path, s
     assert "On the GPU" in (tmp_path / "r.html").read_text()
 
 
+def queued_trace(path, kernels_ms, category):
+    """The host queues a step in 2 ms, and waits for the GPU after every fifth. The GPU begins with
+    30 ms of work from before the trace, and one copy runs beside ten steps."""
+    events, host_ms, gpu_ms = [], 0, 30
+
+    def add(category, name, start_ms, ms, **args):
+        times = {"ts": 1000 * start_ms, "dur": 1000 * ms}
+        events.append({"ph": "X", "cat": category, "name": name, "tid": 1, "args": args} | times)
+
+    add("kernel", "earlier", 0, 30, correlation=5)
+    add(category, "cudaMemcpyAsync", 0.5, 0.1, correlation=9)
+    add("gpu_memcpy", "Memcpy DtoH", 1, 400, correlation=9)
+    for number, kernel_ms in enumerate(kernels_ms):
+        add(category, "cudaGraphLaunch", host_ms + 1.5, 0.1, correlation=10 + number)
+        gpu_ms = max(gpu_ms, host_ms + 1.5)
+        for name, ms in (("gemm", 20), ("softmax", kernel_ms)):
+            add("kernel", name, gpu_ms, ms, correlation=10 + number)
+            gpu_ms += ms
+        end_ms = gpu_ms if number % 5 == 4 else host_ms + 2
+        add("user_annotation", f"ProfilerStep#{number}", host_ms, end_ms - host_ms)
+        add("user_annotation", LOADER, host_ms, 1)
+        host_ms = end_ms
+    path.write_text(json.dumps({"traceEvents": events}))
+    return path
+
+
+@pytest.mark.parametrize("category", ["cuda_runtime", "cuda_driver", "Runtime"])
+def test_step_runs_from_one_device_end_to_the_next(tmp_path, category):
+    steady = tailcause.diagnose(latency=queued_trace(tmp_path / "a.json", [20] * 60, category))
+    (profile,) = steady.profiles
+    assert (steady.incidents, profile.p50_ms, profile.p99_ms) == ((), 40, pytest.approx(41.5))
+    assert [one.part for one in profile.typical] == ["gpu"]
+    path = queued_trace(tmp_path / "b.json", [20] * 31 + [220] * 2 + [20] * 27, category)
+    (incident,) = tailcause.diagnose(latency=path).incidents
+    assert (incident.slow_spans, incident.excess_ms) == (2, pytest.approx(400, abs=2))
+    assert incident.causes[0].site.object == "softmax"
+
+
+def test_real_trace_whose_host_runs_ahead_has_even_steps():
+    (profile,) = tailcause.diagnose(latency=sample("kineto/recommender_v100.json.gz")).profiles
+    assert 115 < profile.p50_ms < profile.p99_ms < 124  # the host's took 82 to 166 ms
+
+
 def test_real_traces_of_two_ranks_each_get_a_profile():
     two = [sample(f"kineto/sampled_rank-{rank}.json.gz") for rank in (0, 1)]
     profiles = tailcause.diagnose(latency=two).profiles

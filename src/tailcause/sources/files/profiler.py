@@ -23,6 +23,7 @@ _CATEGORIES = {
     **dict.fromkeys(("cpu_op", "operator"), _OPERATOR),
     "user_annotation": _MARK,
 }
+_LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime")
 _STEP_NAME = re.compile(r"ProfilerStep#(\d{1,15})")
 _MAX_NAME_CHARS, _MAX_TIME_US = 160, 4e15
 
@@ -43,48 +44,72 @@ class _Events:
     """Takes each event as it is parsed, as a trace's objects would fill many gigabytes."""
 
     def __init__(self) -> None:
-        self._values = array("d")
+        self._values, self._launches = array("d"), array("d")
         self.names: dict[str, int] = {"": 0}
         self._threads: dict[object, int] = {}
 
     def take(self, event: dict[str, Any]) -> object:
         if "ph" not in event:
             return event
-        name = str(event.get("name", ""))
-        if event["ph"] == "X" and (role := _role(str(event.get("cat", "")), name)) != _OTHER:
+        if event["ph"] != "X":
+            return None
+        category, name = str(event.get("cat", "")), str(event.get("name", ""))
+        if category.lower() in _LAUNCHES:
+            if launch := _correlation(event):
+                self._launches.extend((launch, float(event["ts"])))
+        elif (role := _role(category, name)) != _OTHER:
             number = self.names.setdefault(name, len(self.names))
             thread = self._threads.setdefault(event.get("tid"), len(self._threads))
-            self._values.extend((float(event["ts"]), float(event["dur"]), role, number, thread))
+            launch = _correlation(event) if role == _KERNEL else 0
+            times_us = float(event["ts"]), float(event["dur"])
+            self._values.extend((*times_us, role, number, thread, launch))
         return None
+
+    def launched_us(self, kernels: Table) -> Floats:
+        """Ids rise with time, so one with no record was launched after the id before it, or else
+        before the trace began. With no id, a kernel's own start serves."""
+        ids, t_us = np.frombuffer(self._launches).reshape(-1, 2).T
+        if not len(ids):
+            return np.asarray(kernels["start_us"])
+        order = np.argsort(ids)
+        found_us = np.r_[-np.inf, t_us[order]][
+            np.searchsorted(ids[order], kernels["launch"], "right")
+        ]
+        return np.where(kernels["launch"] > 0, found_us, kernels["start_us"])
 
     def table(self) -> Table:
         """In order of their starts, and the outer before the inner."""
-        columns = [(name, "f8") for name in ("start_us", "dur_us", "role", "name", "thread")]
-        rows = np.frombuffer(self._values, columns)
+        names = ("start_us", "dur_us", "role", "name", "thread", "launch")
+        rows = np.frombuffer(self._values, [(name, "f8") for name in names])
         if not (np.abs(rows["start_us"]) + np.abs(rows["dur_us"]) < _MAX_TIME_US).all():
             raise ValueError("an event's time")
         return rows[np.lexsort((-rows["dur_us"], rows["start_us"]))]
+
+
+def _correlation(event: dict[str, Any]) -> float:
+    return float(event.get("args", {}).get("correlation", 0))
 
 
 def read(path: Path, text: str) -> tuple[RankTable, LatencyLog]:
     events = _Events()
     try:
         trace = document(path, text, events.take)
-        return _read(path, trace, events.table(), list(events.names))
+        return _read(path, trace, events)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(
             f"{path} is not a whole profiler trace ({error!r}); export it again."
         ) from None
 
 
-def _read(
-    path: Path, trace: dict[str, Any], events: Table, names: list[str]
-) -> tuple[RankTable, LatencyLog]:
+def _read(path: Path, trace: dict[str, Any], parsed: _Events) -> tuple[RankTable, LatencyLog]:
+    events, names = parsed.table(), list(parsed.names)
     steps, numbers = _steps(events, names)
     if not len(steps):
         raise InputError(f"{path} has no steps; profile with a schedule, and call its step().")
     if (steps["dur_us"] < 0).any():
         raise ValueError("a step's time")
+    computing = events[events["role"] == _KERNEL]
+    steps = _on_device(steps, computing, parsed.launched_us(computing))
     start_ns = int(trace.get("baseTimeNanoseconds", 0)) + _ns(steps["start_us"])
     end_ns = start_ns + _ns(steps["dur_us"])
     step, kind, what, dur_us = _split(events, steps)
@@ -124,6 +149,20 @@ def _steps(events: Table, names: list[str]) -> tuple[Table, list[int]]:
     steps = steps[1:]
     steps["start_us"], steps["dur_us"] = end_us[:-1], np.diff(end_us)
     return steps, list(range(len(steps)))
+
+
+def _on_device(steps: Table, kernels: Table, launched_us: Floats) -> Table:
+    """Moves each edge to when the GPU had finished the kernels launched before it. Copies and
+    collectives do not count, as they may run beside many later steps."""
+    order = np.argsort(launched_us)
+    done_us = np.maximum.accumulate((kernels["start_us"] + kernels["dur_us"])[order])
+    edges_us = np.array([steps["start_us"], steps["start_us"] + steps["dur_us"]])
+    behind_us = np.r_[-np.inf, done_us][np.searchsorted(launched_us[order], edges_us)] - edges_us
+    at_start_us, at_end_us = behind_us.clip(0)
+    steps = steps.copy()
+    steps["start_us"] += at_start_us
+    steps["dur_us"] = (steps["dur_us"] + at_end_us - at_start_us).clip(0)
+    return steps
 
 
 def _apart(events: Table) -> tuple[Floats, Floats]:
