@@ -110,17 +110,13 @@ class Sink:
         series = self._series_id(signal, "")
         self.add("signals", table(SIGNALS, len(t_ns), t_ns=t_ns, series=series, value=values))
 
-    def counter(
-        self, signal: Signal, t_ns: int, total: float, resource: str = "", wraps_at: int = 0
-    ) -> None:
+    def counter(self, signal: Signal, t_ns: int, total: float, resource: str = "") -> None:
         """Stores a running total's growth per second. A reset gives no sample."""
         before = self._counters.get((signal, resource))
         self._counters[signal, resource] = (t_ns, total)
         if before is None or t_ns <= before[0]:
             return
         growth = total - before[1]
-        if growth < 0 and before[1] < wraps_at:
-            growth += wraps_at
         if growth >= 0:
             self.gauge(signal, t_ns, growth * SECOND / (t_ns - before[0]), resource)
 

@@ -16,10 +16,11 @@ import pynvml as nv
 from tailcause.model.notes import GpuFault
 from tailcause.model.tables import MS, SECOND
 from tailcause.sources import procfs
+from tailcause.sources.nvml.fields import FAST_PERIOD_S
 from tailcause.sources.nvml.gpu import Gpu
 from tailcause.sources.sink import Sink
 
-_FAST_PERIOD_S, _ACTIVITY_PERIOD_S, _SLOW_PERIOD_S = 0.1, 0.25, 1.0
+_ACTIVITY_PERIOD_S, _SLOW_PERIOD_S = 0.25, 1.0
 _HUNG_AFTER_NS, _BROKEN_AFTER_NS = 5 * SECOND, 2 * SECOND
 _IDLE_NS, _PEEK_S, _FIRST_RETRY_S, _LAST_RETRY_S = 5 * SECOND, 5, 1, 60
 _DRIVER_NOT_LOADED, _TIMEOUT, _LIBRARY_NOT_FOUND = 9, 10, 12
@@ -102,7 +103,7 @@ class Nvml:
             partial(self._repeat, f"{name} of GPU {gpu.index}", period_s, poll, gpu, done)
             for gpu in gpus
             for name, period_s, poll in (
-                ("fast fields", _FAST_PERIOD_S, gpu.poll_fast),
+                ("fast fields", FAST_PERIOD_S, gpu.poll_fast),
                 ("activity", _ACTIVITY_PERIOD_S, gpu.poll_activity),
                 ("slow fields", _SLOW_PERIOD_S, gpu.poll_slow),
             )

@@ -9,11 +9,12 @@ from tailcause.model.signals import Signal
 from tailcause.model.tables import SECOND
 
 PCIE_BYTE_FIELDS = {197: Signal.PCIE_TX, 198: Signal.PCIE_RX}
+FAST_PERIOD_S = 0.1
 
 Getter = Callable[[Any], Any]
 
 
-def _call(name: str, *arguments: int, then: Getter = float) -> Getter:
+def call(name: str, *arguments: int, then: Getter = float) -> Getter:
     def get(handle: Any) -> Any:
         if not hasattr(nv, f"nvmlDeviceGet{name}"):
             raise nv.NVMLError(nv.NVML_ERROR_FUNCTION_NOT_FOUND)
@@ -32,27 +33,27 @@ def _violation_s(status: Any) -> float:
 
 # Each signal's getters, newest interface first.
 FAST: dict[Signal, list[Getter]] = {
-    Signal.GPU_UTIL: [_call("UtilizationRates", then=lambda rates: rates.gpu)],
-    Signal.GPU_MEMORY_UTIL: [_call("UtilizationRates", then=lambda rates: rates.memory)],
-    Signal.GPU_MEMORY_USED: [_call("MemoryInfo", then=lambda memory: memory.used)],
-    Signal.GPU_SM_CLOCK: [_call("ClockInfo", nv.NVML_CLOCK_SM)],
-    Signal.GPU_MEMORY_CLOCK: [_call("ClockInfo", nv.NVML_CLOCK_MEM)],
-    Signal.GPU_POWER: [_call("PowerUsage", then=_watts)],
-    Signal.GPU_TEMPERATURE: [_call("TemperatureV", 0), _call("Temperature", 0)],
-    Signal.PCIE_GENERATION: [_call("CurrPcieLinkGeneration")],
-    Signal.PCIE_WIDTH: [_call("CurrPcieLinkWidth")],
-    Signal.GPU_REASONS: [_call("CurrentClocksEventReasons"), _call("CurrentClocksThrottleReasons")],
+    Signal.GPU_UTIL: [call("UtilizationRates", then=lambda rates: rates.gpu)],
+    Signal.GPU_MEMORY_UTIL: [call("UtilizationRates", then=lambda rates: rates.memory)],
+    Signal.GPU_MEMORY_USED: [call("MemoryInfo", then=lambda memory: memory.used)],
+    Signal.GPU_SM_CLOCK: [call("ClockInfo", nv.NVML_CLOCK_SM)],
+    Signal.GPU_MEMORY_CLOCK: [call("ClockInfo", nv.NVML_CLOCK_MEM)],
+    Signal.GPU_POWER: [call("PowerUsage", then=_watts)],
+    Signal.GPU_TEMPERATURE: [call("TemperatureV", 0), call("Temperature", 0)],
+    Signal.PCIE_GENERATION: [call("CurrPcieLinkGeneration")],
+    Signal.PCIE_WIDTH: [call("CurrPcieLinkWidth")],
+    Signal.GPU_REASONS: [call("CurrentClocksEventReasons"), call("CurrentClocksThrottleReasons")],
 }
 SLOW: dict[Signal, list[Getter]] = {
-    Signal.GPU_POWER_LIMIT: [_call("EnforcedPowerLimit", then=_watts)],
-    Signal.PCIE_REPLAYS: [_call("PcieReplayCounter")],
-    Signal.GPU_POWER_VIOLATION: [_call("ViolationStatus", 0, then=_violation_s)],
-    Signal.GPU_THERMAL_VIOLATION: [_call("ViolationStatus", 1, then=_violation_s)],
+    Signal.GPU_POWER_LIMIT: [call("EnforcedPowerLimit", then=_watts)],
+    Signal.PCIE_REPLAYS: [call("PcieReplayCounter")],
+    Signal.GPU_POWER_VIOLATION: [call("ViolationStatus", 0, then=_violation_s)],
+    Signal.GPU_THERMAL_VIOLATION: [call("ViolationStatus", 1, then=_violation_s)],
 }
-# These block for 20 ms each, so they serve only where the byte counters are missing.
+# These block for 20 ms each, so they serve only where the byte counters cannot.
 PCIE_RATES: dict[Signal, list[Getter]] = {
-    Signal.PCIE_TX: [_call("PcieThroughput", 0, then=lambda kb_per_s: kb_per_s * 1024)],
-    Signal.PCIE_RX: [_call("PcieThroughput", 1, then=lambda kb_per_s: kb_per_s * 1024)],
+    Signal.PCIE_TX: [call("PcieThroughput", 0, then=lambda kb_per_s: kb_per_s * 1024)],
+    Signal.PCIE_RX: [call("PcieThroughput", 1, then=lambda kb_per_s: kb_per_s * 1024)],
 }
 TOTALS = {Signal.PCIE_REPLAYS, Signal.GPU_POWER_VIOLATION, Signal.GPU_THERMAL_VIOLATION}
 FIELDS = (*FAST, *SLOW, *PCIE_RATES)
@@ -60,6 +61,6 @@ PCIE_COUNTERS: list[Getter] = [
     lambda handle: nv.nvmlDeviceGetFieldValues(handle, list(PCIE_BYTE_FIELDS))
 ]
 PROCESS_LISTS, MPS_LISTS = (
-    [_call(f"{kind}RunningProcesses{version}", then=list) for version in ("_v3", "_v2")]
+    [call(f"{kind}RunningProcesses{version}", then=list) for version in ("_v3", "_v2")]
     for kind in ("Compute", "MPSCompute")
 )

@@ -13,11 +13,13 @@ from tailcause.model.tables import HIDDEN_ID, MS, SECOND, Use
 from tailcause.sources.nvml import fields
 from tailcause.sources.nvml.activity import Activity
 from tailcause.sources.nvml.fields import Getter
+from tailcause.sources.nvml.pcie import PcieCounters
 from tailcause.sources.procfs import tasks
 from tailcause.sources.sink import Sink
 
-_NO_NEW_SAMPLES, _LOST = 6, (15, 16)
-_PERMANENT = (2, 3, 4, 13)  # invalid argument, not supported, no permission, no such function
+_NO_NEW_SAMPLES, _LOST = (0, 6), (15, 16)  # the bindings raise a success that has no samples
+# Invalid argument, not supported, no permission, no such function, another version of a struct.
+_PERMANENT = (2, 3, 4, 13, 25)
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _MPS_SERVER = "nvidia-cuda-mps"
 _MAX_NAMED = 4096
@@ -35,22 +37,25 @@ class Gpu:
         self.answered_ns, self.failed_ns = time.monotonic_ns(), 0
         self.activity = Activity()
         self._has_pcie_counters, self._has_pcie_activity = True, False
+        self._pcie = PcieCounters()
         self._unsupported: set[Getter] = set()
         self._sampled_until_us = 0
         self._comms: dict[int, str] = {}
 
     def poll_fast(self) -> None:
-        self._poll_signals(fields.FAST)
+        levels = self._poll_signals(fields.FAST)
         if not self._has_pcie_counters or self._has_pcie_activity:
             return
-        entries = self._get("", fields.PCIE_COUNTERS) or []
+        self._pcie.note_link(levels.get(Signal.PCIE_GENERATION), levels.get(Signal.PCIE_WIDTH))
+        asked_ns, entries = time.monotonic_ns(), self._get("", fields.PCIE_COUNTERS) or []
         is_refused = any(entry.nvmlReturn in _PERMANENT for entry in entries)
         self._has_pcie_counters = not (is_refused or fields.PCIE_COUNTERS[0] in self._unsupported)
         for entry in entries:
             if entry.nvmlReturn == 0 and entry.valueType < len(_VALUE_MEMBERS):
                 total = getattr(entry.value, _VALUE_MEMBERS[entry.valueType])
                 signal, now_ns = fields.PCIE_BYTE_FIELDS[entry.fieldId], time.monotonic_ns()
-                self._later(self._sink.counter, signal, now_ns, total, self._uuid, 1 << 32)
+                if (rate := self._pcie.rate(signal, total, asked_ns, now_ns)) is not None:
+                    self._later(self._sink.gauge, signal, now_ns, rate, self._uuid)
 
     def poll_activity(self) -> bool:
         """Returns whether the GPU has none. Its PCIe rates do not wrap, unlike the counters."""
@@ -62,7 +67,8 @@ class Gpu:
 
     def poll_slow(self) -> None:
         self._poll_processes()
-        has_pcie = self._has_pcie_counters or self._has_pcie_activity
+        can_count = self._has_pcie_counters and not self._pcie.may_wrap(fields.FAST_PERIOD_S)
+        has_pcie = can_count or self._has_pcie_activity
         self._poll_signals(fields.SLOW if has_pcie else fields.SLOW | fields.PCIE_RATES)
 
     def _get(self, what: str, getters: list[Getter]) -> Any:
@@ -86,20 +92,37 @@ class Gpu:
             if not self.is_lost:
                 self.is_lost = True
                 self._later(self._sink.note, GpuFault(time.monotonic_ns(), self.index, None))
-        elif error.value != _NO_NEW_SAMPLES:
+        elif error.value not in _NO_NEW_SAMPLES:
             if not self.failed_ns:
                 text = f"calls failed ({error}), so GPU samples have gaps"
                 self._later(self._sink.unobserved, "NVML errors", text)
             self.failed_ns = time.monotonic_ns()
 
-    def _poll_signals(self, signals: dict[Signal, list[Getter]]) -> None:
+    def _poll_signals(self, signals: dict[Signal, list[Getter]]) -> dict[Signal, float]:
+        found = {}
         for signal, getters in signals.items():
             if (value := self._get(signal.value, getters)) is not None:
                 store = self._sink.counter if signal in fields.TOTALS else self._sink.gauge
                 self._later(store, signal, time.monotonic_ns(), value, self._uuid)
+                found[signal] = value
+        return found
 
-    def _process_use(self, handle: Any) -> list[Any]:
-        return list(nv.nvmlDeviceGetProcessUtilization(handle, self._sampled_until_us))
+    def _older_use(self, handle: Any) -> Any:
+        return fields.call("ProcessUtilization", self._sampled_until_us, then=list)(handle)
+
+    def _newer_use(self, handle: Any) -> Any:
+        return fields.call("ProcessesUtilizationInfo", self._sampled_until_us, then=list)(handle)
+
+    def _process_use(self) -> list[Any]:
+        """On Blackwell the older call can give nothing, or only zeros, which are no measurement."""
+        getters: list[Getter] = [self._older_use, self._newer_use]
+        for getter in getters:
+            samples = self._get("", [getter]) or []
+            if any(sample.smUtil for sample in samples):
+                return samples
+        if self._unsupported.issuperset(getters):
+            self._get("per-process utilisation", [])  # which says that it is missing
+        return []
 
     def _poll_processes(self) -> None:
         now_ns, wall_ns = time.monotonic_ns(), time.time_ns()
@@ -118,7 +141,7 @@ class Gpu:
         self._sampled_until_us = (wall_ns - window_ns) // 1000
         # A driver may give one sample for each process since that time, or several.
         percents = defaultdict(list)
-        for sample in self._get("per-process utilisation", [self._process_use]) or []:
+        for sample in self._process_use():
             percents[self._named(sample.pid)].append(sample.smUtil)
         for pid in percents.keys() - servers:
             mean = sum(percents[pid]) // len(percents[pid])
