@@ -17,8 +17,13 @@ from tailcause.sources.files.log import LatencyLog
 from tailcause.sources.sink import Sink
 
 MAX_BYTES = 100_000_000
-_NAME = re.compile(r"(\d{1,9})-(\d{1,18})-(\d{1,18})-(usual|slow|busy)")
+_NAME = re.compile(r"(\d{1,9})-(\d{1,18})-(\d{1,18})-(usual|slow|busy|unsafe)")
 _TOPIC = "--kernels"
+_REFUSALS = {
+    "busy": "the job runs a profiler itself, so ours stepped aside",
+    "unsafe": "nothing was captured, as this CUDA or PyTorch cannot safely detach the profiler; "
+    "set TEARDOWN_CUPTI=0 to capture anyway, which may slow the job from then on",
+}
 
 
 class Captures:
@@ -44,10 +49,8 @@ class Captures:
             *numbers, kind = name.split("-")
             (pid, start_ns, end_ns), reading = map(int, numbers), self._reading.pop(name)
             self._has_news = True
-            if kind == "busy":
-                self._sink.unobserved(
-                    _TOPIC, "the job runs a profiler itself, so ours stepped aside"
-                )
+            if kind in _REFUSALS:
+                self._sink.unobserved(_TOPIC, _REFUSALS[kind])
                 continue
             work = Work.SLOW_CAPTURE if kind == "slow" else Work.USUAL_CAPTURE
             self._sink.add_row("kernels", start_ns, end_ns, 0, pid, 0, work)

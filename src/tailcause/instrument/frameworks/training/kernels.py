@@ -25,6 +25,9 @@ _SETTLING_STEPS, _KNOWN_STEPS = 30, 200
 _SLOW_TIMES, _SLOW_STEPS, _LOST_NS = 1.3, 3, 200 * 10**6
 # A process can have only one user of CUPTI.
 _OTHER_PROFILERS = ("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID", "KINETO_USE_DAEMON")
+# Unless this is 1, CUPTI stays attached after a capture and slows every launch. Before CUDA 12.6,
+# attaching it again after that can crash a job that uses CUDA graphs.
+_TEARDOWN, _SAFE_TEARDOWN = "TEARDOWN_CUPTI", (12, 6)
 
 
 def hook(torch: Any) -> None:
@@ -49,6 +52,8 @@ class Captures:
         self._profiler: Any = None
         self._mark: Any = None
         self._kind, self._has_usual, self._is_starting = "", False, False
+        self._is_teardown_chosen = _TEARDOWN in os.environ  # by the user, as PyTorch is yet to run
+        self._has_cupti = self._has_set_teardown = False
 
     def make_way(self, *args: object, **kwargs: object) -> None:
         if not self._is_starting:
@@ -60,6 +65,9 @@ class Captures:
         self._leader = self._leader or loop.this_thread.loop
         if self._leader is not loop.this_thread.loop or self._pid != os.getpid():
             return
+        cuda = self._torch.cuda
+        if cuda.is_initialized() and cuda.is_current_stream_capturing():
+            return  # stopping the profiler waits for the GPU, which would break the graph
         now_ns = monotonic_ns()
         took_ns, self._last_ns = now_ns - self._last_ns, now_ns
         if self._profiler:
@@ -96,6 +104,11 @@ class Captures:
         if torch.autograd._profiler_enabled() or any(map(os.environ.get, _OTHER_PROFILERS)):
             self.make_way()
             return
+        self._has_cupti = bool(torch.cuda.is_initialized() and torch.version.cuda)
+        if self._has_cupti and not (self._is_teardown_chosen or self._can_tear_down()):
+            self.hook.is_on = False
+            self._leave("unsafe")
+            return
         activities = [torch.profiler.ProfilerActivity.CPU]
         # Asking for it would start CUDA in a job that has not.
         activities += [torch.profiler.ProfilerActivity.CUDA] * torch.cuda.is_initialized()
@@ -111,14 +124,25 @@ class Captures:
         self._profiler, self._last_ns = profiler, monotonic_ns()
         self._begin_mark()
 
+    def _can_tear_down(self) -> bool:
+        """PyTorch sets the variable to 0 where it knows of a danger."""
+        version = tuple(map(int, self._torch.version.cuda.split(".")[:2]))
+        return version >= _SAFE_TEARDOWN and _TEARDOWN not in os.environ
+
     def _begin_mark(self) -> None:
         name = f"ProfilerStep#{self._captured_steps}"
         self._mark = self._torch.autograd.profiler.record_function(name).__enter__()
 
     def _finish(self) -> None:
         profiler, self._profiler = self._profiler, None
+        if self._has_cupti and _TEARDOWN not in os.environ:
+            os.putenv(_TEARDOWN, "1")  # and left so, as a thread of the profiler's reads it later
+            self._has_set_teardown = True
         profiler.stop()
         self._leave(self._kind, profiler)
+        if self._has_cupti:
+            # CUPTI detaches in the next CUDA call, and the job may make none. The GPU is idle now.
+            self._torch.cuda.synchronize()
         self._has_usual |= self._kind == "usual"
         self._last_ns, self._slow_steps, self._lost_ns = monotonic_ns(), 0, 0
         if self._kind == "slow":
@@ -126,6 +150,9 @@ class Captures:
             self._rest_until_ns = self._last_ns + REST_NS
 
     def give_up(self) -> None:
+        # A teardown would cut into the job's own profile, or wait for ever as the job exits.
+        if self._has_set_teardown and _TEARDOWN not in os.environ:
+            os.unsetenv(_TEARDOWN)
         profiler, self._profiler = self._profiler, None
         if profiler and self._pid == os.getpid():
             try:
