@@ -10,6 +10,7 @@ from tailcause.model.states import State
 from tailcause.sources import syscalls
 
 HOST_BINS = 512
+TAKEN_EARLIER = 0x80000000
 LOSSES = (
     *("ledger rows", "names", "disk and network counts", "threads", "CUDA and NCCL calls"),
     "requests on sockets",
@@ -48,11 +49,11 @@ def _struct(*parts: tuple[Any, str]) -> np.dtype[Any]:
     return np.dtype([(name, kind) for kind, names in parts for name in names.split()])
 
 
-ROW = _struct(("i8", "start_ns end_ns dur_ns"), ("u4", "tid who what state"))
+ROW = _struct(("i8", "start_ns end_ns dur_ns"), ("u4", "tid who what"), ("u2", "state depth"))
 _MIX = _struct(("u4", "dur_ns lead_ns who what"))
 THREAD = _struct(
     ("i8", "since_ns slice_ns quota_queue throttled_before_ns reclaim_since_ns reclaim_ns"),
-    ("u4", "tid state what cpu depth who"),
+    ("u4", "tid state what cpu depth who pid is_client"),
     ("V88", "private"),
     ((_MIX, State.ASLEEP + 1), "mix"),
 )
@@ -74,8 +75,9 @@ SAMPLE = _struct(
     ("i4", "call"),
     ("u2", "cpus"),
     ("u1", "state doing"),
-    ("u4", "unused"),
+    ("u4", "depth"),
 )
+LOCKER = _struct(("i8", "at_ns"), ("u4", "tid unused"))
 OBJECT = _struct(("u8", "key inode"), ("u2", "form size family port"), ("V768", "text"))
 GPU_CALL = _struct(
     ("i8", "start_ns end_ns count"), ("u8", "stream"), ("u4", "tid"), ("u2", "function datatype")

@@ -26,6 +26,7 @@ from tailcause.sources import procfs
 from tailcause.sources.bpf import layout, loader
 from tailcause.sources.bpf.libbpf import RingBuffer
 from tailcause.sources.bpf.names import Names
+from tailcause.sources.bpf.outsiders import Outsiders
 from tailcause.sources.procfs import tasks
 from tailcause.sources.procfs.sampler import classify_sleep
 from tailcause.sources.procfs.targets import Targets
@@ -63,6 +64,7 @@ class Probes:
         self._ledger_ring = RingBuffer(find("ledger_ring"), layout.ROW)
         self._name_ring = RingBuffer(find("name_ring"), layout.NAME)
         self._names, self.alarm_fd = Names(sink), find("name_ring").fd
+        self.outsiders = Outsiders()
         self.is_busy = False
         self._watched_pids: set[int] = set()
         self._renamed: set[int] = set()
@@ -92,7 +94,7 @@ class Probes:
         for pid in self._targets.pids - self._watched_pids:
             self._watch(pid)
         self._watched_pids = set(self._targets.pids)
-        self.add("ledger", convert(rows := self._ledger_ring.drain(), LEDGER))
+        rows = self._read_ledger()
         last_bin = (now_ns - self.clock_offset_ns - MS) // BIN_NS - 1
         self._read_host(last_bin)
         counts = self._read_usage(last_bin)
@@ -100,6 +102,12 @@ class Probes:
         self.is_busy = max(len(rows) / _BUSY_ROWS_PER_S, counts / _BUSY_COUNTS_PER_S) > elapsed_s
         self._read_losses(now_ns)
         self._polled_ns = now_ns
+
+    def _read_ledger(self) -> Table:
+        rows = self._ledger_ring.drain()
+        self.outsiders.hear(rows)
+        self.add("ledger", convert(rows, LEDGER))
+        return rows
 
     def take_renamed(self) -> set[int]:
         """The targets that are new, or may have become another program, since the last call."""
@@ -194,7 +202,12 @@ class Probes:
         """Stores the time that threads have not sent yet, once for each change."""
         threads = self._threads.items(_TID, layout.THREAD)[1]
         # After the copy, so that no sent row is missing before it.
-        self.add("ledger", convert(self._ledger_ring.drain(), LEDGER))
+        self._read_ledger()
+        if len(
+            gone := self.outsiders.unneeded(threads, time.monotonic_ns() - self.clock_offset_ns)
+        ):
+            threads = threads.compress(~np.isin(threads["tid"], gone["tid"]))
+            self._let_go(gone)
         keys = threads["since_ns"] + threads["tid"] + threads["state"]
         changed = threads[~np.isin(keys, self._snapshot_keys)]
         self._snapshot_keys = keys
@@ -210,6 +223,15 @@ class Probes:
         # A row with no length is a state that goes on.
         current = convert(changed, LEDGER, start_ns=changed["since_ns"], end_ns=changed["since_ns"])
         self.add("unfinished", np.concatenate([mixed, current]))
+
+    def _let_go(self, threads: Table) -> None:
+        """Each one's timeline is ended, or its last snapshot would seem to go on."""
+        self._threads.delete(threads["tid"])
+        end_ns = time.monotonic_ns() - self.clock_offset_ns
+        threads = threads.compress(~np.isin(threads["tid"], self._read_ledger()["tid"]))
+        start_ns = threads["since_ns"]
+        rows = convert(threads, LEDGER, start_ns=start_ns, end_ns=end_ns, dur_ns=end_ns - start_ns)
+        self.add("ledger", rows)
 
     def close(self) -> None:
         self.snapshot()

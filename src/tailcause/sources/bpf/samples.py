@@ -2,6 +2,7 @@
 
 import re
 import socket
+import struct
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -63,6 +64,7 @@ class Samples:
         find = probes.loaded.object.map
         self._ring = RingBuffer(find("sample_ring"), layout.SAMPLE)
         self._object_ring = RingBuffer(find("object_ring"), layout.OBJECT)
+        self._lockers = find("lockers")
         self._objects: dict[int, _Object] = {}
         self._native, self._backlogs = Native(), Backlogs(targets)
         self._failures: Link | None = None
@@ -80,6 +82,7 @@ class Samples:
         for pid in self._probes.take_renamed():
             self._native.forget(pid)
         self.is_busy = len(found) > _BUSY_ROWS or self._failures is not None
+        found = self._probes.outsiders.awaited(found, now_ns - self._probes.clock_offset_ns)
         if len(found):
             # In this order, and without their nanoseconds, they take half the room on disk.
             rows = self._named(found).take(np.argsort(found["tid"], kind="stable"))
@@ -130,15 +133,21 @@ class Samples:
             )
 
     def _add_what_proc_knows(self, found: Table, rows: Table) -> None:
-        # A lock may have been taken before the probes were there.
-        is_unheld = (found["doing"] == Doing.ON_FILE_LOCK) & (found["who"] == 0)
-        for key in set(found["object"][is_unheld].tolist()):
-            holder = locks.holder(self._sink, self._of(key).inode)
-            rows["who"][is_unheld & (found["object"] == key)] = holder
+        is_earlier = (found["doing"] == Doing.ON_FILE_LOCK) & (found["who"] >= layout.TAKEN_EARLIER)
+        for key, who in set(found[["object", "who"]][is_earlier].tolist()):
+            holder = self._earlier_holder(self._of(key).inode, who - layout.TAKEN_EARLIER)
+            rows["who"][(found["object"] == key) & (found["who"] == who)] = holder
         is_resent = (found["doing"] == Doing.SYN_RESENT) | (found["doing"] == Doing.DATA_RESENT)
         for pid, key in set(found[["pid", "object"]][is_resent].tolist()):
             if self._backlogs.overflowed(pid, self._of(key).port):
                 rows["doing"][is_resent & (found["object"] == key)] = Doing.BACKLOG_FULL
+
+    def _earlier_holder(self, inode: int, host_pid: int) -> int:
+        """It took the lock before the probes were there. They saw it since, or it holds on."""
+        key = struct.pack("Q", (inode << 32 | host_pid) % 2**64)
+        if (seen := self._lockers.get(key, layout.LOCKER)) is not None:
+            return int(seen["tid"][0])
+        return locks.holder(self._sink, inode)
 
     def look_for_failures(self, now_ns: int) -> None:
         """To learn what a slow job polls between its sleeps."""

@@ -27,7 +27,9 @@ struct cfs_rq {
 struct sched_entity { struct cfs_rq *cfs_rq; u64 sum_exec_runtime; };
 struct sched_info { u64 last_queued, run_delay; };
 struct super_block { u32 s_dev; };
-struct inode { u16 i_mode; struct super_block *i_sb; u64 i_ino; };
+struct list_head { struct list_head *next; };
+struct file_lock_context { struct list_head flc_flock, flc_posix; };
+struct inode { u16 i_mode; struct super_block *i_sb; u64 i_ino; struct file_lock_context *i_flctx; };
 struct qstr { u64 hash_len; const char *name; };
 struct dentry { struct dentry *d_parent; struct qstr d_name; };
 struct vfsmount { struct dentry *mnt_root; };
@@ -37,8 +39,22 @@ struct fs_struct { struct path root; };
 struct filename { const char *name; };
 struct nameidata { struct filename *name; };
 struct file { struct inode *f_inode; void *private_data; struct path f_path; };
-struct file_lock_core { u8 flc_type; struct file *flc_file; };
-struct file_lock { struct file_lock_core c; u8 fl_type; struct file *fl_file; };
+struct file_lock_core {
+    struct list_head flc_list;
+    void *flc_owner;
+    int flc_pid;
+    u8 flc_type;
+    struct file *flc_file;
+};
+struct file_lock {
+    struct file_lock_core c;
+    struct list_head fl_list;
+    void *fl_owner;
+    int fl_pid;
+    u8 fl_type;
+    struct file *fl_file;
+    s64 fl_start, fl_end;
+};
 struct fdtable { u32 max_fds; struct file **fd; };
 struct files_struct { struct fdtable *fdt; };
 struct task_struct {
@@ -232,6 +248,19 @@ INLINE u32 lock_type(struct file_lock *lock) {
 
 INLINE struct file *locked_file(struct file_lock *lock) {
     return HAS_FIELD(lock->fl_file) ? READ(lock->fl_file) : READ(lock->c.flc_file);
+}
+
+INLINE u64 lock_owner(struct file_lock *lock) {
+    return (u64)(HAS_FIELD(lock->fl_owner) ? READ(lock->fl_owner) : READ(lock->c.flc_owner));
+}
+
+INLINE int lock_pid(struct file_lock *lock) {
+    return HAS_FIELD(lock->fl_pid) ? READ(lock->fl_pid) : READ(lock->c.flc_pid);
+}
+
+INLINE struct file_lock *lock_of(struct list_head *link) {
+    struct file_lock *any = 0;
+    return (void *)link - (HAS_FIELD(any->fl_list) ? OFFSET(any->fl_list) : OFFSET(any->c.flc_list));
 }
 
 INLINE u32 disk_number(struct gendisk *disk) {

@@ -12,7 +12,7 @@ struct entry {
 
 NOINLINE void send_row(struct thread *thread, struct entry *entry, u64 start_ns, u64 end_ns) {
     struct row row = {start_ns,   end_ns,      entry->dur_ns, thread->tid,
-                      entry->who, entry->what, entry->state};
+                      entry->who, entry->what, entry->state,  thread->depth};
     if (ring_output(&ledger_ring, &row, sizeof(row), NO_WAKEUP))
         count_loss(LOST_LEDGER);
 }
@@ -80,7 +80,7 @@ INLINE void close_full_slice(struct thread *thread, struct task_struct *task) {
     }
 }
 
-NOINLINE void watch(struct task_struct *task, u32 depth, u32 state) {
+NOINLINE void watch(struct task_struct *task, u32 depth, u32 state, bool is_client) {
     u32 zero = 0, tid = tid_of(task);
     struct thread *blank = map_lookup(&blank_thread, &zero), *thread;
     if (!blank)
@@ -91,7 +91,9 @@ NOINLINE void watch(struct task_struct *task, u32 depth, u32 state) {
     }
     thread->since_ns = thread->slice_ns = monotonic_ns();
     thread->tid = tid;
+    thread->pid = pid_of(task);
     thread->depth = depth;
+    thread->is_client = is_client;
     thread->state = state;
     thread->cpu = this_cpu_id();
     name_task(task);

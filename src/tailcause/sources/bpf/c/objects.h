@@ -7,7 +7,6 @@
 #define LEVEL_BYTES 256
 #define MAX_LEVELS 32
 #define KERNEL_FRAMES 4
-#define FIRST_FREE_PORT 32768
 
 enum form { LEVELS, CUT_LEVELS, TEXT, CUT_TEXT, ADDRESS, OWN_PORT, FUNCTIONS };
 
@@ -131,8 +130,7 @@ INLINE u64 endpoint_key(struct endpoint *end, enum form form) {
     return key;
 }
 
-// The other end, unless that is a client of a service: then it is our own port. Ranks listen on
-// whichever port they are given.
+// The other end, unless that is a client: then it is our own port.
 NOINLINE u64 socket_key(struct sock *socket) {
     struct endpoint end = {.family = READ(socket->__sk_common.skc_family)};
     if (end.family == AF_UNIX && HAS_FIELD(((struct unix_sock *)0)->peer)) {
@@ -143,10 +141,9 @@ NOINLINE u64 socket_key(struct sock *socket) {
     if (end.family != AF_INET && end.family != AF_INET6)
         return 0;
     end.port = __builtin_bswap16(READ(socket->__sk_common.skc_dport));
-    u16 own_port = READ(socket->__sk_common.skc_num);
-    bool is_own = !end.port || (READ(socket->sk_max_ack_backlog) && own_port < FIRST_FREE_PORT);
+    bool is_own = !end.port || READ(socket->sk_max_ack_backlog);
     if (is_own)
-        end.port = own_port;
+        end.port = READ(socket->__sk_common.skc_num);
     else if (end.family == AF_INET)
         end.address[0] = READ(socket->__sk_common.skc_daddr);
     else if (HAS_FIELD(socket->__sk_common.skc_v6_daddr))

@@ -3,10 +3,8 @@
 #pragma once
 #include "samples.h"
 
-enum { F_UNLCK = 2, LOCK_DEFERRED = 1, AT_FDCWD = -100, MAX_FD = 1 << 20 };
+enum { LOCK_DEFERRED = 1, AT_FDCWD = -100, MAX_FD = 1 << 20 };
 enum { ENOENT = 2, EAGAIN = 11, EBUSY = 16, EEXIST = 17, ECONNREFUSED = 111, EINPROGRESS = 115 };
-
-MAP(lockers, MAP_LRU, u64, u32, 4096, 0); // by inode, the thread that last locked it
 
 INLINE void refuse(struct thread *thread, s64 call, u64 object, enum doing doing, u32 holder) {
     thread->refused_ns = monotonic_ns();
@@ -16,21 +14,21 @@ INLINE void refuse(struct thread *thread, s64 call, u64 object, enum doing doing
     thread->refused_by = holder;
 }
 
-NOINLINE int after_locking(u64 inode, struct file_lock *lock, s32 result) {
+NOINLINE int after_locking(struct inode *inode, struct file_lock *lock, s32 result, bool is_flock) {
     struct task_struct *task = current_task();
-    u32 tid = tid_of(task), *locker = map_lookup(&lockers, &inode);
     if (!lock)
         return 0;
+    u32 tid = tid_of(task), number = READ(inode->i_ino);
     if (!result) {
-        if (lock_type(lock) != F_UNLCK && !(locker && *locker == tid)) {
-            map_update(&lockers, &inode, &tid, ANY);
-            name_task(task);
-        }
+        note_locker(number, task);
         return 0;
     }
     struct thread *thread = map_lookup(&threads, &tid);
     if (thread && (result == -EAGAIN || result == LOCK_DEFERRED)) {
-        u32 holder = locker && *locker != tid ? *locker : 0;
+        struct file_lock_context *all = READ(inode->i_flctx);
+        u64 list = (u64)all + (is_flock ? OFFSET(all->flc_flock) : OFFSET(all->flc_posix));
+        u32 holder = blocking_pid(list, (u64)READ(lock));
+        thread->refused_inode = number;
         refuse(thread, syscall_of(task).number, file_key(locked_file(lock), task), ON_FILE_LOCK,
                holder);
     }
@@ -38,11 +36,11 @@ NOINLINE int after_locking(u64 inode, struct file_lock *lock, s32 result) {
 }
 
 SEC("tp_btf/flock_lock_inode") int on_flock(u64 *args) {
-    return after_locking(args[0], (void *)args[1], args[2]);
+    return after_locking((void *)args[0], (void *)args[1], args[2], 1);
 }
 
 SEC("tp_btf/posix_lock_inode") int on_posix_lock(u64 *args) {
-    return after_locking(args[0], (void *)args[1], args[2]);
+    return after_locking((void *)args[0], (void *)args[1], args[2], 0);
 }
 
 // This slows every system call on the host, so it is attached only while a slow job keeps sleeping.

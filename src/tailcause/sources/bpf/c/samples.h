@@ -3,6 +3,7 @@
 // and time on the CPU about one in each 10 ms, so the cost follows time and not the rate of events.
 #pragma once
 #include "ledger.h"
+#include "locks.h"
 #include "network.h"
 #include "objects.h"
 
@@ -18,7 +19,7 @@ struct sample {
     s32 call;
     u16 cpus;
     u8 state, doing;
-    u32 unused;
+    u32 depth;
 };
 RING(sample_ring, 2 << 20);
 
@@ -37,11 +38,30 @@ INLINE u64 weight_ns(s32 *credit_ns, u64 dur_ns) {
 }
 
 INLINE void send_sample(struct sample *sample, struct thread *thread, struct task_struct *task) {
+    if (thread->is_client)
+        return;
     sample->tid = thread->tid;
+    sample->depth = thread->depth;
     sample->pid = pid_of(task);
     sample->cpus = task->nr_cpus_allowed;
     if (ring_output(&sample_ring, sample, sizeof(*sample), NO_WAKEUP))
         count_loss(LOST_SAMPLES);
+}
+
+// Whether it is a client on a Unix socket. The server that it wakes may merely have been idle.
+NOINLINE bool is_calling_server(struct task_struct *task) {
+    struct syscall call = syscall_of(task);
+    u32 operand = operand_of(call.number);
+    struct file *file = operand == AN_FD ? open_file(task, call.first_argument) : 0;
+    if (!file || !HAS_FIELD(((struct unix_sock *)0)->peer))
+        return operand == AN_ADDRESS;
+    struct inode *inode = READ(file->f_inode);
+    struct socket *socket = READ(file->private_data);
+    struct sock *sock = READ(socket->sk);
+    if ((READ(inode->i_mode) & S_IFMT) != S_IFSOCK || READ(sock->__sk_common.skc_family) != AF_UNIX)
+        return 0;
+    struct unix_sock *own = (void *)sock, *peer = (void *)READ(own->peer);
+    return !READ(own->addr) && READ(peer->addr);
 }
 
 INLINE void on_socket(struct sample *sample, struct sock *socket) {
@@ -100,6 +120,8 @@ NOINLINE void sample_wait(struct thread *thread, struct task_struct *task, struc
                           struct sock *woken) {
     u64 since_ns = thread->since_ns, now_ns = since_ns + wait->dur_ns;
     bool is_refused = since_ns - thread->refused_ns < RETRY_NS;
+    bool is_locked_out = is_refused && thread->refused_doing == ON_FILE_LOCK;
+    u32 holder = is_locked_out ? lock_holder(thread, now_ns, wait->state == THREAD) : wait->who;
     thread->is_sleeping_again = wait->state == TIMER && since_ns - thread->timed_out_ns < RETRY_NS;
     thread->timed_out_ns = wait->state == TIMER ? now_ns : 0;
     thread->refused_ns = 0;
@@ -114,7 +136,7 @@ NOINLINE void sample_wait(struct thread *thread, struct task_struct *task, struc
         sample.object = thread->refused_object;
         sample.call = thread->refused_call;
         sample.doing = thread->refused_doing;
-        sample.who = thread->refused_by ?: wait->who;
+        sample.who = holder;
     } else {
         find_object(&sample, thread, task, call, woken);
         if (!sample.doing && thread->is_sleeping_again)

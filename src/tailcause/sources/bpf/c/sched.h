@@ -245,7 +245,7 @@ SEC("tp_btf/sched_waking") int on_waking(u64 *args) {
         if ((state == THREAD || is_sender) && thread->depth < MAX_WAKER_DEPTH &&
             !(waker->flags & PF_EXITING) && pid_of(waker) != settings.recorder_pid &&
             !map_lookup(&threads, &waker_tid))
-            watch(waker, thread->depth + 1, RUNNING);
+            watch(waker, thread->depth + 1, RUNNING, is_calling_server(waker));
         name_task(waker);
     }
     struct entry wait = {now_ns - MIN(thread->since_ns, now_ns), state, who};
@@ -338,7 +338,7 @@ SEC("tp_btf/sched_process_fork") int on_fork(u64 *args) {
     u32 tid = tid_of((void *)args[0]);
     struct thread *parent = map_lookup(&threads, &tid);
     if (parent && !parent->depth)
-        watch((void *)args[1], 0, RUNNABLE);
+        watch((void *)args[1], 0, RUNNABLE, 0);
     return 0;
 }
 
@@ -348,7 +348,7 @@ SEC("tp_btf/sched_process_exec") int on_exec(u64 *args) {
     u32 tid = tid_of(task), old_tid = args[1];
     struct thread *old = settings.pid_level || old_tid == tid ? 0 : map_lookup(&threads, &old_tid);
     if (old) {
-        watch(task, old->depth, RUNNING);
+        watch(task, old->depth, RUNNING, old->is_client);
         map_delete(&threads, &old_tid);
     }
     if (map_lookup(&threads, &tid))

@@ -85,7 +85,8 @@ const volatile struct settings settings = {};
 
 struct row {
     u64 start_ns, end_ns, dur_ns;
-    u32 tid, who, what, state;
+    u32 tid, who, what;
+    u16 state, depth;
 };
 
 // Short intervals of one state. `who` and `what` are those that account for most of the time.
@@ -101,12 +102,14 @@ struct thread {
     u32 tid, state, what, cpu;
     u32 depth; // 0 for a target; 1 for a thread that woke one, and so on
     u32 who;   // stopped it
+    u32 pid, is_client;
     u64 timed_out_ns, refused_ns, refused_object;
     u32 refused_call, refused_doing, refused_by, is_sleeping_again;
     s32 wait_credit_ns, queue_credit_ns, cpu_credit_ns, polled_fd;
     u32 user_ns, kernel_ns, faults; // as last seen, and cut to 32 bits
     u32 sleep, handover, handover_call; // kinds: of this sleep, and of the last that was brief
-    u32 paired_on, unused;              // the CPU plus one
+    u32 paired_on;                      // the CPU plus one
+    u32 refused_inode;
     struct mix mix[STATES];
 };
 
