@@ -165,3 +165,18 @@ def gpu(
         print_json(result)
     else:
         print(gpu_check.text(result))
+
+
+@app.command("stand-in", context_settings={"allow_interspersed_args": False})
+def stand_in(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...")],
+    gpus: Annotated[int, Option(min=1, max=8, help="How many there are.")] = 1,
+    log: Annotated[
+        Path | None,
+        Option(metavar="DIR", exists=True, file_okay=False, help="For the device's own log."),
+    ] = None,
+) -> None:
+    """Run a command on simulated GPUs. Its `python` has PyTorch's real CUDA build."""
+    from tailcause.lab.simgpu import session
+
+    raise typer.Exit(session.run(command, gpus, log, say))

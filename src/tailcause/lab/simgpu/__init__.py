@@ -4,11 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-_LIBRARIES = {
-    "cuda.so": "libcuda.so.1",
-    "nccl.so": "libnccl.so.2",
-    "nvml.so": "libnvidia-ml.so.1",
-}
+from tailcause.lab.simgpu import pytorch
+
+_LIBRARIES = {"cuda.so": "libcuda.so.1", "nvml.so": "libnvidia-ml.so.1"}
 _CONTROLS = [
     "clock_drop_mhz",
     "reasons",
@@ -30,15 +28,21 @@ POWER_CAP, THERMAL, POWER_BRAKE = 0x4, 0x20, 0x80
 
 
 class SimulatedGpus:
-    """Two GPUs. Processes with `environment` see them, and `controls[name][gpu]` changes them."""
+    """Processes with `environment` see them, and `controls[name][gpu]` changes them.
+    With a `python`, the CUDA build of PyTorch that it has runs on them too."""
 
-    def __init__(self, folder: Path, scratch: Path) -> None:
-        self.controls = np.memmap(scratch / "gpus", _GPU, "w+", shape=2)
+    def __init__(
+        self, folder: Path, scratch: Path, count: int = 2, python: Path | None = None
+    ) -> None:
+        self.controls = np.memmap(scratch / "gpus", _GPU, "w+", shape=count)
         libraries = folder / "lib"
         libraries.mkdir()
         for built, name in _LIBRARIES.items():
             (libraries / name).write_bytes(Path(__file__).with_name(built).read_bytes())
+        (libraries / "libnccl.so.2").symlink_to("libcuda.so.1")
         self.environment = {
             "LD_LIBRARY_PATH": str(libraries),
             "TAILCAUSE_SIMULATED_GPU": str(scratch / "gpus"),
         }
+        if python:
+            pytorch.add_libraries(libraries, python)

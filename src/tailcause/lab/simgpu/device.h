@@ -1,16 +1,16 @@
-// A simulated GPU: shared memory that the stand-in CUDA, NCCL and NVML libraries all map.
+// A simulated GPU: shared memory that the stand-in CUDA and NVML libraries both map.
 // Work is booked on an engine's clock and "runs" as time passes. `__init__.py` mirrors `controls`.
 #pragma once
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
-#define GPUS 2
+#define GPUS 8 // at most; the file's size says how many there are
 #define PROCESSES 64
-#define STREAMS 4
 #define FULL_CLOCK_MHZ 1800
 #define FULL_WIDTH 16
 #define MS 1000000LL
@@ -24,7 +24,7 @@ struct controls {
 };
 
 struct process {
-    int64_t pid, busy_ns, stream_done_ns[STREAMS];
+    int64_t pid, busy_ns;
 };
 
 struct gpu {
@@ -39,6 +39,14 @@ static inline int64_t now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000 * MS + now.tv_nsec;
+}
+
+static inline int gpu_count(void) {
+    static struct stat file;
+    const char *path = file.st_size ? 0 : getenv("TAILCAUSE_SIMULATED_GPU");
+    if (path)
+        stat(path, &file);
+    return file.st_size / GPU_STRIDE;
 }
 
 static inline struct gpu *gpu_at(int index) {
@@ -56,32 +64,23 @@ static inline struct gpu *gpu_at(int index) {
 
 static inline int64_t later(int64_t a, int64_t b) { return a > b ? a : b; }
 
-// Queues work behind whatever any process has queued. No lock, as a user may be stopped or killed.
-static inline int64_t reserve(int64_t *free_ns, int64_t ready_ns, int64_t length_ns) {
+// Books an engine behind whatever any process has booked, and returns when the work will end.
+// No lock, as a user may be stopped or killed.
+static inline int64_t reserve_from(int64_t *free_ns, int64_t ready_ns, int64_t length_ns) {
     int64_t seen = __atomic_load_n(free_ns, __ATOMIC_RELAXED), end_ns;
     do
-        end_ns = later(seen, later(ready_ns, now_ns())) + length_ns;
+        end_ns = later(seen, ready_ns) + length_ns;
     while (!__atomic_compare_exchange_n(free_ns, &seen, end_ns, 0, __ATOMIC_SEQ_CST,
                                         __ATOMIC_RELAXED));
     return end_ns;
 }
 
-static inline int64_t at_current_clock(struct gpu *gpu, int64_t work_ns) {
-    return work_ns * FULL_CLOCK_MHZ / (FULL_CLOCK_MHZ - gpu->controls.clock_drop_mhz);
+static inline int64_t reserve(int64_t *free_ns, int64_t ready_ns, int64_t length_ns) {
+    return reserve_from(free_ns, later(ready_ns, now_ns()), length_ns);
 }
 
-// Finds the calling process's context, which cuDeviceGet made.
-static inline struct process *context(struct gpu **gpu) {
-    static struct process *known;
-    static struct gpu *known_gpu;
-    if (known)
-        return *gpu = known_gpu, known;
-    int64_t pid = getpid();
-    for (int index = 0; index < GPUS; index++)
-        for (int slot = 0; slot < PROCESSES; slot++)
-            if ((*gpu = gpu_at(index))->processes[slot].pid == pid)
-                return known_gpu = *gpu, known = &(*gpu)->processes[slot];
-    abort();
+static inline int64_t at_current_clock(struct gpu *gpu, int64_t work_ns) {
+    return work_ns * FULL_CLOCK_MHZ / (FULL_CLOCK_MHZ - gpu->controls.clock_drop_mhz);
 }
 
 #define API __attribute__((visibility("default"), noinline))

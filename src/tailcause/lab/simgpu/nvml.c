@@ -74,7 +74,7 @@ API int nvmlShutdown(void) {
     return is_started = 0, OK;
 }
 API const char *nvmlErrorString(int error) { return "simulated error"; }
-API int nvmlDeviceGetCount_v2(unsigned *count) { return *count = GPUS, OK; }
+API int nvmlDeviceGetCount_v2(unsigned *count) { return *count = gpu_count(), OK; }
 API int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t *out) {
     return *out = index + 1, OK;
 }
@@ -280,7 +280,7 @@ API int nvmlDeviceRegisterEvents(intptr_t handle, uint64_t types, void *set) { r
 
 API int nvmlEventSetWait_v2(void *set, struct event *event, unsigned timeout_ms) {
     for (unsigned waited_ms = 0; waited_ms < timeout_ms; waited_ms += 100, usleep(100000))
-        for (int index = 0; index < GPUS; index++) {
+        for (int index = 0; index < gpu_count(); index++) {
             int64_t xid = __atomic_exchange_n(&gpu_at(index)->controls.xid, 0, __ATOMIC_SEQ_CST);
             if (xid)
                 return *event = (struct event){index + 1, 8, xid}, OK;
