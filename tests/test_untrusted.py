@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -57,6 +58,24 @@ def test_a_huge_file_gives_its_first_whole_lines(tmp_path, monkeypatch):
     text = procfs.read(str(tmp_path / "maps"))
     assert len(text) < 200_000
     assert set(text.splitlines()) == {"a mapping"}
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root has privileges to give up")
+@pytest.mark.parametrize("may_change_user", [True, False])
+def test_the_demangler_keeps_no_privilege(may_change_user):
+    code = """
+from tailcause.sources.mangling import Demangler
+names = Demangler()
+assert names.name(b"_Z1fv") == b"f"
+print(open(f"/proc/{names._child.pid}/status").read())
+"""
+    limits = [] if may_change_user else ["--bounding-set=-setuid,-setgid"]  # as in the chart
+    command = ["setpriv", "--groups=0,6", *limits, sys.executable, "-c", code]
+    lines = subprocess.check_output(command, text=True).strip().splitlines()
+    status = {line.split(":")[0]: line.split()[1:] for line in lines}
+    assert (int(status["CapPrm"][0], 16), status["NoNewPrivs"]) == (0, ["1"])
+    if may_change_user:
+        assert (set(status["Uid"] + status["Gid"]), status["Groups"]) == ({"65534"}, [])
 
 
 def test_a_symbol_that_doubles_at_each_step_costs_only_its_name(monkeypatch):

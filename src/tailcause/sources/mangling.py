@@ -17,6 +17,7 @@ from contextlib import suppress
 
 _ANSWER_S, _PAUSE_S = 2, 60
 _MOST_BYTES, _MOST_KNOWN, _CHILD_BYTES, _NOBODY = 1024, 4096, 64 << 20, 65534
+_CAPABILITY_VERSION, _NO_NEW_PRIVILEGES = 0x20080522, 38
 
 
 class Demangler:
@@ -37,8 +38,9 @@ class Demangler:
     def _asked(self, symbol: bytes) -> bytes:
         with suppress(OSError):
             command, pipe = [sys.executable, "-I", "-S", __file__], subprocess.PIPE
+            kept = {name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}}
             self._child = child = self._child or subprocess.Popen(
-                command, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+                command, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=kept
             )
             assert child.stdin and child.stdout
             child.stdin.write(symbol + b"\n")
@@ -57,6 +59,20 @@ class Demangler:
         self._child = None
 
 
+def _give_up_privileges(runtime: ctypes.CDLL) -> None:
+    """An agent without CAP_SETUID stays root in name, with no capability and no way to open."""
+    with suppress(OSError):
+        os.setgroups([])
+        os.setgid(_NOBODY)
+    with suppress(OSError):
+        os.setuid(_NOBODY)
+    header, none = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION), (ctypes.c_uint32 * 6)()
+    yes, no = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    if runtime.capset(header, none) or runtime.prctl(_NO_NEW_PRIVILEGES, yes, no, no, no):
+        sys.exit(1)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+
+
 def _serve() -> None:
     runtime = ctypes.CDLL("libstdc++.so.6")  # which NumPy and Arrow need too
     demangle = runtime["__cxa_demangle"]
@@ -65,8 +81,7 @@ def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    with suppress(OSError):
-        os.setuid(_NOBODY)
+    _give_up_privileges(runtime)
     for line in sys.stdin.buffer:
         # Whoever started us may have no right to kill us now.
         signal.alarm(_ANSWER_S)
