@@ -1,5 +1,6 @@
 """What our two small HTTP servers, and our clients, have in common."""
 
+import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -23,7 +24,9 @@ def host_of(url: str) -> str:
             return parts.hostname
     except ValueError:
         pass
-    raise InputError(f"{url!r} is not an HTTP URL; write it like http://localhost:8000/path.")
+    # A login, a path and a query may each be a secret.
+    shown = re.sub(r"(?s)(?<=[^:/])[/?#].*", "/...", re.sub(r"(?s)^(\w+://)?.*@", r"\1...@", url))
+    raise InputError(f"{shown!r} is not an HTTP URL; write it like http://localhost:8000/path.")
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -10,10 +10,11 @@ from typing import Any, TypeVar, overload
 
 from tailcause.instrument.embedded.watcher import Call, Log, Watcher
 from tailcause.instrument.span import wrap
+from tailcause.model import routes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _App = Callable[[MutableMapping[str, Any], Any, Any], Awaitable[None]]
-_MAX_ROUTES = 256
+_MAX_ROUTES, _NO_ROUTE = 256, "(no route)"
 
 
 @overload
@@ -44,6 +45,7 @@ class ExplainMiddleware:
     def __init__(self, app: _App, *, log: Log | None = None) -> None:
         self._app, self._log = app, log
         self._watchers: dict[str, Watcher] = {}
+        self._requests: dict[str, int] = {}  # of each path that no template named
         self._other = Watcher("(other routes)", log)
 
     async def __call__(self, scope: MutableMapping[str, Any], receive: Any, send: Any) -> None:
@@ -58,8 +60,16 @@ class ExplainMiddleware:
 
     def _watcher(self, scope: MutableMapping[str, Any]) -> Watcher:
         """The route's template is known only after routing."""
-        path = getattr(scope.get("route"), "path", None) or scope.get("path")
-        name = f"{scope.get('method')} {path}"[:127]
+        template = getattr(scope.get("route"), "path", None)
+        name = f"{scope.get('method')} {template or routes.of_path(str(scope.get('path')))}"[:127]
         if name not in self._watchers and len(self._watchers) < _MAX_ROUTES:
-            self._watchers[name] = Watcher(name, self._log)
-        return self._watchers.get(name, self._other)
+            self._watchers[name] = Watcher(name if template else _NO_ROUTE, self._log)
+            if not template:
+                self._requests[name] = 0
+        watcher = self._watchers.get(name, self._other)
+        # A path that few asked for may be one client's secret, however plain it looks.
+        if name in self._requests:
+            self._requests[name] += 1
+            if self._requests[name] >= routes.MIN_REQUESTS:
+                watcher.name = name
+        return watcher

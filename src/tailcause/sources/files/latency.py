@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tailcause.model import routes
 from tailcause.model.errors import InputError
 from tailcause.model.tables import SECOND, SPANS, Outcome, SpanSource, Table, table
 from tailcause.sources.files import cells, opening, refusals, spans, text_rows
@@ -28,7 +29,8 @@ _SINCE_QUEUED = {
     "queue_s": "scheduled_ts",
     "first_token_s": "first_token_ts",
 }
-_MIN_ROUTE_SPANS, _OTHER_ROUTES = 8, "other requests"  # fewer have no baseline of their own
+_OTHER_ROUTES = "other requests"
+_MAX_NUMBERED = 16  # routes that differ only in a number, such as models; more are ids
 _MAX_SPELLINGS = 10_000
 _Columns = dict[str, NDArray[Any]]
 
@@ -242,7 +244,14 @@ def _joined(parts: list[_Columns], count: int, *, has_steps: bool) -> tuple[Tabl
 
 def _renamed(rows: Table, names: list[str], are_routes: bool) -> list[str]:
     """Makes each name one number. A rare spelling joins the usual one, and rare routes join."""
-    is_rare = np.bincount(rows["name"], minlength=len(names)) < _MIN_ROUTE_SPANS
+    if are_routes:
+        shapes = list(map(routes.without_numbers, names))
+        alike = Counter(shapes)
+        merged = (
+            x if alike[x] > _MAX_NUMBERED else name for name, x in zip(names, shapes, strict=True)
+        )
+        names = _numbered(rows, list(merged))
+    is_rare = np.bincount(rows["name"], minlength=len(names)) < routes.MIN_REQUESTS
     usual = {_folded(name): name for name, rare in zip(names, is_rare, strict=True) if not rare}
     if is_rare.sum() < _MAX_SPELLINGS:
         for at in np.flatnonzero(is_rare):
@@ -251,6 +260,10 @@ def _renamed(rows: Table, names: list[str], are_routes: bool) -> list[str]:
     if are_routes and is_rare.sum() > 1:
         other = "request" if is_rare.all() else _OTHER_ROUTES
         names = [other if rare else name for name, rare in zip(names, is_rare, strict=True)]
+    return _numbered(rows, names)
+
+
+def _numbered(rows: Table, names: list[str]) -> list[str]:
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
     if len(numbers) < len(names):
         rows["name"] = np.array([numbers[name] for name in names], np.uint32)[rows["name"]]

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tailcause.model import routes
 from tailcause.model.errors import InputError
 from tailcause.model.tables import ID_BYTES, MS, SECOND, Floats, Ints, Mask, Outcome
 from tailcause.sources.files import cells, dates
@@ -21,8 +22,7 @@ NO_TIME = "with no time"
 _FALSE = re.compile(r"(false|f|no|n|0(\.0*)?|falsch|faux|falso|fail.*|error)$", re.IGNORECASE)
 # A fraction under the heading `error` is a measurement.
 _NO_ERROR = re.compile(r"(false|no|ok|success|nil|<nil>|\[\]|0|-?\d*[.,]\d+(e.*)?)$", re.IGNORECASE)
-_ID_IN_PATH = r"/(\d+|[0-9a-fA-F-]{16,}|[^/]*\d{4}[^/]*)(/|$)"
-_MAX_NAME_CHARS, _MAX_PID, _MIN_DOUBTFUL = 120, 2**22, 10
+_MAX_PID, _MIN_DOUBTFUL = 2**22, 10
 
 
 @dataclass
@@ -185,15 +185,14 @@ def _failed(sheet: Sheet, layout: Layout, roles: dict[str, str]) -> NDArray[np.u
 def _names(sheet: Sheet, roles: dict[str, str]) -> tuple[list[str], Ints]:
     if "name" in roles:
         texts, places = cells.distinct(sheet[roles["name"]])
-        return texts.to_pylist(), places
+        return list(map(routes.of_name, texts.to_pylist())), places
     if "path" not in roles:
         return [""], np.zeros(len(sheet), np.int32)
     texts, places = cells.distinct(sheet[roles["path"]])
-    texts = pc.replace_substring_regex(texts, r"^https?://|[?#].*| HTTP/[\d.]+$", "")
-    for _ in range(2):  # two ids in a row share a slash
-        texts = pc.replace_substring_regex(texts, _ID_IN_PATH, r"/{id}\2")
-    texts, merged = cells.distinct(pc.utf8_slice_codeunits(texts, 0, _MAX_NAME_CHARS))
-    paths, places = texts.to_pylist(), merged[places]
+    for pattern, replacement in routes.FIRST_STEPS:  # which leave far fewer for Python
+        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    texts, merged = cells.distinct(texts)
+    paths, places = list(map(routes.of_path, texts.to_pylist())), merged[places]
     if "method" not in roles:
         return paths, places
     texts, firsts = cells.distinct(sheet[roles["method"]])

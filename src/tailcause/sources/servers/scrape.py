@@ -1,5 +1,6 @@
 """Scrapes a server's Prometheus metrics. They locate a slow interval, never a request."""
 
+import base64
 import math
 import threading
 import time
@@ -8,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from http.client import HTTPException
 from itertools import product
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -139,8 +140,8 @@ class Scrape:
     period_ns = 250 * MS
 
     def __init__(self, sink: Sink, url: str, metric: str | None, servers: Servers) -> None:
-        self._sink, self._url, self._servers = sink, url, servers
-        self._address = _address(url)
+        self._sink, self._servers = sink, servers
+        self._address, self._request = _address(url), _request(url)
         self._intervals = Intervals(sink, self._address[0], metric)
         self._results: deque[tuple[int, Totals | str, int]] = deque(maxlen=1000)
         self._failures_left = 0
@@ -153,12 +154,14 @@ class Scrape:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         while not self._stop.is_set():
             try:
-                with opener.open(self._url, timeout=_TIMEOUT_S) as response:
+                with opener.open(self._request, timeout=_TIMEOUT_S) as response:
                     page = response.read(_MAX_BYTES).decode(errors="replace")
                 t_ns, found = time.monotonic_ns(), totals(page, self._intervals.latencies)
                 self._results.append((t_ns, found, self._server_pid(t_ns)))
             except (OSError, HTTPException, ValueError, IndexError) as error:
-                self._results.append((time.monotonic_ns(), str(error), 0))
+                # Of the others, the text may quote the URL or the page.
+                why = str(error) if isinstance(error, OSError) else type(error).__name__
+                self._results.append((time.monotonic_ns(), why, 0))
             self._stop.wait(_PERIOD_S)
 
     def _server_pid(self, now_ns: int) -> int:
@@ -191,4 +194,19 @@ def _address(url: str) -> tuple[str, int]:
     try:
         return host, parts.port or (443 if parts.scheme == "https" else 80)
     except ValueError:
-        raise InputError(f"{url!r} has no valid port; give one from 1 to 65535.") from None
+        raise InputError(
+            "The URL to scrape has no valid port; give one from 1 to 65535, and percent-encode a "
+            "password."
+        ) from None
+
+
+def _request(url: str) -> urllib.request.Request:
+    """A login goes in a header, and never to where a redirect leads."""
+    parts = urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if login:
+        pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
+        encoded = base64.b64encode(pair.encode(errors="replace")).decode()
+        request.add_unredirected_header("Authorization", f"Basic {encoded}")
+    return request

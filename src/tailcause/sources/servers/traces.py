@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tailcause.model import routes
 from tailcause.model.tables import ID_BYTES, MS, SECOND
 
 _SERVER, _ERROR = 2, 2  # a span's kind, and its status
@@ -116,7 +117,7 @@ def read(resource_spans: Any) -> Iterator[Request | Part]:
             elif "thread_label" in values:  # between SGLang's request and its wait
                 yield _part(span)
             elif is_known or (is_entry and not is_choosy):
-                yield _request(span.name, span, values)
+                yield _request(routes.of_name(span.name), span, values)
 
 
 def _triton(span: Any, values: dict[str, Any]) -> Iterator[Request | Part]:
