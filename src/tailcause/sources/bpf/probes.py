@@ -64,7 +64,9 @@ class Probes:
         self._ledger_ring = RingBuffer(find("ledger_ring"), layout.ROW)
         self._name_ring = RingBuffer(find("name_ring"), layout.NAME)
         self._names, self.alarm_fd = Names(sink), find("name_ring").fd
-        self.outsiders = Outsiders()
+        self.outsiders, self._host_signals = Outsiders(), dict(_HOST_SIGNALS)
+        if not os.path.exists("/proc/self/schedstat"):  # so the kernel does not time its queues
+            del self._host_signals[Signal.RUNQ_DELAY]
         self.is_busy = False
         self._watched_pids: set[int] = set()
         self._renamed: set[int] = set()
@@ -158,7 +160,7 @@ class Probes:
         bins = self._host["bins"][:, numbers % layout.HOST_BINS]
         is_current = bins["bin"] == numbers.astype(np.uint32)
         t_ns = (numbers + 1) * BIN_NS + self.clock_offset_ns
-        for signal, (column, scale) in _HOST_SIGNALS.items():
+        for signal, (column, scale) in self._host_signals.items():
             self._sink.gauges(signal, t_ns, (bins[column] * is_current).sum(axis=0) * scale)
         cpu, at = np.nonzero(is_current & (bins["stolen_ns"] >= _LEAST_STEAL_NS))
         edges_ns = {"start_ns": t_ns[at] - BIN_NS, "end_ns": t_ns[at]}
