@@ -146,9 +146,13 @@ def test_real_faults(rig, fault):
 def test_gpu_throttling_on_a_simulated_gpu(rig):
     stage = Stage(rig, "simulated_gpu")
     code = """
-import ctypes as c, sys, pynvml, tailcause
-sys.modules["cupy"] = sys
-pynvml.nvmlDeviceGetCount = lambda: 1
+import ctypes as c, gc, os, sys, threading, tailcause
+from tailcause.instrument.embedded.gpu import GpuClock
+GpuClock._is_the_only_gpu = lambda _: True
+gc.set_threshold(1)
+def collecting(*_):
+    if threading.get_native_id() != os.getpid(): print("on our thread", file=sys.stderr)
+gc.callbacks.append(collecting)
 cuda = c.CDLL("libcuda.so.1"); cuda.cuDeviceGet(None, 0)
 @tailcause.explain
 def handler():
@@ -161,3 +165,4 @@ while True: handler()
     job = rig.start([sys.executable, "-c", code]).await_ready()
     FAULTS["gpu_heat"].arm(stage, 1, "").switch(True)
     wait_for(lambda: '"cause": "gpu_throttling"' in job.errors.read_text())
+    assert "on our thread" not in job.errors.read_text()
