@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tailcause.analysis import sizes
+from tailcause.analysis import gpu_phases, sizes
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.growth import Growth
 from tailcause.analysis.sampled import Focus, Sampled, Seen
@@ -50,6 +50,8 @@ class Comparison:
             if self.is_one_job
             else Side.of((slow, counts)) + Side.of((reference, weights))
         )
+        if self.slow.is_gpu_timed:
+            gpu_phases.discount_overlap(self.slow, self.reference)
         self.scope = self.slow.scope
         self._sampled: dict[Focus, tuple[Sampled, Sampled]] = {}
         self.observed = self.scope.observed(self.slow.window)

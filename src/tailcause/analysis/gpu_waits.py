@@ -12,7 +12,7 @@ from tailcause.analysis.window import Window
 from tailcause.model.signals import Signal
 from tailcause.model.sites import CUDA_LIBRARY
 from tailcause.model.states import State
-from tailcause.model.tables import Activity
+from tailcause.model.tables import Activity, lengths_ns
 
 _DISGUISES = (State.RUNNING, State.TIMER, State.HELPER, State.THREAD, State.DEVICE, State.ASLEEP)
 
@@ -74,6 +74,8 @@ def _was_at_work(c: Comparison) -> bool | None:
 
 
 def _are_seen(c: Comparison) -> bool:
+    if c.reference.is_gpu_timed:  # events miss a wait in the middle of a phase, and probes do not
+        return bool(lengths_ns(c.reference.scope.gpu_calls).any())
     usual = c.reference.pieces["dur_ns"].sum()
     return bool(c.reference.in_state(State.GPU)["dur_ns"].sum() > T.SEEN_WAIT_SHARE * usual)
 

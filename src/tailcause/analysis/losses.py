@@ -14,7 +14,8 @@ from tailcause.model.tables import SECOND, Activity, Use, is_in
 
 
 class Loss(NamedTuple):
-    """`holder` had the CPU, was the helper, or is the file system's device. 0 is no one known."""
+    """`holder` had the CPU, was the helper, or is the file system's device or the GPU's Phase. 0 is
+    no one known."""
 
     state: State
     holder: int = 0
@@ -71,6 +72,8 @@ class Losses(dict[Loss, float]):
 def losses(c: Comparison) -> Losses:
     by_state = {state: {0: c.excess_ns(state)} for state in State}
     by_state[State.RUNNABLE] = c.excess_by(State.RUNNABLE, "who")
+    if c.slow.is_gpu_timed:
+        by_state[State.GPU] = {0: 0.0} | c.excess_by(State.GPU, "what", "phase")
     by_state[State.HELPER] = c.excess_by(State.HELPER, "tid")
     by_state[State.DISK] = c.excess_by(State.DISK, "what", "mount")
     if not c.scope.has_probes:

@@ -110,9 +110,14 @@ class Scope:
         known = [number for kind, number in self.labels if kind == "gpu"]
         used = self._used(Use.GPU_MEMORY)
         # Inside a container the driver's pids are not ours, but the only GPU must be the one.
-        if not used and len(known) == 1 and len(self.gpu_calls):
+        if not used and len(known) == 1 and (len(self.gpu_calls) or self._has_phases):
             used = known
         return {number: self.label("gpu", number) for number in used}
+
+    @property
+    def _has_phases(self) -> bool:
+        rows = self._seen["activities"]
+        return bool(is_in(rows["pid"][rows["kind"] == Activity.GPU_BUSY], self.own_pids).any())
 
     def _used(self, *kinds: Use) -> list[int]:
         rows = joined([self._excerpt.usage(kind, *self._period_ns) for kind in kinds])

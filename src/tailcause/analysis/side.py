@@ -9,7 +9,7 @@ import numpy as np
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.scope import Scope
 from tailcause.analysis.series import Series, detailed
-from tailcause.analysis.timelines.pieces import own_states, pieces, time_in_threads
+from tailcause.analysis.timelines.pieces import own_states, phases_of, pieces, time_in_threads
 from tailcause.analysis.window import Window
 from tailcause.model.states import State
 from tailcause.model.tables import (
@@ -17,6 +17,7 @@ from tailcause.model.tables import (
     Activity,
     Floats,
     Ints,
+    SpanSource,
     Table,
     groups,
     joined,
@@ -114,6 +115,23 @@ class Side:
     def waiters(self) -> Table:
         """For each piece, its span's own thread."""
         return np.asarray(self._sample.tids[self.pieces["span"]])
+
+    @cached_property
+    def is_gpu_timed(self) -> bool:
+        """Whether the GPU's own events ended the spans."""
+        is_hooked = self.spans["source"][0] == SpanSource.STEP_HOOK
+        return bool(is_hooked and self.phases.any())
+
+    @cached_property
+    def phases(self) -> Ints:
+        """For each piece, the Phase that the GPU was in, or 0."""
+        return phases_of(self._timelines, self.pieces, self.waiters)
+
+    def replace_pieces(self, found: Table) -> None:
+        """With others of the same spans."""
+        self.pieces = found
+        for name in ("states", "tids_by_state", "waiters", "phases"):
+            vars(self).pop(name, None)
 
     def role(self, kind: str, key: int) -> Hashable:
         """What a thread or a resource would be recognised by in another recording."""

@@ -83,6 +83,8 @@ def in_helpers(c: Comparison, tids: tuple[int, ...]) -> Place:
 
 
 def of(c: Comparison, focus: Focus) -> Place:
+    if focus.main_state == State.GPU and c.slow.is_gpu_timed:
+        return Place(state="gpu")  # where the host was meanwhile says nothing of the GPU's work
     seen = c.samples(focus)
     place = _on_cpu(seen) if focus.is_running else _waiting(c, focus, focus.main_state, seen)
     is_followed = focus.state is not None or not focus.is_running

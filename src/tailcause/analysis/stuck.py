@@ -3,7 +3,7 @@
 import numpy as np
 
 from tailcause.analysis import thresholds as T
-from tailcause.model.tables import Table, groups, is_in, split
+from tailcause.model.tables import SpanSource, Table, groups, is_in, split
 from tailcause.model.telemetry import Telemetry
 
 
@@ -19,6 +19,11 @@ def still_open(telemetry: Telemetry) -> Table:
     is_stale = seen["end_ns"] + T.STALE_SIGHTING_NS < [
         last_ns.get(p, 0) for p in seen["pid"].tolist()
     ]
+    # A step that the GPU timed has another start than the one that it was sighted with.
+    steps = spans.compress(spans["source"] == SpanSource.STEP_HOOK)
+    for row in np.flatnonzero(~has_ended & ~is_stale & (seen["source"] == SpanSource.STEP_HOOK)):
+        is_own = (steps["pid"] == seen["pid"][row]) & (steps["tid"] == seen["tid"][row])
+        has_ended[row] = (steps["end_ns"][is_own] >= seen["end_ns"][row]).any()
     return np.asarray(seen[~has_ended & ~is_stale])
 
 

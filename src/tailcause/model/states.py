@@ -20,7 +20,7 @@ class State(IntEnum):
     DEVICE = 11  # woken by an interrupt or a kernel thread
     STOPPED = 12  # what: Call.FREEZER if it was not a signal
     ASLEEP = 13  # the reason was not seen
-    GPU = 14  # inside a CUDA wait; what: a GpuFunction
+    GPU = 14  # in a CUDA wait, or the GPU had work queued; what: a GpuFunction or a Phase
     GC = 15  # what: the generation
     IMPORT = 16
     QUEUED = 17  # before any thread took the request

@@ -68,6 +68,9 @@ class Activity(IntEnum):
     LOADING = 4  # nothing; the thread was fetching a batch
     COMPILING = 5  # the label, of kind "stack", of what was compiled
     PREEMPTING = 6  # how many requests an engine's step took out of its batch, for lack of KV cache
+    # These two cover a thread's time, and hold the Phase that its GPU was in.
+    GPU_BUSY = 7  # the thread had queued all of that phase, so the GPU waited for nothing of its
+    LAUNCHING = 8  # the thread was still in that phase
 
 
 class SpanSource(IntEnum):
@@ -113,6 +116,19 @@ class GpuFunction(IntEnum):
     RECV = 25
 
 
+class Phase(IntEnum):
+    """A part of a step, as the GPU goes through it. The numbers are clear of GpuFunction's."""
+
+    DATA = 32
+    COPY = 33
+    FORWARD = 34
+    BACKWARD = 35
+    COMMUNICATION = 36  # that the backward pass did not hide
+    GRAPH = 37  # the replay of a CUDA graph that holds several of these
+    OPTIMIZER = 38
+    OTHER = 39
+
+
 class Work(IntEnum):
     """What a profiler saw in some of a step's time. Where several hold, the first counts."""
 
@@ -128,6 +144,7 @@ class Work(IntEnum):
 
 
 COPIES = (GpuFunction.COPY, GpuFunction.COPY_IN, GpuFunction.COPY_OUT)
+KERNEL_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.GRAPH, Phase.OPTIMIZER)
 FIRST_COLLECTIVE = GpuFunction.ALL_REDUCE
 FIRST_INFERRED_NAME = 1 << 20  # of a span, clear of the numbers in a recording
 

@@ -8,6 +8,7 @@ from tailcause.model.states import State
 from tailcause.model.tables import BIN_NS, MS, Activity, Ints, Mask, Table, lengths_ns
 
 _STEP_NS = 500 * MS
+_DETAIL = (Activity.STACK, Activity.GPU_BUSY, Activity.LAUNCHING)
 _FAST_SAMPLES = 10  # in a step: only the probes' signals have more, and all of those are levels
 
 
@@ -93,7 +94,7 @@ def _samples(rows: Table, calm: Table) -> Table:
 
 def _activities(rows: Table, calm: Table) -> Table:
     is_calm = _is_inside(rows["start_ns"], rows["end_ns"], calm)
-    return rows.compress(~is_calm | (rows["kind"] != Activity.STACK))
+    return rows.compress(~is_calm | ~np.isin(rows["kind"], _DETAIL))
 
 
 _WAYS: dict[str, Callable[[Table, Table], Table]] = {

@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tailcause.analysis import gpu_phases
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.job import Job
 from tailcause.analysis.series import Series, detailed
@@ -69,6 +70,9 @@ class Stretch:
         (self.side,) = Side.of((series, np.ones(len(series))))
         self.series = series[self.side.sampled]
         self.dur_ns = lengths_ns(self.series.spans).astype(float)
+        if self.side.is_gpu_timed:
+            is_usual = self.middle(float(np.median(self.dur_ns)))
+            gpu_phases.settle_launches(self.side, is_usual.astype(float))
 
     @cached_property
     def loading(self) -> Window | None:
@@ -100,6 +104,8 @@ class Stretch:
         """A row for each span, and a column for each of PARTS."""
         pieces, size = self.side.pieces, len(self.series) * len(PARTS)
         loading = np.zeros(len(pieces)) if self.loading is None else self.loading.shares(pieces)
+        if self.side.is_gpu_timed:  # a batch that comes while the GPU is busy holds nothing up
+            loading *= pieces["state"] != State.GPU
         row = pieces["span"].astype(int) * len(PARTS)
         found = np.bincount(row + self.labels, pieces["dur_ns"] * (1 - loading), size)
         found += np.bincount(row + PARTS.index(LOADER), pieces["dur_ns"] * loading, size)

@@ -45,6 +45,7 @@ class Ranks:
         usual_ns, by_design = grid.step_medians(own_ns), lateness.by_design(own_ns, self._groups)
         lateness.subtract_usual(own_ns, self._groups)
         self._late_ns = own_ns
+        self._add_delays_on_gpus()
         self._held = self._add_delays_in_waits()
         # A delay after the collective slows the others only in the next step.
         harm_ns = np.maximum(self._harm_ns, np.r_[self._harm_ns[1:], 0])
@@ -65,18 +66,26 @@ class Ranks:
         by_marks = all(one.times.has_marks for one in self._ranks)
         own_ns, dur_ns = list[Floats](), list[Floats]()
 
-        def placed(values_ns: Table, numbers: Ints) -> Table:
-            found, is_whole = np.full(steps, np.nan, np.float32), np.diff(numbers) == 1
-            found[numbers[1:][is_whole]] = values_ns[is_whole]
-            return found
-
         for row, one in enumerate(self._ranks):
             numbers, edges_ns = self._numbers(row), one.times.edges_ns()
             self._incidents += [(row, _steps(x, edges_ns, numbers), x) for x in one.slowdowns]
-            own_ns.append(placed(one.times.take_own_ns(by_marks=by_marks), numbers))
+            own_ns.append(_placed(one.times.take_own_ns(by_marks=by_marks), numbers, steps))
             if row % (len(self._ranks) // T.MAX_TIMED_RANKS + 1) == 0:
-                dur_ns.append(placed(np.diff(edges_ns), numbers))
+                dur_ns.append(_placed(np.diff(edges_ns), numbers, steps))
         return own_ns, grid.step_medians(dur_ns)
+
+    def _add_delays_on_gpus(self) -> None:
+        """The last rank to have its gradients spends least time in the collectives after them.
+        A collective earlier in the step hides that, and then the host's time still tells."""
+        if not all(one.times.has_gpu_times for one in self._ranks):
+            return
+        on_gpu_ns = [
+            _placed(one.times.on_gpu_ns(), self._numbers(row), len(self._harm_ns))
+            for row, one in enumerate(self._ranks)
+        ]
+        lateness.subtract_usual(on_gpu_ns, self._groups)
+        for late_ns, later_ns in zip(self._late_ns, on_gpu_ns, strict=True):
+            np.fmax(late_ns, later_ns, out=late_ns)
 
     def _add_delays_in_waits(self) -> dict[int, list[Part]]:
         suspects = [
@@ -196,6 +205,12 @@ class Ranks:
                 found = _as_waiting(found, self._ranks[last], only_waited)
             slowdowns.append(found)
         return slowdowns
+
+
+def _placed(values_ns: Table, numbers: Ints, steps: int) -> Table:
+    found, is_whole = np.full(steps, np.nan, np.float32), np.diff(numbers) == 1
+    found[numbers[1:][is_whole]] = values_ns[is_whole]
+    return found
 
 
 def _steps(found: Slowdown, edges_ns: Ints, numbers: Ints) -> range:

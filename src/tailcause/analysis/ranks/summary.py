@@ -12,7 +12,7 @@ from tailcause.analysis.job import Excerpt, Job
 from tailcause.analysis.ranks.times import StepTimes
 from tailcause.analysis.series import Series
 from tailcause.analysis.timelines import pace
-from tailcause.analysis.timelines.pieces import pieces
+from tailcause.analysis.timelines.pieces import phases_of, pieces
 from tailcause.analysis.window import Window
 from tailcause.model.coverage import Topic
 from tailcause.model.notes import Rank, Task
@@ -21,9 +21,12 @@ from tailcause.model.states import State
 from tailcause.model.store import LATEST_NS, TIMELINES
 from tailcause.model.tables import (
     FIRST_COLLECTIVE,
+    KERNEL_PHASES,
     SPANS,
     Activity,
     Floats,
+    Mask,
+    Phase,
     Table,
     by_end,
     convert,
@@ -131,8 +134,9 @@ class Steps:
         return lengths_ns(spans) - waited_ns if is_regular else None
 
     def own_ns(self, series: Series) -> Floats:
+        """Two rows: the host's own time in each step, and the time in collectives on the GPU."""
         runs = (series[rows] for rows in pace.runs(series.spans["end_ns"], T.RANK_RUN_NS))
-        return np.concatenate([np.zeros(0), *map(self._own_ns, runs)])
+        return np.concatenate([np.zeros((2, 0)), *map(self._own_ns, runs)], axis=1)
 
     def _own_ns(self, series: Series) -> Floats:
         period_ns = int(series.spans["start_ns"].min()), int(series.spans["end_ns"].max())
@@ -141,11 +145,19 @@ class Steps:
         ours = [task.tid for task in self._job.outline.all(Task) if task.is_target]
         is_unseen = found["state"] == State.UNSEEN
         is_own = ~is_in(found["state"], _WAITS) & is_in(found["tid"], ours) & ~is_unseen
-        own_ns, unseen_ns = (
-            np.bincount(found["span"], found["dur_ns"] * mask, len(series))
-            for mask in (is_own, is_unseen)
-        )
-        return np.where(unseen_ns > T.UNSEEN_STEP_SHARE * lengths_ns(series.spans), np.nan, own_ns)
+        phases = phases_of(timelines, found, series.tids[found["span"]])
+
+        def each_ns(mask: Mask) -> Floats:
+            return np.bincount(found["span"], found["dur_ns"] * mask, len(series)).astype(float)
+
+        own_ns = each_ns(is_own | ((phases == Phase.DATA) & (found["state"] != State.GPU)))
+        # Launching delays the GPU by no more than it makes its phase longer than usual.
+        for phase in KERNEL_PHASES if phases.any() else ():
+            launched_ns, whole_ns = each_ns(is_own & (phases == phase)), each_ns(phases == phase)
+            if each_ns((phases == phase) & (found["state"] == State.GPU)).any():
+                own_ns -= (launched_ns - (whole_ns - np.median(whole_ns)).clip(0)).clip(0)
+        is_unknown = each_ns(is_unseen) > T.UNSEEN_STEP_SHARE * lengths_ns(series.spans)
+        return np.where(is_unknown, np.nan, [own_ns, each_ns(phases == Phase.COMMUNICATION)])
 
     def _since_last(self) -> Excerpt:
         return self._job.read(int(self.marked["end_ns"][-1]), LATEST_NS, TIMELINES)
@@ -181,7 +193,7 @@ class Steps:
             ),
             is_in_step=bool(names),
             collectives=collectives,
-            own_share=float(self.own_ns(after)[0]) / max(until_ns - since_ns, 1),
+            own_share=float(self.own_ns(after)[0, 0]) / max(until_ns - since_ns, 1),
             stack=stack,
             step_ns=float(np.median(np.diff(self.marked["end_ns"][-T.RECENT_STEPS :]))),
             is_cut_off=Topic.RECORDING in seen.unobserved
@@ -193,14 +205,14 @@ def summarise(job: Job, rank: Rank, slowdowns: tuple[Slowdown, ...]) -> RankSumm
     steps, clock = Steps(job, rank), job.outline["clock"][0]
     if len(steps.marked) < T.MIN_STEPS:
         return None
+    own_ns, exposed_ns = steps.own_ns(steps.series)
+    on_gpu_ns = lengths_ns(steps.series.spans) - exposed_ns if np.nansum(exposed_ns) else None
     return RankSummary(
         rank=rank,
         job=job.id,
         host=job.outline.host,
         name=steps.series.name,
-        times=StepTimes(
-            steps.marked["end_ns"], steps.own_ns(steps.series), steps.own_by_marks_ns()
-        ),
+        times=StepTimes(steps.marked["end_ns"], own_ns, steps.own_by_marks_ns(), on_gpu_ns),
         is_from_start=bool(steps.marked["is_first"][0]),
         has_probes=job.outline.origin.ledger_source == "ebpf",
         last_wall_ns=int(steps.marked["end_ns"][-1] + clock["wall_ns"] - clock["t_ns"]),

@@ -11,11 +11,27 @@ from tailcause.model.tables import Floats, Ints, Table
 class StepTimes:
     """A step runs from one edge to the next, so that the gaps between spans count."""
 
-    def __init__(self, edges_ns: Ints, own_ns: Floats, own_by_marks_ns: Floats | None) -> None:
+    def __init__(
+        self,
+        edges_ns: Ints,
+        own_ns: Floats,
+        own_by_marks_ns: Floats | None,
+        on_gpu_ns: Floats | None = None,
+    ) -> None:
         self.edges, self.last_ns = len(edges_ns), int(edges_ns[-1])
         self.has_marks = own_by_marks_ns is not None
         owns_ns = (one.astype(np.float32) for one in (own_ns, own_by_marks_ns) if one is not None)
         self._packed = list(map(_packed, (np.diff(edges_ns), *owns_ns)))
+        self._on_gpu = None if on_gpu_ns is None else _packed(on_gpu_ns.astype(np.float32))
+
+    @property
+    def has_gpu_times(self) -> bool:
+        return self._on_gpu is not None
+
+    def on_gpu_ns(self) -> Floats:
+        """Each step less the time that its GPU spent in nothing but collectives."""
+        assert self._on_gpu is not None
+        return _unpacked(self._on_gpu, np.float32)
 
     def edges_ns(self) -> Ints:
         since_first_ns = np.r_[0, np.cumsum(_unpacked(self._packed[0], np.int64))]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tailcause.analysis import gpu_waits
+from tailcause.analysis import gpu_phases, gpu_waits
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.claims import Claim, Order, unknown
 from tailcause.analysis.comparison import Comparison
@@ -23,7 +23,7 @@ from tailcause.model.signals import (
     Signal,
 )
 from tailcause.model.states import State
-from tailcause.model.tables import COPIES, SECOND, Table, Use, is_in, lengths_ns
+from tailcause.model.tables import COPIES, SECOND, Phase, Table, Use, is_in, lengths_ns
 from tailcause.model.verdicts import Basis, Fact, Suspect
 
 _CLOCKS = {Signal.GPU_SM_CLOCK: "clock", Signal.GPU_MEMORY_CLOCK: "memory clock"}
@@ -31,11 +31,20 @@ _CLOCKS = {Signal.GPU_SM_CLOCK: "clock", Signal.GPU_MEMORY_CLOCK: "memory clock"
 
 def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
     waits, waited, running = lost.of(State.GPU), Fact("gpu_wait"), lost.of(State.RUNNING)
+    # What a rank loses in its collectives is another rank's doing, or the network's.
+    if exposed := lost.held(State.GPU, Phase.COMMUNICATION):
+        yield unknown(exposed, Fact("in_collectives"), advice=Fact("try_ranks"))
+        waits = waits.without(exposed)
     # A job that polls its GPU, or whose waits we cannot probe, only seems to be computing.
     if may_spin := running.ns > T.SPIN_SHARE * c.lost_ns and gpu_waits.may_spin(c):
         waits, waited = waits.plus(running), Fact("gpu_spin")
     elif waits.ns > 2 * c.excess_ns(State.GPU):
         waited = Fact("gpu_disguised")
+    elif c.slow.is_gpu_timed:
+        phase, ns = gpu_phases.most_grown(c.slow, c.reference)
+        waited = Fact("gpu_longer")
+        if ns > T.DOMINANT_SHARE * waits.ns and phase != Phase.COMMUNICATION:
+            waited = Fact("gpu_phase", phase=phase.name.lower())
     if not waits:
         return
     for fault in c.scope.gpu_faults:
@@ -174,7 +183,7 @@ class _Gpu:
                 *[Fact("gpu_newcomer", who=who)] * bool(who),
             ]
             by_call = c.excess_by(State.GPU, "what", "function")
-            copying_ns = sum(by_call.get(function, 0) for function in COPIES)
+            copying_ns = sum(by_call.get(function, 0) for function in (*COPIES, Phase.COPY))
             basis = Basis.CONFIRMED if copying_ns > T.MOST_SHARE * self.waits.ns else Basis.INFERRED
             yield replace(self._claim("pcie_pressure", basis, *facts), suspect=who)
 

@@ -5,12 +5,12 @@ from functools import cached_property
 import numpy as np
 
 from tailcause.analysis import thresholds as T
-from tailcause.analysis.timelines.overlay import in_order, relabel, with_gpu_waits
+from tailcause.analysis.timelines.overlay import in_order, relabel, with_gpu_waits, with_phases
 from tailcause.model.notes import Task
 from tailcause.model.sites import DRIVER_THREAD
 from tailcause.model.states import State
 from tailcause.model.store import LATEST_NS
-from tailcause.model.tables import Activity, Call, GpuFunction, Table, is_in, joined
+from tailcause.model.tables import Activity, Call, GpuFunction, Phase, Table, by_end, is_in, joined
 from tailcause.model.telemetry import Telemetry
 
 
@@ -28,6 +28,7 @@ class Timelines:
         self._activities: dict[tuple[int, Activity], Table] = {}
         self._edges_ns: dict[int, tuple[Table, Table]] = {}
         self._built: dict[int, Table] = {}
+        self._phases: dict[int, Table] = {}
 
     def __getitem__(self, tid: int) -> Table:
         if tid not in self._built:
@@ -46,8 +47,21 @@ class Timelines:
             _pass_over_arrivals(rows, spans, span_ends_ns)
             _join_timed_waits(rows, span_ends_ns)
             rows = with_gpu_waits(rows, self._of("gpu_calls", tid))
-            self._built[tid] = self._with_interpreter(rows, task) if task else rows
+            rows = self._with_interpreter(rows, task) if task else rows
+            self._built[tid] = with_phases(rows, self.phases(tid))
         return self._built[tid]
+
+    def phases(self, tid: int) -> Table:
+        """What the thread's GPU was at, in order. Empty unless the GPU's events timed that."""
+        if tid not in self._phases:
+            rows = self._telemetry["activities"][:0]
+            if task := self._telemetry.task(tid, self._end_ns):
+                kinds = Activity.GPU_BUSY, Activity.LAUNCHING
+                rows = by_end(joined([self.activities(task, kind)[0] for kind in kinds]))
+            # The job writes them, so they may overlap.
+            is_apart = rows["start_ns"] >= np.r_[0, rows["end_ns"][:-1]][: len(rows)]
+            self._phases[tid] = rows.compress(is_apart & is_in(rows["value"], list(Phase)))
+        return self._phases[tid]
 
     def row_count(self, tid: int, start_ns: int, end_ns: int) -> int:
         """Without building its timeline."""

@@ -7,7 +7,17 @@ import numpy as np
 from tailcause.analysis import thresholds as T
 from tailcause.model.states import State
 from tailcause.model.store import EARLIEST_NS
-from tailcause.model.tables import FIRST_COLLECTIVE, LEDGER, Ints, Table, convert, is_in, joined
+from tailcause.model.tables import (
+    FIRST_COLLECTIVE,
+    LEDGER,
+    Activity,
+    Ints,
+    Table,
+    convert,
+    is_in,
+    joined,
+    lengths_ns,
+)
 
 _DELAYS = (State.RUNNABLE, State.THROTTLED, State.STOLEN, State.STOPPED)
 
@@ -51,6 +61,22 @@ def relabel(
     inside["what"][is_chosen] = activities["value"][activity[is_chosen]]
     outside = cut(rows, np.r_[EARLIEST_NS, end_ns], np.r_[start_ns, rows["end_ns"][-1]])[1]
     return in_order(joined([outside, inside]))
+
+
+def with_phases(rows: Table, phases: Table) -> Table:
+    """While the GPU has work queued, nothing that befalls the thread delays it. The other rows are
+    cut, so that each lies in one phase."""
+    if not len(phases) or not len(rows):
+        return rows
+    is_busy = phases["kind"] == Activity.GPU_BUSY
+    busy, launching = phases.compress(is_busy), phases.compress(~is_busy)
+    last_ns = max(rows["end_ns"][-1], phases["end_ns"][-1])
+    gaps = np.r_[EARLIEST_NS, phases["end_ns"]], np.r_[phases["start_ns"], last_ns]
+    outside, inside = cut(rows, *gaps)[1], cut(rows, launching["start_ns"], launching["end_ns"])[1]
+    own = {"state": State.GPU, "what": busy["value"], "tid": rows["tid"][0]}
+    return in_order(
+        joined([outside, inside, convert(busy, LEDGER, dur_ns=lengths_ns(busy), **own)])
+    )
 
 
 def with_gpu_waits(rows: Table, calls: Table) -> Table:

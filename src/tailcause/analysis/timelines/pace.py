@@ -12,9 +12,21 @@ from tailcause.analysis import thresholds as T
 from tailcause.analysis.sizes import SizeCurve
 from tailcause.analysis.timelines.build import Timelines
 from tailcause.analysis.timelines.overlay import cut
+from tailcause.analysis.window import Window
 from tailcause.model.columns import blockwise, constant
 from tailcause.model.states import State
-from tailcause.model.tables import Floats, Ints, Table, convert, groups, lengths_ns
+from tailcause.model.tables import (
+    KERNEL_PHASES,
+    Activity,
+    Floats,
+    Ints,
+    Phase,
+    Table,
+    convert,
+    groups,
+    is_in,
+    lengths_ns,
+)
 
 _WORK_QUANTILES = T.FAST_WORK_QUANTILE, T.SLOW_WORK_QUANTILE
 _EDGES = np.dtype([("start_ns", "i8"), ("end_ns", "i8")])
@@ -32,7 +44,8 @@ def measure(spans: Table, tids: Ints, read: Callable[[int, int], Timelines]) -> 
         period_ns = np.array([[run["start_ns"].min()], [run["end_ns"].max()]])
         for tid, members in groups(tids[rows]).items():
             if tid:
-                timeline = cut(read(*period_ns.ravel().tolist())[tid], *period_ns)[1]
+                timelines = read(*period_ns.ravel().tolist())
+                timeline = _setting_pace(cut(timelines[tid], *period_ns)[1], timelines.phases(tid))
                 for column, own in zip(found, _measure(run.take(members), timeline), strict=True):
                     column[rows][members] = own
     return found
@@ -82,9 +95,20 @@ def roughly_slowed_ns(spans: Table) -> Floats:
     return np.asarray(lengths_ns(spans) * (1 - 1 / stretch))
 
 
+def _setting_pace(rows: Table, phases: Table) -> Table:
+    """Where the GPU is often behind, a slower core only launches kernels with less of a lead."""
+    launches = phases.compress(is_in(phases["value"], KERNEL_PHASES))
+    behind_ns = lengths_ns(launches) @ (launches["kind"] == Activity.GPU_BUSY)
+    if behind_ns <= T.SEEN_WAIT_SHARE * lengths_ns(phases).sum():
+        return rows
+    return rows.compress((Window.of(launches).shares(rows) == 0) | (rows["state"] == State.GPU))
+
+
 def _measure(spans: Table, rows: Table) -> list[Floats]:
     # A thread that calls CUDA but is not seen to wait may spin, which no core does any faster.
     waited_ns = rows["dur_ns"] @ (rows["state"] == State.GPU)
+    if (rows["what"][rows["state"] == State.GPU] >= min(Phase)).any():
+        waited_ns = 0  # the GPU's events show its waits
     rows = rows[:0] if 0 < waited_ns < T.SEEN_WAIT_SHARE * rows["dur_ns"].sum() else rows
     running, queued = (rows.compress(rows["state"] == s) for s in (State.RUNNING, State.RUNNABLE))
     timed = running.compress(running["who"] > 0)

@@ -73,6 +73,18 @@ def _split(waits: Table, rows: Table, hops: int) -> tuple[Table, Table]:
     return found, rest.compress(explained < T.WHOLE_SHARE)
 
 
+def phases_of(timelines: Timelines, found: Table, waiters: Ints) -> Ints:
+    """The Phase that each piece lies in, or 0. `waiters` are the threads of the pieces' spans."""
+    numbers, middle_ns = np.zeros(len(found), int), (found["start_ns"] + found["end_ns"]) // 2
+    for tid, rows in groups(waiters).items():
+        if len(phases := timelines.phases(tid)):
+            at = np.searchsorted(phases["end_ns"], middle_ns[rows], "right")
+            near = phases.take(at, mode="clip")
+            is_inside = (at < len(phases)) & (near["start_ns"] <= middle_ns[rows])
+            numbers[rows] = near["value"] * is_inside
+    return numbers
+
+
 def by_state(found: Table) -> Floats:
     return np.bincount(found["state"], found["dur_ns"], len(State)).astype(float)
 

@@ -41,6 +41,10 @@ class Mark(span):
         self.size = self.queued_s = None
         self.__enter__()
 
+    @property
+    def start_ns(self) -> int:
+        return self._start_ns
+
     def end(self, name: str | None = None) -> None:
         if name is not None:
             self._name = name
@@ -92,6 +96,13 @@ class Period(Step):
         self._name, self._is_reported, self.size = "", False, None
         self.__enter__()
 
+    def begin_again(self) -> None:
+        """For a step whose end is not known yet, and is reported later."""
+        self.hide(now_ns := monotonic_ns())
+        self._start_ns, self.size = now_ns, None
+        if (ring := holder.ring) and now_ns > ring.pace_due_ns:
+            self.__enter__()
+
     def insist(self, name: str) -> None:
         """Reports it now, as it may be long already or keep the GIL. A quick step is spared."""
         self._name = name
@@ -123,14 +134,20 @@ class Request(Mark):
             )
 
 
-def report_step(name: str, start_ns: int, end_ns: int, size: float | None = None) -> None:
+def thread_id() -> int:
+    return _thread.ids[1]
+
+
+def report_step(
+    name: str, start_ns: int, end_ns: int, size: float | None = None, *, is_paced: bool = False
+) -> None:
     """A span that was known for one only after its end."""
     if ring := holder.ring:
         if (number := ring.name_ids.get(name)) is None:
             number = ring.add_name(name, BY_STEP_HOOK)
             number |= FIRST if number and ring.is_young else 0
-        size = _NOT_GIVEN if size is None else size
-        ring.write_event(number, start_ns, end_ns, size, _thread.ids[1], _NOT_GIVEN)
+        size, pace_ns = _NOT_GIVEN if size is None else size, ring.pace_ns if is_paced else 0
+        ring.write_event(number, start_ns, end_ns, size, _thread.ids[1], _NOT_GIVEN, pace_ns)
 
 
 def report_loading(start_ns: int, end_ns: int) -> None:
@@ -157,10 +174,13 @@ def step_aside(framework: str, module: str, error: Exception) -> None:
     package = sys.modules.get(module.partition(".")[0])
     # Not by getattr, which may make a lazy module import more.
     version = str(getattr(package, "__dict__", {}).get("__version__", "this version"))[:40]
-    text = (
+    report_notice(
         f"the {framework} hook does not know {module} ({version}: {type(error).__name__}),"
         " and stepped aside; mark the work with tailcause.span()"
     )
+
+
+def report_notice(text: str) -> None:
     now_ns = monotonic_ns()
     _report(NOTICE, now_ns, now_ns, _number(text))
 

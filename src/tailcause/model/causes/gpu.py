@@ -15,6 +15,9 @@ ENTRIES: dict[CauseName, Entry] = {
         is_interference=True,
         phrases={
             "gpu_wait": "{ns:t} waiting for the GPU",
+            "gpu_longer": "{ns:t} more on the GPU",
+            "gpu_phase": "{ns:t} more on the GPU, mostly in the step's {phase} phase",
+            "in_collectives": "{ns:t} more in collectives after the backward pass",
             "gpu_spin": "{ns:t} more on the CPU, perhaps spinning in a GPU wait that was not "
             "observed",
             "gpu_disguised": "{ns:t} waiting for the GPU in no wait call, as when a job polls or "

@@ -12,11 +12,21 @@ from itertools import islice
 import numpy as np
 
 from tailcause.instrument import ring
+from tailcause.instrument.phase_numbers import GPU_PHASE
 from tailcause.model import launch
 from tailcause.model.coverage import Topic
 from tailcause.model.notes import Loss
 from tailcause.model.sites import STACK
-from tailcause.model.tables import ACTIVITIES, SECOND, SPANS, Activity, SpanSource, Table, convert
+from tailcause.model.tables import (
+    ACTIVITIES,
+    SECOND,
+    SPANS,
+    Activity,
+    Phase,
+    SpanSource,
+    Table,
+    convert,
+)
 from tailcause.sources import procfs
 from tailcause.sources.procfs import environments
 from tailcause.sources.sink import Sink
@@ -38,6 +48,7 @@ _SLOT = np.dtype(
 )
 _GC_STAMP = np.dtype([("number", "<i8"), ("t_ns", "<i8"), ("tid", "<u4"), ("value", "<u4")])
 _SHORTEST_PAUSE_NS = 500_000
+_EVENT_STEP_NS, _EVENT_LATENCY_NS = 1024, 20_000  # an idle GPU reaches an event within this
 _LEASE_NS = 60 * SECOND
 _MAX_QUEUED_S = 86_400
 _MAX_RANKS, _MAX_REPLY_BYTES, _MAX_NOTICE_CHARS = 10**7, 1 << 60, 1000
@@ -113,6 +124,7 @@ class RingReader:
         events = slots[(kind >= ring.IMPORT) & (slots["size"] >= 0) & (slots["size"] < ring.STACKS)]
         for number in _ACTIVITIES.keys() & set(events["name"].tolist()):
             self._add_activities(events[events["name"] == number], _ACTIVITIES[number])
+        self._add_phases(events[events["name"] == GPU_PHASE])
         for number in set(events["size"][events["name"] == ring.NOTICE].tolist()):
             self._add_notice(int(number))
 
@@ -158,6 +170,20 @@ class RingReader:
             rows["value"] = [numbers.get(entry, 0) for entry in entries]
             rows["is_late"] = slots["queued_s"] < 0
         self._sink.add("activities", rows)
+
+    def _add_phases(self, slots: Table) -> None:
+        """Each as the time in which it was being launched, and the rest."""
+        if not len(slots := slots[np.isin(slots["size"], list(Phase))]):
+            return
+        behind_ns = _nanoseconds(slots["queued_s"])
+        behind_ns[behind_ns < _EVENT_LATENCY_NS] = 0
+        queued_ns = np.maximum(slots["end_ns"] - behind_ns, slots["start_ns"])
+        rows = convert(slots, ACTIVITIES, pid=self.pid, value=slots["size"]).repeat(2)
+        rows["kind"][::2], rows["kind"][1::2] = Activity.LAUNCHING, Activity.GPU_BUSY
+        rows["end_ns"][::2] = rows["start_ns"][1::2] = queued_ns
+        for edge in ("start_ns", "end_ns"):  # finer digits are noise, which takes room on disk
+            rows[edge] -= rows[edge] % _EVENT_STEP_NS
+        self._sink.add("activities", rows.compress(rows["end_ns"] > rows["start_ns"]))
 
     def _stack(self, number: int, size_bytes: int, checksum: int) -> int:
         """0 if it has been written over. A text with no size fills at most one entry."""

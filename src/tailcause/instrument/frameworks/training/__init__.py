@@ -16,5 +16,6 @@ HOOKS: dict[str, tuple[str, str]] = {
     "transformers.trainer": ("transformers", "trainers.hook_transformers"),
     "lightning.pytorch": ("lightning", "trainers.hook_lightning"),
     "pytorch_lightning": ("lightning", "trainers.hook_lightning"),
+    "deepspeed.runtime.engine": ("deepspeed", "trainers.hook_deepspeed"),
     "jax": ("jax", "jax_calls.hook"),
 }

@@ -5,8 +5,10 @@ from __future__ import annotations
 import sys
 from collections import UserDict
 from functools import wraps
+from time import monotonic_ns
 from weakref import ref
 
+from ...phase_numbers import COPY, DATA
 from .. import marks
 from .loop import Loop, Pass, this_thread
 from .wrapping import FAILED, Hook
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Generator
     from typing import Any
 
-    Wait = tuple[Loop, Pass, int]
+    Wait = tuple[Loop, Pass]
 
 _MAX_PARTS, _MAX_DEPTH = 16, 3
 
@@ -38,8 +40,8 @@ class Loaders:
         return self.begin_fetch(loader, Pass())
 
     def end_start(self, wait: Wait, iterator: object) -> None:
-        loop, source, start_ns = wait
-        loop.end_loading(start_ns)
+        loop, source = wait
+        loop.end_loading()
         if iterator is not FAILED:
             self._follow(iterator, source)
 
@@ -50,15 +52,16 @@ class Loaders:
         source = source or self._passes.get(id(iterator)) or self._follow(iterator, Pass())
         if not source.is_training and Loop.has_optimizer:
             source.has_gradients = self._has_gradients()
-        return loop, source, loop.begin_loading(source)
+        loop.begin_loading(source)
+        return loop, source
 
     def end_fetch(self, wait: Wait, batch: object) -> None:
-        loop, source, start_ns = wait
+        loop, source = wait
         if batch is FAILED:
-            loop.end_loading(start_ns)
+            loop.end_loading()
             loop.end_pass(source, is_exhausted=True)
         else:
-            loop.end_loading(start_ns, source, self._elements(batch, _MAX_DEPTH))
+            loop.end_loading(source, self._elements(batch, _MAX_DEPTH))
 
     def around_generator(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For an `__iter__` that is a generator, and may read ahead of the job."""
@@ -113,6 +116,23 @@ class Loaders:
                 is_tensor = type(part) is self._tensor
                 total += part.numel() if is_tensor else self._elements(part, depth - 1)
         return total
+
+
+def begin_copy(*args: object, **kwargs: object) -> Loop | None:
+    """A loader that moves its batch to the GPU waits there for all that was queued before."""
+    loop = this_thread.loop
+    if not loop.is_loading:
+        return None
+    marks.report_loading(loop.loading_since_ns, monotonic_ns())
+    if loop.gpu:
+        loop.gpu.begin(COPY)
+    return loop
+
+
+def end_copy(loop: Loop, batch: object) -> None:
+    if loop.gpu:
+        loop.gpu.begin(DATA)
+    loop.loading_since_ns = monotonic_ns()
 
 
 def _advance(generator: Generator[Any, None, None], source: Pass) -> Any:

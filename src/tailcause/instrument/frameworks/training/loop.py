@@ -11,7 +11,9 @@ import threading
 from time import monotonic_ns
 from weakref import ref
 
+from ...phase_numbers import OPTIMIZER, OTHER
 from .. import marks
+from . import device, phases
 from .turns import Turns
 from .wrapping import FAILED
 
@@ -44,9 +46,11 @@ class Loop:
 
     def __init__(self) -> None:
         self.is_loading = self.is_optimizing = False
+        self.loading_since_ns = 0
         self.is_led = False  # another hook knows better where a step ends
         self._is_main = threading.current_thread() is threading.main_thread()
         self._period: marks.Period | None = None
+        self.gpu: phases.Phases | None = None  # with one, spans end when the device gets there
         self._is_loose = True  # the loop was interrupted, and goes on with its next batch
         self._phase: marks.Step | None = None
         self.phase_name = ""
@@ -60,17 +64,24 @@ class Loop:
         self._eval_mode_ns, self._eval_mode_step = 0, -2
 
     def __del__(self) -> None:
-        try:  # noqa: SIM105 - its thread has ended, and perhaps the interpreter
+        try:  # its thread has ended, and perhaps the interpreter
             self._stop()
+            if self.gpu:
+                self.gpu.finish()
         except Exception:
             pass
 
     # Loaders
 
-    def begin_loading(self, source: Pass) -> int:
+    def begin_loading(self, source: Pass) -> None:
         self.is_loading = True
-        if self.phase_name:
-            return monotonic_ns()
+        if not self.phase_name:
+            self._before_batch(source)
+        if self.gpu:
+            self.gpu.begin_loading()
+        self.loading_since_ns = monotonic_ns()
+
+    def _before_batch(self, source: Pass) -> None:
         if source.is_training or Loop.has_optimizer:
             if self._undecided or self._in_eval_mode:
                 self._find_evaluation(going_on=source)
@@ -80,19 +91,19 @@ class Loop:
             self._is_loose = True
         period = self._restart() if self._is_loose or not self._period else self._period
         self._is_loose = False
-        now_ns = monotonic_ns()
         if source.is_training:
             period._name = TRAIN_STEP
         elif self._turns.leader is source:
             period._name = INFERENCE_STEP
         else:
-            source.start_ns = source.start_ns or now_ns
-        return now_ns
+            source.start_ns = source.start_ns or monotonic_ns()
 
-    def end_loading(self, start_ns: int, source: Pass | None = None, size: int = 0) -> None:
+    def end_loading(self, source: Pass | None = None, size: int = 0) -> None:
         """With a source, it gave a batch."""
         self.is_loading, now_ns = False, monotonic_ns()
-        marks.report_loading(start_ns, now_ns)
+        marks.report_loading(self.loading_since_ns, now_ns)
+        if self.gpu:
+            self.gpu.end_loading()
         if self.phase_name or not (period := self._period):
             return
         if not self.is_due:
@@ -120,7 +131,7 @@ class Loop:
         elif source.is_training:
             self.is_due, self._is_loose = False, not self._backwards
             period.hide(monotonic_ns())
-        elif Loop.has_optimizer and self._is_main:
+        elif Loop.has_optimizer and self._may_evaluate:
             self._end_evaluation(source.start_ns)
 
     def end_passes(self) -> None:
@@ -152,9 +163,7 @@ class Loop:
         if not (self._backwards or self.phase_name or self.is_optimizing):
             self.interrupt()
 
-    @staticmethod
-    def begin_backward(*args: object, **kwargs: object) -> None:
-        self = this_thread.loop
+    def begin_backward(self) -> None:
         if self.phase_name or self.is_loading or not self._period:
             return
         if self._undecided or self._in_eval_mode:
@@ -191,11 +200,17 @@ class Loop:
     def end_optimizing(token: tuple[Loop, object], result: object) -> None:
         self, optimizer = token
         self.is_optimizing = False
-        if self.is_led or self.phase_name or not (period := self._period):
-            return
-        if result is FAILED:
+        steps = self.steps
+        if self.gpu and self.gpu.phase == OTHER:  # its closure has run
+            self.gpu.phase = OPTIMIZER
+        if result is FAILED or device.captures:
             self.expect_step(False)
-            return
+        elif self._period and not (self.is_led or self.phase_name):
+            self._take_turn(optimizer, self._period)
+        if self.gpu and self.steps == steps:
+            self.gpu.begin(OTHER)
+
+    def _take_turn(self, optimizer: object, period: marks.Period) -> None:
         if (leader := self._leader()) is optimizer and not self._turns.followers:
             self.end_step(TRAIN_STEP)  # as in most steps of most jobs
             return
@@ -219,10 +234,14 @@ class Loop:
             self.expect_step(False)
 
     def end_step(self, name: str) -> None:
-        if self._period:
-            self._period.go_on(name)
-        else:
+        self.gpu = phases.of_this_thread()
+        if not (period := self._period):
             self._restart()
+        elif self.gpu:
+            self.gpu.end_span(name, period.start_ns, period.size)
+            period.begin_again()
+        else:
+            period.go_on(name)
         self.steps += 1
         for handler in after_step:
             handler()
@@ -240,6 +259,11 @@ class Loop:
         self._undecided.clear()
 
     # What lies between steps
+
+    @property
+    def _may_evaluate(self) -> bool:
+        """Another thread is more likely prefetching, unless it trains, as in Ray Train."""
+        return self._is_main or self.steps > 0
 
     def note_eval_mode(self, module: object) -> None:
         if self.phase_name or self.is_loading or not (self.steps and Loop.has_optimizer):
@@ -263,22 +287,28 @@ class Loop:
             ]
         if any(getattr(module(), "training", False) for module in self._in_eval_mode):
             starts_ns.append(self._eval_mode_ns)
-        if starts_ns and self._is_main:
+        if starts_ns and self._may_evaluate:
             self._end_evaluation(min(starts_ns))
 
     def _end_evaluation(self, start_ns: int) -> None:
         if self._period:
-            marks.report_step(EVALUATION, max(start_ns, self._period.start_ns), monotonic_ns())
+            start_ns = max(start_ns, self._period.start_ns)
+            if self.gpu:
+                self.gpu.end_span(EVALUATION, start_ns)
+            else:
+                marks.report_step(EVALUATION, start_ns, monotonic_ns())
         self.interrupt()
 
     def begin_phase(self, name: str, *, is_kept: bool) -> marks.Step:
         """It ends a phase that is in progress."""
         if self._phase:
-            self._phase.end()
+            self._end(self._phase)
         elif not self.phase_name:
             self._find_evaluation()
         self._stop()
         phase = marks.Step(name)
+        if self.gpu:
+            self.gpu.end_span("", 0)
         if not is_kept:
             phase.drop()
         self._phase, self.phase_name = phase if is_kept else None, name
@@ -286,10 +316,17 @@ class Loop:
 
     def end_phase(self, phase: marks.Step, outer_name: str) -> None:
         if self._phase is phase:
-            phase.end()
+            self._end(phase)
         self._phase, self.phase_name = None, outer_name
         if not outer_name:
             self.interrupt()
+
+    def _end(self, phase: marks.Step) -> None:
+        if self.gpu:
+            phase.drop()
+            self.gpu.end_span(self.phase_name, phase.start_ns)
+        else:
+            phase.end()
 
     def interrupt(self) -> None:
         """The time since the last step is no part of the next."""
@@ -302,7 +339,9 @@ class Loop:
 
     def _restart(self) -> marks.Period:
         self._stop()
-        self._period = marks.Period()
+        self._period, self.gpu = marks.Period(), phases.of_this_thread()
+        if self.gpu:
+            self.gpu.end_span("", 0)
         return self._period
 
     def _stop(self) -> None:

@@ -8,18 +8,23 @@ from __future__ import annotations
 
 import io
 import sys
+from weakref import WeakKeyDictionary, ref
 
 from ...interrupts import raise_if_interrupt
-from . import kernels, loop, wrapping
+from ...phase_numbers import BACKWARD
+from . import device, kernels, loop, phases, wrapping
 from .loaders import Loaders, report_rank
 from .loop import Loop, this_thread
-from .wrapping import Hook
+from .wrapping import FAILED, Hook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _hook = Hook("torch", "torch", loop.forget)
+# The graphs that hold a backward pass or more, each with the optimizers whose steps it holds.
+_training_graphs: WeakKeyDictionary[object, list[ref[Any]]] = WeakKeyDictionary()
+_captured: list[ref[Any] | None] = []  # in the capture that is in progress; None is a backward pass
 
 
 def hook(torch: Any) -> None:
@@ -32,17 +37,23 @@ def hook(torch: Any) -> None:
     _hook.wrap(
         (optimizer, "__init__", None, lambda *_: this_thread.loop.add_optimizer()),
         (scaler, "step", _begin_scaled_step, Loop.end_optimizing),
-        (torch.autograd, "backward", Loop.begin_backward, None),
+        (torch.autograd, "backward", _begin_backward, _end_backward),
         (torch.nn.Module, "eval", lambda self: this_thread.loop.note_eval_mode(self), None),
         (torch.serialization, "save", _begin_save, loop.end_phase),
         (data.DataLoader, "__iter__", loaders.begin_pass, loaders.end_start),
         (data.dataloader._BaseDataLoaderIter, "__next__", loaders.begin_fetch, loaders.end_fetch),
         (data._utils.worker, "_worker_loop", lambda *_, **__: wrapping.bypass_for_good(), None),
     )
+    _hook.wrap(
+        (graph := torch.cuda.CUDAGraph, "capture_begin", _begin_capture, _check_capture),
+        (graph, "capture_end", lambda self: self, _end_capture),
+        (graph, "replay", _begin_replay, _end_replay),
+    )
+    phases.hook(torch)
     torch.save = torch.serialization.save
     # Each class of optimizer passes its `step` through this, as its first instance is made.
     optimizer.profile_hook_step = staticmethod(
-        lambda step: _hook.around(add_profiling(step), _begin_step, Loop.end_optimizing)
+        lambda step: _hook.around(add_profiling(step), begin_step, Loop.end_optimizing)
     )
     kernels.hook(torch)
 
@@ -51,9 +62,11 @@ def hide_from_dynamo(eval_frame: Any) -> None:
     try:
         in_c = sys.modules["torch"]._C._dynamo.eval_frame
         wrapping.hide_from_dynamo(eval_frame.skip_code, in_c.set_eval_frame)
+        _hook.wrap((eval_frame.OptimizeContext, "__init__", phases.leave_modules_alone, None))
     except Exception as error:
         raise_if_interrupt(error)
         wrapping.bypass_for_good()
+        phases.leave_modules_alone()
         loop.forget()
         raise
 
@@ -63,7 +76,7 @@ def hook_distributed_checkpoint(saver: Any) -> None:
     _hook.wrap(*((saver, name, loop.begin_checkpoint, loop.end_phase) for name in ("save", *names)))
 
 
-def _begin_step(self: object, *args: object, **kwargs: object) -> tuple[Loop, object] | None:
+def begin_step(self: object, *args: object, **kwargs: object) -> tuple[Loop, object] | None:
     current = this_thread.loop
     if current.is_optimizing or current.is_loading:  # an optimizer within an optimizer
         return None
@@ -72,14 +85,76 @@ def _begin_step(self: object, *args: object, **kwargs: object) -> tuple[Loop, ob
         current.begin_optimizing()
         if not current.steps:
             report_rank()
+    if device.captures:
+        _captured.append(ref(self))
+    elif current.gpu:
+        current.gpu.begin_optimizing()
     return current, self
+
+
+def _begin_backward(tensors: object = None, *args: object, **kwargs: object) -> object:
+    current = this_thread.loop
+    if device.captures:
+        _captured.append(None)
+        return None
+    current.begin_backward()
+    if not (gpu := current.gpu) or current.is_loading or gpu.phase == BACKWARD:
+        return None
+    return gpu, gpu.begin_backward(tensors)
+
+
+def _end_backward(token: tuple[phases.Phases, Any], result: object) -> None:
+    gpu, handle = token
+    if handle:
+        handle.remove()
+    gpu.end_backward()
+
+
+def _begin_capture(self: object, *args: object, **kwargs: object) -> object:
+    if gpu := this_thread.loop.gpu:
+        gpu.stop_watching()
+    _captured.clear()
+    device.captures.add(id(self))
+    return self
+
+
+def _check_capture(graph: object, result: object) -> None:
+    if result is FAILED:
+        device.captures.discard(id(graph))
+
+
+def _end_capture(graph: object, result: object) -> None:
+    device.captures.discard(id(graph))
+    if _captured:
+        _training_graphs[graph] = optimizers = [one for one in _captured if one]
+        if optimizers:  # the capture ran no step
+            this_thread.loop.interrupt()
+
+
+def _begin_replay(self: object) -> object:
+    if device.captures or (optimizers := _training_graphs.get(self)) is None:
+        return None
+    current = this_thread.loop
+    current.begin_backward()
+    if current.gpu:
+        current.gpu.begin_graph()
+    return current, optimizers
+
+
+def _end_replay(token: tuple[Loop, list[ref[Any]]], result: object) -> None:
+    current, optimizers = token
+    for optimizer in optimizers:
+        # The graph goes on stepping an optimizer that the job has let go of.
+        current.end_optimizing((current, optimizer() or optimizer), result)
+    if current.gpu and not optimizers:
+        current.gpu.end_backward()
 
 
 def _begin_scaled_step(
     self: object, optimizer: object, *args: object, **kwargs: object
 ) -> tuple[Loop, object] | None:
     """A step that the scaler skips took its time all the same."""
-    return _begin_step(optimizer)
+    return begin_step(optimizer)
 
 
 def _begin_save(obj: object = None, f: object = None, *args: object, **kwargs: object) -> object:

@@ -1,4 +1,4 @@
-"""Hooks Accelerate, Transformers' Trainer and Lightning.
+"""Hooks Accelerate, Transformers' Trainer, Lightning and DeepSpeed.
 
 They wrap methods, as a callback would show in the trainer's lists, logs and pickles.
 """
@@ -8,8 +8,9 @@ from __future__ import annotations
 import sys
 
 from . import loop
-from .loaders import Loaders
+from .loaders import Loaders, begin_copy, end_copy
 from .loop import CHECKPOINT, EVALUATION, TRAIN_STEP, Loop, this_thread
+from .pytorch import begin_step
 from .wrapping import Hook
 
 TYPE_CHECKING = False
@@ -30,6 +31,7 @@ def hook_accelerate_loaders(module: Any) -> None:
     loaders = Loaders(_accelerate, sys.modules["torch"])
     for kind in kinds:
         kind.__iter__ = loaders.around_generator(kind.__iter__)
+    _accelerate.wrap((module, "send_to_device", begin_copy, end_copy))
 
 
 def hook_accelerator(module: Any) -> None:
@@ -69,6 +71,13 @@ def hook_lightning(package: Any) -> None:
         (loops._PredictionLoop, "on_run_end", _end_predicting, None),
         (package.Trainer, "save_checkpoint", _begin_checkpoint, loop.end_phase),
         (saver, "_remove_checkpoint", None, _interrupt),
+    )
+
+
+def hook_deepspeed(module: Any) -> None:
+    """ZeRO steps the job's optimizer once for each group or sub-group of parameters."""
+    Hook("deepspeed", "deepspeed", loop.forget).wrap(
+        (module.DeepSpeedEngine, "_take_model_step", begin_step, Loop.end_optimizing)
     )
 
 
