@@ -95,7 +95,7 @@ def plain(*arguments, cwd):
 def hooked(*arguments, cwd, **variables):
     sink, mailbox, readers = Sink(), Mailbox(), []
     paths = os.pathsep.join(filter(None, [INJECT, variables.pop("PYTHONPATH", "")]))
-    env = os.environ | variables | {ring.SOCKET_VARIABLE: mailbox.path, "PYTHONPATH": paths}
+    env = os.environ | variables | {ring.SOCKET_VARIABLE: mailbox.name, "PYTHONPATH": paths}
     deadline_s, output = time.monotonic() + 300, None
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(_command(arguments), cwd=cwd, env=env, **pipes) as job:

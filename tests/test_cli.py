@@ -83,7 +83,7 @@ def test_names_stay_text_in_the_terminal(files):
         ("record --cgroup /no/such -o new", "no cgroup"),
         ("record -o new", "--pid or --cgroup"),
         ("record --pid 1 --duration -1 -o new", "positive"),
-        ("run -o good -- true", "already exists"),
+        ("export good --format parquet -o good", "already exists"),
         ("run -o new -- no-such-program", "Cannot run"),
         ("run -o new --step-pattern ( -- true", "regular expression"),
         ("diagnose", "nothing to diagnose"),

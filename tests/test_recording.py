@@ -118,14 +118,15 @@ def test_a_full_disk_ends_the_recording_but_not_the_job(tmp_path):
     if os.geteuid():
         cannot_run("mounting a small disk needs root")
     (tmp_path / "disk").mkdir()
-    job = STEPPER.format(2500) + "\nprint('done'); exit(7)"
-    script = f"""mount -t tmpfs -o size=64k none disk
+    fill = "import os; os.system('cat /dev/zero >disk/checkpoint 2>/dev/null')"
+    job = "\n".join([STEPPER.format(800), fill, STEPPER.format(1700), "print('done'); exit(7)"])
+    script = f"""mount -t tmpfs -o size=4m none disk
         {" ".join(TAILCAUSE)} run -o disk/r -- {sys.executable} -c "$0"; echo $?; cp -r disk/r r"""
     result = subprocess.run(
         ["unshare", "-m", "sh", "-c", script, job], cwd=tmp_path, capture_output=True, text=True
     )
     assert result.stdout.split() == ["done", "7"]
-    assert "No space left" in result.stderr
+    assert "Writing disk/r failed" in result.stderr
     assert "Traceback" not in result.stderr
     assert 0 < json.loads(cli("diagnose", tmp_path / "r", "--json").stdout)["spans"] < 2500
 

@@ -6,6 +6,9 @@ import resource
 from contextlib import suppress
 from pathlib import Path
 
+from tailcause.agent import headroom
+from tailcause.sources import procfs
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _ROOM_SHARE = 0.7  # the rest is for our code, and the kernel's own needs
 
@@ -36,18 +39,8 @@ def go_first() -> None:
 def stay_within_limit() -> None:
     """Gives a MemoryError short of the cgroup's limit, as Kubernetes and Slurm fail the whole job
     when the kernel kills any of its processes."""
-    from tailcause.sources import procfs  # it loads NumPy, which `prepare` must come before
-    from tailcause.sources.procfs import cgroups
-
-    rooms_bytes = []
-    for group in cgroups.Hierarchy().lineage(cgroups.memberships(os.getpid()), "memory"):
-        name = "memory.max" if group.is_v2 else "memory.limit_in_bytes"
-        if (limit := procfs.read(f"{group.folder}/{name}").strip()).isdigit():
-            stat = procfs.read(f"{group.folder}/memory.stat")
-            keys = ("anon ", "shmem ") if group.is_v2 else ("total_rss ", "total_shmem ")
-            rooms_bytes.append(int(limit) - sum(procfs.number(stat, key) or 0 for key in keys))
-    if rooms_bytes:
+    if (free_bytes := headroom.Limits().free_bytes()) < headroom.PLENTY:
         used_bytes = (procfs.number(procfs.read("/proc/self/status"), "VmData:") or 0) << 10
-        most_bytes = used_bytes + int(_ROOM_SHARE * max(min(rooms_bytes), 0))
+        most_bytes = used_bytes + int(_ROOM_SHARE * max(free_bytes, 0))
         with suppress(ValueError, OSError):  # it is lower already
             resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))

@@ -11,12 +11,11 @@ import resource
 import select
 import signal
 import struct
+import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 EVERY_SIGNAL = signal.valid_signals()
@@ -41,16 +40,28 @@ def in_child(work: Callable[[], object]) -> int:
         try:
             work()
         except Exception:
-            traceback.print_exc()
+            sys.excepthook(*sys.exc_info())
         finally:
             os._exit(0)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def end_helpers(pids: list[int]) -> None:
+    """Before this process becomes the job, which must find no child of ours."""
+    until_s = time.monotonic() + _ANSWER_S  # one may be stuck in a driver
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+            while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < until_s:
+                time.sleep(0.005)
+    signal.sigtimedwait([signal.SIGCHLD], 0)
+
+
 def _stat(pid: int) -> list[str]:
     """The fields from the state on."""
-    return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(") ")[2].split()
+    with open(f"/proc/{pid}/stat", errors="replace") as file:
+        return file.read().rpartition(") ")[2].split()
 
 
 def _bear_witness(command: list[str], reports_fd: int, parent: int) -> None:
@@ -58,7 +69,8 @@ def _bear_witness(command: list[str], reports_fd: int, parent: int) -> None:
     os.closerange(reports_fd + 1, os.sysconf("SC_OPEN_MAX"))
     # Whoever picks processes by name must not pick this one with ours and without the job.
     with suppress(OSError), open("/proc/self/mem", "r+b", buffering=0) as memory:
-        Path("/proc/self/comm").write_text("signal-witness")
+        with open("/proc/self/comm", "w") as name:
+            name.write("signal-witness")
         start, end = map(int, _stat(os.getpid())[45:47])
         title = os.fsencode(" ".join(["[witness]", *command]))[: end - start - 1]
         os.pwrite(memory.fileno(), title.ljust(end - start, b"\0"), start)
@@ -97,9 +109,10 @@ def end_like(status: int) -> NoReturn:
 
 
 class _Witness:
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, command: list[str], helpers: list[int]) -> None:
         self._reports_fd, theirs = os.pipe()
         self.pid = in_child(partial(_bear_witness, command, theirs, os.getpid()))
+        helpers.append(self.pid)
         os.close(theirs)
 
     def reports(self, since_s: float) -> Iterator[_Sent]:
@@ -120,12 +133,12 @@ def _has_left(job: int) -> bool:
 
 
 class Forwarder:
-    """Make it before the job starts, with every signal blocked."""
+    """Make it before the job starts, with every signal blocked. It adds its own to `helpers`."""
 
     def __init__(self, command: list[str], helpers: list[int]) -> None:
-        self._inside, self._outside = _Witness(command), _Witness(command)
+        self._inside, self._outside = _Witness(command, helpers), _Witness(command, helpers)
         os.setpgid(self._outside.pid, 0)
-        self._helpers = {*helpers, self._inside.pid, self._outside.pid}  # those that live
+        self._helpers = set(helpers)  # those that live
         self._ours = {os.getpid()}
         self._terminal_fd = None
         with suppress(OSError):
@@ -205,7 +218,7 @@ class Forwarder:
         return None
 
     def _stop_with(self, job: int, number: int) -> None:
-        with suppress(BlockingIOError):  # with no waker, it is safer to stay awake
+        with suppress(OSError):  # with no waker, it is safer to stay awake
             waker = in_child(partial(_wake, os.getpid(), job))
             self._ours = {os.getpid(), waker}
             _take_default_action(number)

@@ -1,6 +1,7 @@
 """Runs a command, with the recorder in a process beside it.
 
 This process stays small and does little, so that the job's status always reaches our caller.
+It is started with no site packages, and loads only a little of the standard library.
 """
 
 import ctypes
@@ -10,20 +11,20 @@ import select
 import signal
 import socket
 import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
-from tailcause.agent import forwarding, rendezvous
+from tailcause.agent import forwarding
 from tailcause.agent.relays import Relays
-from tailcause.model.errors import InputError, TailcauseError
 
 BUSY, SAVED, DONE = "busy", "saved", "done"
-_START_S, _SAVE_S, _LOOK_S = 60, 5, 0.05
+_SAVE_S, _LOOK_S = 5, 0.05
 _SILENCE_S, _DIAGNOSIS_S = 45, 180
 _ENDING = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
-_PR_SET_PTRACER = 0x59616D61
+_PR_SET_NAME, _PR_SET_PTRACER = 15, 0x59616D61
 
 
 class Link:
@@ -49,77 +50,105 @@ class Link:
         return json.loads(line)
 
 
-def run(
-    command: list[str],
-    pattern: str | None,
-    record: Callable[[Link, int | None], None],
-    listener: socket.socket | None,
-    say: Callable[[str], None],
-) -> int:
-    """Returns the command's exit status, or its signal's negative, with every signal blocked.
+class Plan(NamedTuple):
+    """What the launcher is told on its command line."""
 
-    `record` runs in the other process. It gets the pipe on which steps' lines are marked.
-    """
-    inherited = _inherited()
-    for _ in {0, 1, 2}.difference(inherited):  # or one of our pipes would take its number
-        os.open(os.devnull, os.O_RDWR)
-    child_action = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or no status would be kept
-    relays = None if pattern is None else Relays(pattern, inherited)
-    ours, theirs = socket.socketpair()
+    command_words: int  # the last ones there
+    variables: dict[str, str]  # ours, for the job
+    recorder: int
+    link_fd: int
+    pattern: str | None
+    marks_fd: int | None
+    blocked: list[int]  # signals, as our caller had them
+    ignores_children: bool
 
-    def beside() -> None:
-        ours.close()
-        _let_go(inherited)
-        record(Link(theirs), relays.marks_fd if relays else None)
 
-    recorder, link = forwarding.in_child(beside), Link(ours)
-    for end in filter(None, (theirs, listener)):
-        end.close()
-    if (answer := link.receive(_START_S)) is None:
-        os.kill(recorder, signal.SIGKILL)
-        say("The recorder did not start; the job runs without it.")
-    elif "problem" in answer:
-        raise (InputError if answer["is_input"] else TailcauseError)(answer["problem"])
-    environment = rendezvous.with_ours(answer["environment"] if answer else {})
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, forwarding.EVERY_SIGNAL)
-    forwarder = forwarding.Forwarder(command, [recorder])
+def main() -> NoReturn:
+    """It starts with every signal blocked, and ends as the command did."""
+    plan, libc = Plan(*json.loads(sys.argv[2])), ctypes.CDLL(None)
+    command, helpers = sys.argv[-plan.command_words :], [plan.recorder]
+    libc.prctl(_PR_SET_NAME, b"tailcause", 0, 0, 0)
+    for fd in filter(None, (plan.link_fd, plan.marks_fd)):
+        os.set_inheritable(fd, False)
+    inherited, link = inherited_fds(), Link(socket.socket(fileno=plan.link_fd))
 
     def as_it_was() -> None:
         # Where only ancestors may inspect a process, the recorder could not see its calls.
-        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(recorder), 0, 0, 0)
-        signal.signal(signal.SIGCHLD, child_action)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(plan.recorder), 0, 0, 0)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN if plan.ignores_children else signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, plan.blocked)
 
     def start(**how: Any) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, close_fds=False, preexec_fn=as_it_was, **how)
 
     try:
+        forwarder = forwarding.Forwarder(command, helpers)
+        environment, relays = with_ours(plan.variables), None
+        if plan.pattern is not None and plan.marks_fd is not None:
+            relays = Relays(plan.pattern, inherited, plan.marks_fd, helpers)
         job = relays.around(start, environment) if relays else start(env=environment)
-    except OSError as error:
-        raise InputError(f"Cannot run {command[0]} ({error.strerror}); check the file.") from None
+    except Exception as error:
+        forwarding.end_helpers(helpers)
+        if getattr(error, "filename", None) != command[0]:
+            _say(f"The job runs unrecorded, as starting it beside the recorder failed ({error!r}).")
+        as_it_was()
+        become(command, {})
     link.send(job.pid)
-    _let_go(inherited)
+    let_go(inherited)
     status = forwarder.follow(job.pid)
-    if relays:
-        relays.wait()
-    link.send(status)
-    heard = _await_findings(link, say) if answer else DONE
-    forwarder.signal_helper(recorder, signal.SIGKILL)
-    if link.is_closed and heard != DONE:
-        what = "diagnosis" if heard == SAVED else "recorder"
-        say(f"The {what} was killed, perhaps for lack of memory; try `tailcause diagnose`.")
-    return status
+    try:
+        if relays:
+            relays.wait()
+        link.send(status)
+        heard = _await_findings(link, _say)
+        forwarder.signal_helper(plan.recorder, signal.SIGKILL)
+        if link.is_closed and heard != DONE:
+            what = "diagnosis" if heard == SAVED else "recorder"
+            _say(f"The {what} was killed, perhaps for lack of memory; try `tailcause diagnose`.")
+    finally:
+        forwarding.end_like(status)
 
 
-def _inherited() -> list[int]:
+def _say(text: str) -> None:
+    with suppress(OSError):
+        os.write(2, f"tailcause: {text}\n".encode(errors="replace"))
+
+
+def with_ours(ours: Mapping[str, str]) -> dict[str, str]:
+    """The environment that we were given, with our folder first on the Python path."""
+    given = dict(os.environ)
+    # Python may have added a locale to that.
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        entries = os.fsdecode(file.read()).split("\0")
+        given = dict(entry.partition("=")[::2] for entry in entries if entry.find("=") > 0)
+    paths = filter(None, (ours.get("PYTHONPATH"), given.get("PYTHONPATH")))
+    return given | dict(ours) | ({"PYTHONPATH": os.pathsep.join(paths)} if ours else {})
+
+
+def become(command: list[str], ours: Mapping[str, str]) -> NoReturn:
+    """The job takes this process's place, so signals and its exit status need no passing on."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, with_ours(ours))
+    except OSError as error:
+        _say(f"Cannot run {command[0]!r} ({error.strerror}); check the file.")
+        os._exit(2)
+
+
+def inherited_fds() -> list[int]:
+    """A closed standard stream gets a stand-in, or one of our pipes would take its number."""
     found = []
     for fd in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):
-            found += [fd] * os.get_inheritable(fd)
+            if os.get_inheritable(fd):
+                found.append(fd)
+    for _ in {0, 1, 2}.difference(found):
+        os.open(os.devnull, os.O_RDWR)
     return found
 
 
-def _let_go(inherited: list[int]) -> None:
+def let_go(inherited: list[int]) -> None:
     """When the job closes a pipe, its other end must learn of it. We keep only standard error."""
     with open(os.devnull, "r+b") as nothing:
         for fd in set(inherited) - {2}:

@@ -8,8 +8,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
+from tailcause.agent import footprint
+from tailcause.agent.headroom import Guard, Limits
 from tailcause.analysis import calm
 from tailcause.analysis.richest import Tally
 from tailcause.model.errors import TailcauseError
@@ -20,7 +23,7 @@ from tailcause.model.units import counted, duration
 from tailcause.sources.collector import Collector
 from tailcause.sources.options import Options
 from tailcause.sources.procfs.targets import Targets
-from tailcause.store.writer import Writer
+from tailcause.store.writer import CAP_BYTES, Writer
 
 _SETTLE_NS = 100 * MS
 _CHUNK_BYTES = 4 << 20  # a chunk is copied on its way, within the job's memory limit
@@ -72,10 +75,13 @@ def allow_many_files() -> None:
 
 
 class Recorder:
-    def __init__(self, path: Path, targets: Targets, say: Say, options: Options) -> None:
+    def __init__(
+        self, path: Path, targets: Targets, say: Say, options: Options, cap_bytes: int = CAP_BYTES
+    ) -> None:
+        allow_many_files()
         self.collector = Collector(targets, options)
         self._keeps_all = options.keeps_all_detail
-        self.writer = Writer(path, self._calm)
+        self.writer = Writer(path, self._calm, cap_bytes)
         self._started_ns = time.monotonic_ns()
         self._counts: Counter[str] = Counter()
         self._tally = Tally()
@@ -83,7 +89,6 @@ class Recorder:
             say(f"No eBPF: {self.collector.sink.blind_spots['eBPF']}.")
 
     def run(self, is_done: Callable[[], bool], sleep: Sleep, until_ns: int = 2**63) -> None:
-        allow_many_files()
         next_chunk_ns = 0
         while not is_done() and not self.writer.error and time.monotonic_ns() < until_ns:
             due_ns = self.collector.poll()
@@ -106,8 +111,10 @@ class Recorder:
         self._counts["lost"] += sum(loss.count for loss in chunk.all(Loss))
         self.writer.append(chunk)
 
-    def finish(self) -> str:
+    def finish(self, shortage: str | None = None) -> str:
         """Closes the recording, and returns a line about it."""
+        if shortage:
+            self.collector.sink.unobserved("the end", f"recording stopped early, as {shortage}")
         length = duration(time.monotonic_ns() - self._started_ns)
         try:
             self._store(self.collector.close())
@@ -124,23 +131,46 @@ class Recorder:
         lost = counted(counts["lost"] + self.writer.dropped_chunks, "event")
         seen = [counted(counts["spans"], "span")] * bool(counts["spans"] or not counts["intervals"])
         seen += [counted(counts["intervals"], "scraped interval")] * bool(counts["intervals"])
-        return f"Saved {path}: {length}, {', '.join(seen)}, {calls}{lost} lost."
+        dropped = f"; {self.writer.dropped}" if self.writer.dropped else ""
+        return f"Saved {path}: {length}, {', '.join(seen)}, {calls}{lost} lost{dropped}."
+
+
+def gave_way(shortage: str, path: Path) -> str:
+    return f"Recording stopped, as {shortage}; `tailcause diagnose {path}` shows what came before."
 
 
 def record(
-    path: Path, targets: Targets, duration_s: float | None, say: Say, options: Options
+    path: Path,
+    targets: Targets,
+    duration_s: float | None,
+    say: Say,
+    options: Options,
+    cap_bytes: int = CAP_BYTES,
 ) -> None:
     received: list[int] = []
+    footprint.go_first()
+    limits = Limits(shared_with=targets.pids)
+    options = replace(options, ebpf_problem=limits.ebpf_problem())
     with handling((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), received.append) as sleep:
-        recorder = Recorder(path, targets, say, options)
+        recorder = Recorder(path, targets, say, options, cap_bytes)
+        guard = Guard(
+            limits,
+            lambda shortage: say(gave_way(shortage, path)),
+            has_probes=bool(recorder.collector.probes),
+        )
         try:
             recorder.collector.poll()
             say(f"Recording to {path}; Ctrl-C stops.")
             until_ns = (
                 2**63 if duration_s is None else time.monotonic_ns() + int(duration_s * SECOND)
             )
-            recorder.run(lambda: bool(received) or targets.are_gone, sleep, until_ns)
+            recorder.run(
+                lambda: bool(received or guard.shortage) or targets.are_gone, sleep, until_ns
+            )
             if targets.are_gone:
                 say("The target has exited.")
         finally:
-            say(recorder.finish())
+            say(recorder.finish(guard.shortage))
+            guard.stop()
+    if guard.shortage:
+        raise TailcauseError(gave_way(guard.shortage, path))

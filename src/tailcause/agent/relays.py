@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import subprocess
 import sys
 import termios
@@ -10,31 +9,20 @@ import tty
 from collections.abc import Callable
 from contextlib import suppress
 
-from tailcause.model.errors import InputError
-from tailcause.model.launch import MEGATRON_STEP
 from tailcause.sources.spans import relay
 
-_PRESETS = {"megatron": MEGATRON_STEP}
 _STREAMS = {"stdout": 1, "stderr": 2}
 Process = subprocess.Popen[bytes]
 
 
-def checked_pattern(text: str) -> str:
-    try:
-        return re.compile(_PRESETS.get(text, text)).pattern
-    except re.error as error:
-        raise InputError(
-            f"--step-pattern is not a regular expression ({error}); fix it or use `megatron`."
-        ) from None
-
-
 class Relays:
-    """They inherit our blocked signals, and end with the job's output."""
+    """They inherit our blocked signals, and end with the job's output. Each joins `helpers`."""
 
-    def __init__(self, pattern: str, open_fds: list[int]) -> None:
-        self._pattern = pattern
+    def __init__(
+        self, pattern: str, open_fds: list[int], marks_fd: int, helpers: list[int]
+    ) -> None:
+        self._pattern, self._marks_in, self._helpers = pattern, marks_fd, helpers
         self._streams = {name: fd for name, fd in _STREAMS.items() if fd in open_fds}
-        self.marks_fd, self._marks_in = os.pipe()
         self._processes: list[Process] = []
 
     def around(self, start: Callable[..., Process], environment: dict[str, str]) -> Process:
@@ -59,6 +47,7 @@ class Relays:
         self._processes.append(
             subprocess.Popen(command, stdin=source, stdout=our_fd, pass_fds=[self._marks_in])
         )
+        self._helpers.append(self._processes[-1].pid)
         os.close(source)
         return job_fd
 

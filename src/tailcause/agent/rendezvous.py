@@ -7,17 +7,14 @@ file system holds no lock. A rank that joins loads only the standard library.
 import hashlib
 import json
 import os
-import signal
 import socket
 import struct
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
 
 from tailcause.model import launch
-from tailcause.model.errors import InputError
 
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "deepspeed", "accelerate")
 _ANSWER_S, _TRIES = 30, 20
@@ -28,15 +25,6 @@ def is_one_of_many(command: list[str]) -> bool:
     is_launcher = any(os.path.basename(word) in _LAUNCHERS for word in command[:3])
     rank = launch.rank_of(0, os.environ)
     return is_launcher or (rank is not None and rank.size > 1)
-
-
-def with_ours(ours: Mapping[str, str]) -> dict[str, str]:
-    """The environment that we were given, with our folder first on the Python path."""
-    # Not `os.environ`, to which Python may have added a locale.
-    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
-    given = dict(entry.partition("=")[::2] for entry in entries if entry.find("=") > 0)
-    paths = filter(None, (ours.get("PYTHONPATH"), given.get("PYTHONPATH")))
-    return given | dict(ours) | ({"PYTHONPATH": os.pathsep.join(paths)} if ours else {})
 
 
 def _peer(link: socket.socket) -> int | None:
@@ -69,16 +57,6 @@ def meet(folder: Path) -> socket.socket | dict[str, str] | None:
         except (OSError, ValueError):  # the leader is just starting, or has just ended
             time.sleep(0.05)
     return None
-
-
-def become(command: list[str], ours: Mapping[str, str]) -> NoReturn:
-    """The job takes this process's place, so signals and its exit status need no passing on."""
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execvpe(command[0], command, with_ours(ours))
-    except OSError as error:
-        raise InputError(f"Cannot run {command[0]} ({error.strerror}); check the file.") from None
 
 
 class Leader:

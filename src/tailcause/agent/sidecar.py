@@ -2,11 +2,12 @@
 
 import socket
 import time
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from tailcause.agent.launcher import BUSY, SAVED, Link
-from tailcause.agent.recorder import Recorder, Say, sleep_or_wake
+from tailcause.agent.headroom import Guard, Limits
+from tailcause.agent.launcher import BUSY, DONE, SAVED, Link
+from tailcause.agent.recorder import Recorder, Say, gave_way, sleep_or_wake
 from tailcause.agent.rendezvous import Leader
 from tailcause.model.errors import TailcauseError
 from tailcause.sources import procfs
@@ -24,21 +25,30 @@ class Sidecar:
         self,
         path: Path,
         options: Options,
+        cap_bytes: int,
         link: Link,
         marks_fd: int | None,
         listener: socket.socket | None,
         say: Say,
     ) -> None:
-        self._link, self._say = link, say
-        self._recorder, ours = Recorder(path, Targets(), say, options), {}
+        self._link, self._say, self._path = link, say, path
+        try:
+            self._recorder = Recorder(path, Targets(), say, options, cap_bytes)
+        except TailcauseError as error:
+            plain = replace(
+                options, otlp_http=None, otlp_grpc=None, scrape=None, scrape_metric=None
+            )
+            if plain == options:
+                raise
+            self._recorder = Recorder(path, Targets(), say, plain, cap_bytes)
+            self._do_without("the server's traces and metrics", str(error))
         collector = self._recorder.collector
-        with suppress(OSError):  # with no writable temporary folder, rings are found through /proc
-            ours = collector.spans.open_mailbox()
-            if options.captures_kernels:
-                from tailcause.sources.captures import Captures  # slow to load
+        ours = collector.spans.open_mailbox()
+        if options.captures_kernels:
+            from tailcause.sources.captures import Captures  # slow to load
 
-                collector.add(captures := Captures(collector.sink))
-                ours |= captures.environment
+            collector.add(captures := Captures(collector.sink, path))
+            ours |= captures.environment
         self._joined: set[int] = set()
         if listener:
             collector.add(leader := Leader(listener, ours, collector.targets.add))
@@ -47,37 +57,54 @@ class Sidecar:
             collector.add(StepLines(collector.sink, marks_fd))
         collector.poll()
         self._status: int | None = None
+        self._guard = Guard(Limits(), self._give_way, has_probes=bool(collector.probes))
         link.send({"environment": ours})
 
+    def _do_without(self, what: str, problem: str) -> None:
+        self._say(f"{problem} Recording goes on without {what}.")
+        self._recorder.collector.sink.unobserved(what, problem.rstrip("."))
+
+    def _give_way(self, shortage: str) -> None:
+        self._say(gave_way(shortage, self._path))
+        self._link.send(DONE)
+
     def record(self) -> bool:
-        """Until the job has ended. Returns whether the launcher still waits for findings."""
+        """Until the job has ended, if nothing goes wrong. Returns whether findings are awaited."""
         try:
             try:
                 if pid := self._link.receive(None):
                     self._follow(pid)
             finally:
-                line = self._recorder.finish()
-            if pid:
+                line = self._recorder.finish(self._guard.shortage)
+            if self._guard.shortage:
+                self._say(gave_way(self._guard.shortage, self._path))
+            elif pid:
                 self._say(line)
         except TailcauseError as error:
             self._say(str(error))
         except Exception as error:
             self._say(f"Recording stopped on an internal error ({error!r}); the job goes on.")
-        self._listen(None if self._status is None else 0)
+        self._guard.stop()
+        self._listen(0)
         self._link.send(SAVED)
-        return not self._link.is_closed
+        # While the job runs, we must not hold on to its memory.
+        return self._status is not None and not self._link.is_closed
 
     def _follow(self, pid: int) -> None:
         link, recorder, targets = self._link, self._recorder, self._recorder.collector.targets
+
+        def has_ended() -> bool:
+            return self._status is not None or (link.is_closed and not procfs.is_alive(pid))
+
+        def have_all_ended() -> bool:
+            return link.is_closed or self._joined.isdisjoint(targets.pids)
+
         targets.add(pid)
         recorder.collector.poll(everything=True)
-        recorder.run(
-            lambda: self._status is not None or (link.is_closed and not procfs.is_alive(pid)),
-            self._sleep,
-        )
+        recorder.run(lambda: bool(self._guard.shortage) or has_ended(), self._sleep)
         # The ranks' own launcher waits for the node's others anyway, but must hear of a failure.
         recorder.run(
-            lambda: link.is_closed or self._joined.isdisjoint(targets.pids),
+            lambda: bool(self._guard.shortage) or have_all_ended(),
             self._sleep,
             time.monotonic_ns() + _LINGER_NS if self._status else 2**63,
         )

@@ -89,7 +89,7 @@ def diagnose(
         at=at,
     )
     if html:
-        check_writable(html, b"<!doctype html")
+        check_writable(html)
     with progress() as report:
         found = files.diagnose(request, report)
     if as_json:

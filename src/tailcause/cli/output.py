@@ -1,8 +1,10 @@
 """Results go to standard output, and everything else to standard error."""
 
+import errno
 import json
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,10 +12,14 @@ from pathlib import Path
 
 from tailcause.model.errors import InputError
 
+_REPORT_MARK, _HEAD_BYTES = b'<link rel="icon" href="data:,">\n<title>tailcause: ', 1024
+
 
 def say(text: str) -> None:
     from tailcause.report.page import plain
 
+    if sys.stderr is None:  # it was closed, and `print` would use the job's output
+        return
     with suppress(OSError):  # a closed terminal must not end a recording
         print(f"tailcause: {plain(text)}", file=sys.stderr, flush=True)
 
@@ -42,21 +48,49 @@ def progress() -> Iterator[Callable[[str], None]]:
         show("")
 
 
-def check_writable(path: Path, our_start: bytes) -> None:
-    """Only an earlier file of the same kind is replaced, never a log that was named by mistake."""
+def check_writable(path: Path, _: bytes = b"") -> None:
+    """Before the work of a report is done."""
     if path.is_dir():
         raise InputError(f"Cannot write {path}, which is a folder; give a new file's name there.")
-    if not os.access(path.parent, os.W_OK):
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InputError(f"Cannot write {path}; choose a file in a folder that you can write to.")
-    if path.is_file() and os.access(path, os.R_OK):
-        with open(path, "rb") as file:
-            if file.read(len(our_start)).lower() not in (our_start, b""):
-                raise InputError(f"{path} exists and is no report; choose another path.")
+    if path.is_file():
+        with _writing(path):
+            os.close(_open_earlier(path))
 
 
 def write_private(path: Path, text: str) -> None:
-    try:
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    from tailcause.store import owner
+
+    with _writing(path):
+        try:
+            fd = owner.new_file(path, os.O_WRONLY)
+        except FileExistsError:
+            fd = _open_earlier(path)
+        with open(fd, "wb") as file:
+            if stat.S_ISREG(os.fstat(fd).st_mode):
+                file.truncate()
             file.write(text.encode(errors="replace"))
+
+
+def _open_earlier(path: Path) -> int:
+    """Only an earlier report is replaced, never another page or a log that was named by mistake."""
+    from tailcause.store import owner
+
+    if path == Path("/dev/stdout"):
+        return os.open(path, os.O_WRONLY | os.O_APPEND)
+    fd = os.open(path, (os.O_RDWR if path.is_file() else os.O_WRONLY) | owner.no_follow())
+    start = os.pread(fd, _HEAD_BYTES, 0) if stat.S_ISREG(os.fstat(fd).st_mode) else b""
+    if start and _REPORT_MARK not in start:
+        os.close(fd)
+        raise InputError(f"{path} exists and is no report; choose another path.")
+    return fd
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise InputError(f"Cannot write {path} ({error.strerror}); choose another path.") from None
+        problem = "it is a link" if error.errno == errno.ELOOP else error.strerror
+        raise InputError(f"Cannot write {path} ({problem}); choose another path.") from None

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +26,10 @@ from tailcause.cli.output import say
 from tailcause.model.errors import InputError, TailcauseError
 
 _MAX_AUTOMATIC_BYTES = 100 << 20
+_MAX_DISK_MB = 1000
+MaxDiskMb = Annotated[
+    int, Option(min=1, metavar="MB", help="Beyond this size, the calmest time is dropped.")
+]
 
 
 def run(
@@ -44,51 +49,96 @@ def run(
     no_ebpf: NoEbpf = False,
     no_paths: NoPaths = False,
     all_detail: AllDetail = False,
+    max_disk_mb: MaxDiskMb = _MAX_DISK_MB,
     otlp_http: OtlpHttp = None,
     otlp_grpc: OtlpGrpc = None,
     scrape: Scrape = None,
     scrape_metric: ScrapeMetric = None,
 ) -> None:
     """Run a command, record it, and print the findings on standard error."""
-    from tailcause.agent import forwarding, launcher, relays, rendezvous
+    from tailcause.agent import launcher, rendezvous, start
     from tailcause.model import launch
 
     if shutil.which(command[0]) is None:
         raise InputError(f"Cannot run {command[0]}; check that it exists and is executable.")
-    pattern = None if step_pattern is None else relays.checked_pattern(step_pattern)
+    pattern = None if step_pattern is None else _checked_pattern(step_pattern)
     is_shared = rendezvous.is_one_of_many(command)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     job = re.sub(r"[^\w.-]", "_", launch.job_id(os.environ)) if is_shared else ""
-    folder = output or Path(f"tailcause-{job or stamp}.rec")
-    # Whichever rank prints the steps needs a recorder on its own output.
-    met = rendezvous.meet(folder) if is_shared and step_pattern is None else None
-    if isinstance(met, dict):
-        rendezvous.become(command, met)
+    wanted = output or Path(f"tailcause-{job or stamp}.rec")
 
     def record_beside(link: launcher.Link, marks_fd: int | None) -> None:
-        from tailcause.agent import footprint
-
-        footprint.go_first()
-        footprint.prepare()
-        from tailcause.agent.sidecar import Sidecar
-        from tailcause.sources.collector import host_name
-        from tailcause.sources.options import Options
-        from tailcause.store.writer import claim
-
-        sources = not no_ebpf, otlp_http, otlp_grpc, scrape, scrape_metric
-        options = Options(*sources, not no_paths, all_detail, captures_kernels=kernels)
         try:
-            path = claim(folder, host_name()) if is_shared else folder
-            sidecar = Sidecar(path, options, link, marks_fd, met, say)
-        except TailcauseError as error:
-            link.send({"problem": str(error), "is_input": isinstance(error, InputError)})
+            from tailcause.agent import footprint, headroom
+
+            footprint.go_first()
+            (limits := headroom.Limits()).require_room()
+            ebpf_problem = limits.ebpf_problem()
+            footprint.prepare()
+            from tailcause.agent.sidecar import Sidecar
+            from tailcause.sources.options import Options
+
+            sources = not no_ebpf, otlp_http, otlp_grpc, scrape, scrape_metric
+            options = Options(
+                *sources, not no_paths, all_detail, kernels, ebpf_problem=ebpf_problem
+            )
+            folder, path = _place(wanted, is_shared)
+            sidecar = Sidecar(path, options, max_disk_mb * 10**6, link, marks_fd, listener, say)
+        except Exception as error:
+            link.send({"problem": _problem(error)})
             return
         if sidecar.record():
             del sidecar
             _show_findings(folder, path)
         link.send(launcher.DONE)
 
-    forwarding.end_like(launcher.run(command, pattern, record_beside, met, say))
+    try:
+        # Whichever rank prints the steps needs a recorder on its own output.
+        met = rendezvous.meet(wanted) if is_shared and pattern is None else None
+        if isinstance(met, dict):
+            launcher.become(command, met)
+        listener = met
+        start.beside_recorder(command, pattern, record_beside, listener)
+    except Exception as error:
+        say(f"{_problem(error)} The job runs unrecorded.")
+    launcher.become(command, {})
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, TailcauseError):
+        return str(error)
+    return f"The recorder could not start ({error!r})."
+
+
+def _checked_pattern(text: str) -> str:
+    from tailcause.model.launch import MEGATRON_STEP
+
+    try:
+        return re.compile(MEGATRON_STEP if text == "megatron" else text).pattern
+    except re.error as error:
+        raise InputError(
+            f"--step-pattern is not a regular expression ({error}); fix it or use `megatron`."
+        ) from None
+
+
+def _place(wanted: Path, is_shared: bool) -> tuple[Path, Path]:
+    """The folder to diagnose, and this node's recording."""
+    from tailcause.sources.collector import host_name
+    from tailcause.store import places
+
+    try:
+        folder, path = places.claim(wanted, host_name(), is_shared=is_shared)
+    except InputError as error:
+        try:
+            elsewhere = Path(tempfile.gettempdir(), f"tailcause-{os.urandom(4).hex()}.rec")
+            folder, path = places.claim(elsewhere, host_name(), is_shared=False)
+        except (InputError, OSError):
+            raise error from None
+        say(f"{error} Recording to {path} instead.")
+        return folder, path
+    if folder != wanted:
+        say(f"{wanted} already exists, and stays as it is. Recording to {folder}.")
+    return folder, path
 
 
 def _show_findings(folder: Path, path: Path) -> None:
@@ -124,6 +174,7 @@ def record(
     no_ebpf: NoEbpf = False,
     no_paths: NoPaths = False,
     all_detail: AllDetail = False,
+    max_disk_mb: MaxDiskMb = _MAX_DISK_MB,
     otlp_http: OtlpHttp = None,
     otlp_grpc: OtlpGrpc = None,
     scrape: Scrape = None,
@@ -140,4 +191,5 @@ def record(
         raise InputError(f"--duration is {duration:g}; give a positive number of seconds.")
     sources = not no_ebpf, otlp_http, otlp_grpc, scrape, scrape_metric
     options = Options(*sources, not no_paths, all_detail)
-    recorder.record(output, Targets(pid or (), cgroup or ()), duration, say, options)
+    targets = Targets(pid or (), cgroup or ())
+    recorder.record(output, targets, duration, say, options, max_disk_mb * 10**6)

@@ -109,8 +109,8 @@ class Ring:
         self.add_name(OVERFLOW_NAME)
         self.header[LEASE] = self._first_lease_ns = monotonic_ns() + FIRST_LEASE_NS
         self.header[OWNER] = os.getpid()
-        if path := os.environ.get(SOCKET_VARIABLE):
-            self._hand_to(path)
+        if name := os.environ.get(SOCKET_VARIABLE):
+            self._hand_to(name)
 
     def is_recorded(self, now_ns: int) -> bool:
         return now_ns < self.header[LEASE] != self._first_lease_ns
@@ -206,14 +206,17 @@ class Ring:
         sum(_FIXED_WORK)
         self.pace_ns = min(monotonic_ns() - start_ns, 0xFFFF)
 
-    def _hand_to(self, path: str) -> None:
+    def _hand_to(self, name: str) -> None:
         """Passes the ring to `tailcause run`, so that it outlives a short process."""
         link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
         rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", self.fd))
         try:
-            link.connect(path)
-            link.sendmsg([b"r"], [rights], _socket.MSG_NOSIGNAL)
-            self._first_lease_ns = 0  # so someone records
+            link.connect("\0" + name)
+            peer = link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+            # Once the recorder is gone, any user can take its socket's name.
+            if struct.unpack("iII", peer)[1] == os.geteuid():
+                link.sendmsg([b"r"], [rights], _socket.MSG_NOSIGNAL)
+                self._first_lease_ns = 0  # so someone records
         except OSError as error:
             raise_if_interrupt(error)  # the recorder can still find the ring through /proc
         finally:

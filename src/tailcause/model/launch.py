@@ -41,7 +41,10 @@ def job_id(environment: Mapping[str, str]) -> str:
         if names[0] in environment:
             # mpirun and torchrun may start their nodes in steps of their own.
             is_own_step = environment.keys().isdisjoint(("OMPI_COMM_WORLD_RANK", "RANK"))
-            return ".".join(environment.get(n, "") for n in names[: 1 + is_own_step])[:100]
+            parts = [environment.get(name, "") for name in names[: 1 + is_own_step]]
+            if restarts := environment.get("SLURM_RESTART_COUNT"):  # a requeued job keeps its id
+                parts.append(f"restart{restarts}")
+            return ".".join(parts)[:100]
     return ""
 
 

@@ -84,6 +84,7 @@ class Unobserved:
 
 
 DAMAGED = "damaged parts of the recording"
+DROPPED = "spans, to keep the recording small"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`tailcause export`."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 from tailcause.analysis.job import Job
@@ -11,6 +12,7 @@ from tailcause.model.telemetry import Telemetry
 from tailcause.model.verdicts import JobId
 from tailcause.pipeline import inputs
 from tailcause.pipeline.files import Report, Request, diagnose
+from tailcause.store import owner
 
 
 def _findings(recording: Path, report: Report) -> Findings:
@@ -53,13 +55,14 @@ def parquet(recording: Path, output: Path, report: Report) -> None:
     nodes = inputs.recordings([recording])[0]
     _require_new(output)
     try:
-        output.mkdir(mode=0o700, parents=True)
+        owner.new_folder(output)
+        folder = owner.Pinned(output)
     except OSError as error:
         raise InputError(
             f"Cannot create {output} ({error.strerror}); choose another path."
         ) from None
     try:
-        with Warehouse(output) as warehouse:
+        with closing(folder), Warehouse(folder.path) as warehouse:
             warehouse.add_findings(_findings(recording, report))
             for number, node in enumerate(nodes, 1):
                 report(f"Writing {number} of {len(nodes)} recordings...")

@@ -17,6 +17,7 @@ from tailcause.model.sites import FRAME_SEPARATOR, KERNEL, NAME, OBJECT, Doing
 from tailcause.model.states import State
 from tailcause.model.tables import Activity, GpuFunction, Table, Use, Work
 from tailcause.model.telemetry import Telemetry
+from tailcause.store import owner
 
 _TIME = pa.timestamp("us", "UTC")  # Spark and Athena refuse nanoseconds
 _TYPES = {"s": pa.string(), "i": pa.int64(), "f": pa.float64(), "b": pa.bool_(), "t": _TIME}
@@ -77,7 +78,8 @@ class Warehouse(ExitStack):
     def _write(self, name: str, rows: pa.Table) -> None:
         if name not in self._writers:
             path = self._folder / f"{name}.parquet"
-            writer = pq.ParquetWriter(path, rows.schema, compression="zstd")
+            file = self.enter_context(open(path, "xb", opener=owner.new_file))  # noqa: SIM115
+            writer = pq.ParquetWriter(file, rows.schema, compression="zstd")
             self._writers[name] = self.enter_context(writer)
         self._writers[name].write_table(rows)
 

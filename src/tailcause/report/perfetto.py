@@ -1,7 +1,6 @@
 """A recording and its incidents as a Perfetto trace, on the recorder's monotonic clock."""
 
 import heapq
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
@@ -21,6 +20,7 @@ from tailcause.model.units import counted
 from tailcause.report.page import plain
 from tailcause.report.phrases import STATE_TEXT
 from tailcause.report.summary import named
+from tailcause.store import owner
 
 _BATCH_PACKETS = 10_000
 _HAS_WHO = {State.RUNNABLE: "held by", State.THREAD: "woken by"}
@@ -44,7 +44,7 @@ def write(telemetry: Telemetry, findings: Findings, path: Path) -> None:
             "Perfetto export needs the perfetto package; pip install 'tailcause[perfetto]'."
         ) from error
     try:
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(path, "xb", opener=owner.new_file) as file:
             trace = _Trace(protos, file, telemetry)
             clock = Clock(telemetry["clock"])
             trace.lanes("Incidents", 0, (_incident(clock, one) for one in findings.incidents))

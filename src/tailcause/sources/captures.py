@@ -29,8 +29,9 @@ _REFUSALS = {
 class Captures:
     period_ns = 250 * MS
 
-    def __init__(self, sink: Sink) -> None:
-        self._sink, self._folder = sink, tempfile.TemporaryDirectory(prefix="tailcause-")
+    def __init__(self, sink: Sink, recording: Path) -> None:
+        self._sink = sink
+        self._folder = tempfile.TemporaryDirectory(prefix=".kernels-", dir=recording.absolute())
         self.environment = {FOLDER_VARIABLE: self._folder.name}
         # Or the profiler would write to the job's standard error.
         self.environment["KINETO_LOG_LEVEL"] = os.environ.get("KINETO_LOG_LEVEL", "6")

@@ -1,6 +1,7 @@
 """Runs every source that works here, each at its own rate."""
 
 import os
+import resource
 import socket
 import time
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ from tailcause.sources.spans.rings import Spans
 
 _TICK_NS = 250 * MS
 _BRISK_NS = 5 * SECOND
+_PROBES_FILES = 256  # they take half, and rings and the recording need the rest
 _DEFAULTS = Options()
 _WITHOUT_PROBES = (
     "Without it, waits are sampled from /proc, and wakers, network queues, CUDA waits and "
@@ -96,8 +98,11 @@ class Collector:
         self._resting_ns = 0
 
     def _load_probes(self, options: Options) -> Probes | None:
-        problem = "turned off with --no-ebpf"
-        if options.use_ebpf:
+        problem = options.ebpf_problem if options.use_ebpf else "turned off with --no-ebpf"
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if not problem and most_files < _PROBES_FILES:
+            problem = f"it needs `ulimit -n {_PROBES_FILES}`, and the limit is {most_files}"
+        if not problem:
             try:
                 return Probes(self.sink, self.targets, takes_samples=options.takes_samples)
             except BpfError as error:

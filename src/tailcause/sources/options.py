@@ -22,6 +22,7 @@ class Options:
     resting_period_ns: int = 1_500_000_000  # between polls, while the probes' buffers suffice
     has_many_jobs: bool = False
     most_spans_per_s: int = 1_000_000  # of all targets; the rest is counted as lost
+    ebpf_problem: str | None = None  # why it cannot be used, if that is known beforehand
 
     def server_sources(self, sink: Sink, targets: Targets) -> list[Source]:
         """Imported only when wanted, as they are slow to load."""

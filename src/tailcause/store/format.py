@@ -1,7 +1,6 @@
 """A recording is a folder: a manifest, and one Arrow IPC stream for each segment and table."""
 
 import json
-import os
 from dataclasses import fields
 from functools import cache
 from typing import Any
@@ -33,11 +32,6 @@ def file_name(segment: int, table_name: str) -> str:
 
 def manifest(version: int) -> str:
     return json.dumps({"format": "tailcause", "version": version})
-
-
-def private(path: str, flags: int) -> int:
-    """An opener."""
-    return os.open(path, flags, 0o600)
 
 
 @cache

@@ -15,7 +15,7 @@ from tailcause.model.notes import DAMAGED, Loss, Note, Origin, Unobserved
 from tailcause.model.store import EARLIEST_NS, LATEST_NS
 from tailcause.model.tables import TABLES, Table
 from tailcause.model.telemetry import Telemetry
-from tailcause.store import blocks, format
+from tailcause.store import blocks, format, places
 from tailcause.store.packing import SliceFilter, Unpacker
 
 _PIECE_ROWS = 20_000
@@ -93,6 +93,10 @@ def read(
     if not is_finished:
         problems += ["it is still being written or was cut off, so its last seconds may be missing"]
     notes = [Unobserved(Topic.RECORDING.value, "; ".join(problems))] * bool(problems)
+    if (later := places.of_run(path, 2)).exists():
+        notes.append(
+            Unobserved("later runs", f"they were recorded beside it, from {later.name} on")
+        )
     telemetry = Telemetry.join([*parts, Telemetry({}, [*losses, *notes])])
     if not len(telemetry["clock"]):
         problem = "is damaged" if damaged else "is empty or was cut off before its first second"

@@ -1,15 +1,18 @@
 """A folder of one-minute recordings under a size cap. Those around incidents go last."""
 
+import os
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 
 from tailcause._outlet import Outlet
 from tailcause.model.errors import InputError
 from tailcause.model.notes import Note
 from tailcause.model.telemetry import Telemetry
-from tailcause.store import format
+from tailcause.store import format, owner
+from tailcause.store.cap import allowed_bytes
 from tailcause.store.writer import Files
 
 _PART_S = 60
@@ -30,12 +33,15 @@ class Rolling:
         on_drop: Callable[[float], None],
     ) -> None:
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                owner.new_folder(folder)
+            self._pinned = owner.Pinned(folder)
         except OSError as error:
             raise InputError(
                 f"Cannot create {folder} ({error.strerror}); choose another path."
             ) from None
-        self._folder, self._cap_bytes, self._names = folder, cap_bytes, names
+        self._given, self._folder, self._names = folder, self._pinned.path, names
+        self._most_bytes = self._cap_bytes = cap_bytes
         self._appended_s, self._chunk_s = time.monotonic(), 0.0
         self._on_drop: Callable[[], None] = lambda: on_drop(self._chunk_s)
         self._outlet = Outlet("rolling", self._write, self._on_drop, _MAX_PENDING_BYTES)
@@ -73,7 +79,7 @@ class Rolling:
                 self._files.finish()
                 self._files = None
             if chunk is None:
-                return None
+                return self._pinned.close()
             if is_new_part:
                 self._make_room()
                 now_ns = time.time_ns()
@@ -84,9 +90,9 @@ class Rolling:
             self._files.write(chunk)
             if time.monotonic() < self._keep_until and not (self._files.path / _INCIDENT).exists():
                 for part in self._parts()[-2:]:
-                    (part / _INCIDENT).touch(0o600)
-        except (OSError, InputError) as error:  # the next part tries again
-            self.error = str(error)
+                    _mark_incident(part)
+        except Exception as error:  # the next part tries again
+            self.error = str(error).replace(str(self._folder), str(self._given))
             if self._files:
                 self._files.abandon()
             self._files = None
@@ -98,7 +104,8 @@ class Rolling:
 
     def _make_room(self) -> None:
         parts = self._parts()
-        sizes = {part: sum(file.stat().st_size for file in part.iterdir()) for part in parts}
+        sizes = {part: sum(file.lstat().st_size for file in part.iterdir()) for part in parts}
+        self._cap_bytes = allowed_bytes(self._folder, self._most_bytes, sum(sizes.values()))
         room_bytes = self._cap_bytes - min(2 * max(sizes.values(), default=0), self._cap_bytes // 2)
         # The newest may yet turn out to lead up to an incident.
         for part in sorted(
@@ -108,3 +115,8 @@ class Rolling:
                 break
             shutil.rmtree(part)
             del sizes[part]
+
+
+def _mark_incident(part: Path) -> None:
+    with closing(owner.Pinned(part)) as pinned, suppress(FileExistsError):
+        os.close(owner.new_file(pinned.path / _INCIDENT, os.O_WRONLY))

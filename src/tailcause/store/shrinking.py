@@ -5,6 +5,7 @@ A file is replaced only by a whole one, so a kill or a full disk on the way lose
 
 import os
 import queue
+import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,10 +16,9 @@ from typing import BinaryIO
 import numpy as np
 
 from tailcause.model.columns import Columns
-from tailcause.model.errors import InputError
 from tailcause.model.tables import SUMMED, TABLES, Table, joined
 from tailcause.model.telemetry import Telemetry
-from tailcause.store import blocks, format, reader, sums
+from tailcause.store import blocks, format, owner, reader, sums
 from tailcause.store.folder import latest
 from tailcause.store.packing import Packer
 
@@ -27,7 +27,6 @@ FindCalm = Callable[[Telemetry], Table]
 _MAX_SPAN_BYTES = 4_000_000  # on disk: some 400,000 spans, which are then most of the segment
 _MAX_FILE_BYTES = 16_000_000  # a file is read whole, within the job's limit on memory
 _REST_S = 0.05  # after each batch, so that no job waits long for our CPU
-_FAILURES = (OSError, InputError, MemoryError)  # the segment then stays as large as it was
 
 
 class Shrinker:
@@ -37,7 +36,8 @@ class Shrinker:
     def __init__(self, path: Path, find_calm: FindCalm) -> None:
         self._path, self._find_calm = path, find_calm
         self._segments: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        self._closing = threading.Event()
+        self._closing, self._dropped = threading.Event(), set[int]()
+        self.turn = threading.Lock()  # for whoever changes a closed segment
         self._thread = threading.Thread(target=self._run, name="shrinker", daemon=True)
         self._thread.start()
 
@@ -53,31 +53,44 @@ class Shrinker:
         marked: tuple[int, Table] | None = None
         while True:
             closed = self._segments.get()
-            with suppress(*_FAILURES):
-                if marked:
+            # After any failure, the segment stays as large as it was.
+            with self.turn, suppress(Exception):
+                if marked and marked[0] not in self._dropped:
                     self._shrink(*marked)
             marked = None
             if closed is None:
                 return
-            with suppress(*_FAILURES):
-                if closed and self._is_small(closed - 1) and self._is_small(closed):
+            with self.turn, suppress(Exception):
+                if closed and self._can_read(closed - 1) and self._can_read(closed):
                     marked = closed - 1, self._mark(closed - 1)
 
-    def _is_small(self, segment: int) -> bool:
-        return all(
-            file.stat().st_size <= (_MAX_SPAN_BYTES if ".spans." in file.name else _MAX_FILE_BYTES)
-            for file in self._path.glob(format.file_name(segment, "*"))
-        )
+    def _can_read(self, segment: int) -> bool:
+        for file in self._path.glob(format.file_name(segment, "*")):
+            found = file.lstat()
+            most_bytes = _MAX_SPAN_BYTES if ".spans." in file.name else _MAX_FILE_BYTES
+            if found.st_size > most_bytes or not stat.S_ISREG(found.st_mode):
+                return False
+        return segment not in self._dropped
 
     def _mark(self, segment: int) -> Table:
         """The first segment keeps all its detail."""
         seen = self._outline(segment) if segment else None
         if seen is None or not len(calm := self._find_calm(seen)):
             return np.zeros(0, SUMMED)
+        self._write_marks(segment, calm)
+        return calm
+
+    def mark_dropped(self, segment: int, whole: Table) -> None:
+        """Its detail is gone, and it is not to be summed."""
+        self._dropped.add(segment)
+        self._write_marks(segment, whole)
+        if reader.is_whole(self._path, segment, "clock"):  # in one batch, it takes a tenth
+            self._replace(segment, "clock", reader.read_pieces(self._path, segment, "clock"))
+
+    def _write_marks(self, segment: int, stretches: Table) -> None:
         with self._replacing(format.MANIFEST) as file:
             file.write(format.manifest(format.VERSION).encode())
-        self._replace(segment, "summed", [calm])
-        return calm
+        self._replace(segment, "summed", [stretches])
 
     def _outline(self, segment: int) -> Telemetry | None:
         needed = {"spans": None, "open_spans": None, "clock": None, "gpu_calls": 1}
@@ -123,7 +136,7 @@ class Shrinker:
     def _replacing(self, file_name: str) -> Iterator[BinaryIO]:
         draft = self._path / format.DRAFT
         try:
-            with open(draft, "wb", opener=format.private) as file:
+            with open(draft, "xb", opener=owner.new_file) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

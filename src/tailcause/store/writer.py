@@ -1,8 +1,6 @@
 """Makes a recording and appends to it."""
 
-import itertools
 import queue
-import re
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -10,113 +8,130 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from tailcause.model.errors import InputError
+from tailcause.model.errors import InputError, TailcauseError
 from tailcause.model.notes import Loss, Note
 from tailcause.model.telemetry import Telemetry
-from tailcause.store import blocks, format
+from tailcause.store import blocks, format, owner
+from tailcause.store.cap import Cap
 from tailcause.store.packing import Packer
 from tailcause.store.shrinking import FindCalm, Shrinker
 
+CAP_BYTES = 10**9
 _CHUNKS_PER_SEGMENT = 200
 _MAX_PENDING_BYTES = 32 << 20
 _CLOSE_TIMEOUT_S = 30
 
 
-def create(path: Path) -> None:
+def create(path: Path) -> owner.Pinned:
     """Makes an empty recording that only its owner can read."""
     try:
         with suppress(FileExistsError):
-            path.mkdir(mode=0o700, parents=True)
-        if not path.is_dir() or any(path.iterdir()):
-            raise FileExistsError
-        with suppress(PermissionError):  # an empty folder that was made for us
-            path.chmod(0o700)
-        with open(path / format.MANIFEST, "x", opener=format.private) as manifest:
-            manifest.write(format.manifest(format.PLAIN_VERSION))
-    except FileExistsError:
+            owner.new_folder(path)
+        folder = owner.Pinned(path)
+        try:
+            if any(folder.path.iterdir()):
+                raise FileExistsError
+            with suppress(PermissionError):  # an empty folder that was made for us
+                folder.path.chmod(0o700)
+            with open(folder.path / format.MANIFEST, "x", opener=owner.new_file) as manifest:
+                manifest.write(format.manifest(format.PLAIN_VERSION))
+        except OSError:
+            folder.close()
+            raise
+    except (FileExistsError, NotADirectoryError):
         raise InputError(f"{path} already exists; choose another path or remove it.") from None
     except OSError as error:
         raise InputError(f"Cannot create {path} ({error.strerror}); choose another path.") from None
-
-
-def claim(folder: Path, name: str) -> Path:
-    """A new, empty folder for one collector. mkdir is atomic on NFS and Lustre too."""
-    name = re.sub(r"[^\w.-]", "_", name).lstrip(".")[:200]
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if (folder / format.MANIFEST).exists():
-            raise InputError(f"{folder} already exists; choose another path or remove it.")
-        for number in itertools.count(1):
-            path = folder / (f"{name}.rec" if number == 1 else f"{name}.{number}.rec")
-            with suppress(FileExistsError):
-                path.mkdir(mode=0o700)
-                break
-    except OSError as error:
-        raise InputError(
-            f"Cannot create {folder} ({error.strerror}); choose another path."
-        ) from None
-    return path
+    return folder
 
 
 class Files:
     """A new recording's. Each call waits for the disk, and may raise OSError. With `find_calm`,
-    each segment but the last is shrunk."""
+    each segment but the last is shrunk, and with `cap_bytes` as well, some may be dropped."""
 
-    def __init__(self, path: Path, find_calm: FindCalm | None = None) -> None:
-        create(path)
-        self.path, self._shrinker = path, Shrinker(path, find_calm) if find_calm else None
+    def __init__(
+        self, path: Path, find_calm: FindCalm | None = None, cap_bytes: int | None = None
+    ) -> None:
+        self.path, self._pinned = path, create(path)
+        self.folder = self._pinned.path
+        self._shrinker = Shrinker(self.folder, find_calm) if find_calm else None
+        self.cap = None
+        if self._shrinker and cap_bytes:
+            self.cap = Cap(self.folder, cap_bytes, self._shrinker.mark_dropped)
         self._files: dict[str, BinaryIO] = {}
-        self._chunks, self._since_us, self._packer = 0, 0, Packer()
+        self._segment = self._chunks = self._since_us = 0
+        self._packer = Packer()
 
     def write(self, chunk: Telemetry) -> None:
-        if chunk.notes:
-            self._append(format.NOTES, format.encode_notes(chunk.notes), self._since_us)
+        written_bytes = self._append_notes(chunk.notes)
         # The clock goes last: its final row says how far all the tables are whole.
         for name in sorted(chunk.tables, key=lambda name: name == "clock"):
             if len(rows := chunk[name]):
-                self._append(name, *format.batch(name, rows, self._packer, self._since_us))
+                batch = format.batch(name, rows, self._packer, self._since_us)
+                written_bytes += self._append(name, *batch)
         self._since_us = int(chunk["clock"]["t_ns"].max(initial=0)) // 1000 or self._since_us
         self._chunks += 1
-        if self._chunks % _CHUNKS_PER_SEGMENT == 0:
+        if self.cap:
+            self.cap.add(chunk, written_bytes)
+        if self._chunks == _CHUNKS_PER_SEGMENT or (self.cap and self.cap.is_segment_full):
             self._end_segment()
+        if self.cap and self._shrinker and self.cap.is_exceeded:
+            with self._shrinker.turn:
+                self._append_notes(self.cap.make_room())
 
-    def _append(self, name: str, batch: pa.RecordBatch, since_us: int) -> None:
+    def _append_notes(self, notes: list[Note]) -> int:
+        if not notes:
+            return 0
+        return self._append(format.NOTES, format.encode_notes(notes), self._since_us)
+
+    def _append(self, name: str, batch: pa.RecordBatch, since_us: int) -> int:
+        data = blocks.sealed(batch, since_us)
         if name not in self._files:
-            path = self.path / format.file_name(self._chunks // _CHUNKS_PER_SEGMENT, name)
-            self._files[name] = open(path, "xb", opener=format.private)  # noqa: SIM115
-            self._files[name].write(blocks.header(batch.schema))
-        self._files[name].write(blocks.sealed(batch, since_us))
+            path = self.folder / format.file_name(self._segment, name)
+            self._files[name] = open(path, "xb", opener=owner.new_file)  # noqa: SIM115
+            data[:0] = blocks.header(batch.schema)
+        self._files[name].write(data)
         self._files[name].flush()
+        return len(data)
 
     def _end_segment(self) -> None:
         for file in self._files.values():
             file.write(blocks.END_OF_STREAM)
             file.close()
-        if self._shrinker and self._files:
-            self._shrinker.add((self._chunks - 1) // _CHUNKS_PER_SEGMENT)
+        if self._shrinker and "clock" in self._files:
+            self._shrinker.add(self._segment)
+        if self.cap:
+            self.cap.end_segment()
         self._files, self._packer = {}, Packer()
+        self._segment, self._chunks = self._segment + 1, 0
 
     def finish(self) -> None:
         self._end_segment()
         if self._shrinker:
             self._shrinker.close()
-        names = sorted(file.name for file in self.path.glob(f"*{format.SUFFIX}"))
-        with open(draft := self.path / format.DRAFT, "w", opener=format.private) as finished:
+        names = sorted(file.name for file in self.folder.glob(f"*{format.SUFFIX}"))
+        with open(draft := self.folder / format.DRAFT, "x", opener=owner.new_file) as finished:
             finished.write("\n".join([*names, format.END_OF_LIST]))
-        draft.rename(self.path / format.FINISHED)  # or a reader could take it for a cut list
+        draft.rename(self.folder / format.FINISHED)  # or a reader could take it for a cut list
+        self._pinned.close()
 
     def abandon(self) -> None:
         """After a failure. What was written before stays readable."""
         for file in self._files.values():
             with suppress(OSError):
                 file.close()
+        if self._shrinker:
+            self._shrinker.close()
+        self._pinned.close()
 
 
 class Writer:
     """Writes from a thread of its own. `error` is set once that has failed."""
 
-    def __init__(self, path: Path, find_calm: FindCalm | None = None) -> None:
-        self._files, self.path = Files(path, find_calm), path
+    def __init__(
+        self, path: Path, find_calm: FindCalm | None = None, cap_bytes: int | None = None
+    ) -> None:
+        self._files, self.path = Files(path, find_calm, cap_bytes), path
         self.error: str | None = None
         self.dropped_chunks = 0
         self._queue: queue.SimpleQueue[Telemetry | None] = queue.SimpleQueue()
@@ -124,6 +139,11 @@ class Writer:
         self._held_notes: list[Note] = []
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
         self._thread.start()
+
+    @property
+    def dropped(self) -> str:
+        """What the cap cost, if anything."""
+        return self._files.cap.dropped if self._files.cap else ""
 
     def append(self, chunk: Telemetry) -> None:
         """Never waits. When the disk is far behind, it drops the tables and records the loss."""
@@ -152,6 +172,7 @@ class Writer:
                 self._files.write(chunk)
                 self._written_bytes += chunk.size_bytes
             self._files.finish()
-        except OSError as error:
-            self.error = error.strerror or str(error)
+        except Exception as error:
+            is_worded = isinstance(error, TailcauseError)
+            self.error = getattr(error, "strerror", None) or (str if is_worded else repr)(error)
             self._files.abandon()

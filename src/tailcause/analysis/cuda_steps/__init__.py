@@ -5,7 +5,7 @@ import numpy as np
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.cuda_steps import batches, idle, period
 from tailcause.analysis.window import Window
-from tailcause.model.notes import APERIODIC, UNSIZED, Label, Note, Unprobed
+from tailcause.model.notes import APERIODIC, DROPPED, UNSIZED, Label, Loss, Note, Unprobed
 from tailcause.model.tables import (
     FIRST_COLLECTIVE,
     FIRST_INFERRED_NAME,
@@ -49,7 +49,11 @@ def infer(telemetry: Telemetry, read: idle.Read | None = None) -> Telemetry:
         spans["pid"], spans["tid"] = pid, task.inner_tid if task else tid
         found.append(spans[holes.shares(spans) == 0] if holes else spans)
         notes += [Label(caveat, pid, "")] if caveat else []
-    return Telemetry({"spans": np.concatenate(found)}, notes)
+    spans = np.concatenate(found)
+    for loss in telemetry.all(Loss):
+        if loss.what == DROPPED:  # the calls on either side are not of one step
+            spans = spans[(spans["end_ns"] < loss.start_ns) | (spans["start_ns"] > loss.end_ns)]
+    return Telemetry({"spans": spans}, notes)
 
 
 def _always_probed(calls: Table, pauses: list[Unprobed]) -> tuple[Table, Window | None]:

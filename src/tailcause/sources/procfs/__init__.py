@@ -5,9 +5,7 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
-from tailcause.model.tables import SECOND
-
-TICK_NS = SECOND // os.sysconf("SC_CLK_TCK")
+TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
 _PF_FORKNOEXEC, _PF_KTHREAD = 0x40, 0x200000
 _READ_BYTES, _MOST_BYTES, _MOST_ENTRIES = 1 << 16, 8 << 20, 1 << 16
 
@@ -120,7 +118,7 @@ def monotonic_offset_ns(pid: int) -> int:
     """How far a process's monotonic clock is ahead of the kernel's, in a time namespace."""
     offset = field(read(f"/proc/{pid}/timens_offsets"), "monotonic")
     seconds, nanoseconds = offset.split() if offset else ("0", "0")
-    return int(seconds) * SECOND + int(nanoseconds)
+    return int(seconds) * 10**9 + int(nanoseconds)
 
 
 def device_number(text: str) -> int:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-from tailcause.model.tables import SECOND
 from tailcause.sources import procfs
 
 UNIFIED = ""  # v2 has one tree for all controllers, listed without a name
@@ -44,7 +43,7 @@ class Cgroup:
         return int(values[0]) / int(values[1]) if len(values) == 2 and values[0].isdigit() else None
 
     def throttled_s(self) -> float | None:
-        key, per_second = ("throttled_usec ", 10**6) if self.is_v2 else ("throttled_time ", SECOND)
+        key, per_second = ("throttled_usec ", 10**6) if self.is_v2 else ("throttled_time ", 10**9)
         total = procfs.number(self._read("cpu.stat"), key)
         return None if total is None else total / per_second
 

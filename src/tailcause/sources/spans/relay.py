@@ -79,7 +79,13 @@ def _copy(pieces_fd: int) -> None:
 def relay(pattern: re.Pattern[str], marks_fd: int) -> None:
     """A pattern can take any time over a line, so a child matches what it has room for."""
     theirs, ours = os.pipe()
-    if not (matcher := os.fork()):
+    try:
+        matcher = os.fork()
+    except OSError:  # the job's output must flow all the same
+        os.close(theirs)
+        _copy(ours)
+        return
+    if not matcher:
         for fd in (0, 1, ours):
             os.close(fd)
         _match(pattern, theirs, marks_fd)

@@ -2,11 +2,13 @@
 
 import fcntl
 import os
+import resource
 import socket
 import stat
 import struct
-import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
 from tailcause.instrument import ring
 from tailcause.model.notes import Uses
@@ -20,6 +22,8 @@ _SEARCH_PERIOD_NS = 1400 * MS  # well inside a new ring's first lease
 _BUSY_SLOTS = ring.SLOTS // 16
 _EAGER_SEARCH_NS = 5 * SECOND
 _MOST_FILES, _MOST_RINGS = 16_384, 4  # of one process
+_MOST_LETTERS = 512  # in one poll
+_SPARE_FILES = 64  # for the recording and the other sources
 
 
 def _is_ring(fd: int) -> bool:
@@ -53,26 +57,34 @@ def _open_ring(path: str) -> int | None:
         os.close(pinned)
 
 
+@dataclass
+class _Ring:
+    reader: RingReader
+    path: str | None  # to open it by for each read, if it has no descriptor of its own
+    is_active: bool = True  # since the last search
+
+
 class Spans:
     period_ns = 250 * MS
 
     def __init__(self, sink: Sink, targets: Targets, since_ns: int, most_per_s: int) -> None:
         self._sink, self._targets, self._since_ns = sink, targets, since_ns
         self._most_per_s, self.is_busy = most_per_s, False
-        self._readers: dict[int, RingReader] = {}  # by inode
+        self._rings: dict[int, _Ring] = {}  # by inode, oldest first
         self._first_seen_ns: dict[int, int] = {}
         self._next_search_ns = self._polled_ns = since_ns
         self._mailbox: Mailbox | None = None
+        self._shared_fd: int | None = None  # which the rings with a path take in turn
 
     def open_mailbox(self) -> dict[str, str]:
         """The environment that makes a child report on itself, however briefly it lives."""
         self._mailbox = Mailbox()
         self._sink.note(Uses(0, "launcher", ["run"]))
         inject = os.path.join(os.path.dirname(ring.__file__), "inject")
-        return {ring.SOCKET_VARIABLE: self._mailbox.path, "PYTHONPATH": inject}
+        return {ring.SOCKET_VARIABLE: self._mailbox.name, "PYTHONPATH": inject}
 
     def has_ring(self, pid: int) -> bool:
-        return any(reader.pid == pid for reader in self._readers.values())
+        return any(one.reader.pid == pid for one in self._rings.values())
 
     def poll(self, now_ns: int) -> None:
         elapsed_ns, self._polled_ns = now_ns - self._polled_ns, now_ns
@@ -80,27 +92,54 @@ class Spans:
             self._adopt(fd, pid)
         self._search(now_ns)
         # The quietest go first, so that a flood costs only its sender.
-        waiting = sorted((reader.waiting(), inode) for inode, reader in self._readers.items())
+        waiting = sorted(
+            (one.reader.waiting(), inode)
+            for inode, one in list(self._rings.items())
+            if self._select(inode)
+        )
         left = int(self._most_per_s * max(elapsed_ns, self.period_ns) / SECOND)
         self.is_busy = bool(waiting) and waiting[-1][0] > _BUSY_SLOTS
+        self.is_busy |= any(one.path for one in self._rings.values())  # they go with their process
         for done, (count, inode) in enumerate(waiting):
-            reader, share = self._readers[inode], max(left // (len(waiting) - done), 1)
+            one, share = self._rings[inode], max(left // (len(waiting) - done), 1)
             # What piled up during a rest is not to come all at once.
             share = min(share, self._most_per_s * self.period_ns // SECOND)
-            is_last = reader.pid not in self._targets.pids
-            reader.poll(now_ns, share)
+            one.is_active |= count > 0
             left -= min(count, share)
-            if is_last:
-                self._readers.pop(inode).close()
+            if one.reader.pid not in self._targets.pids:
+                self._read_last(inode, share)
+            elif self._select(inode):
+                one.reader.poll(now_ns, share)
+
+    def _select(self, inode: int) -> bool:
+        """Makes a ring ready to be read, or forgets it if it is out of reach."""
+        if (path := self._rings[inode].path) is None or self._shared_fd is None:
+            return True
+        if (fd := _open_ring(path)) is not None:
+            os.dup2(fd, self._shared_fd, inheritable=False)
+            os.close(fd)
+        if fd is None or os.fstat(self._shared_fd).st_ino != inode:
+            del self._rings[inode]
+        return inode in self._rings
+
+    def _read_last(self, inode: int, most_slots: int = ring.SLOTS) -> None:
+        if self._select(inode):
+            one = self._rings.pop(inode)
+            one.reader.poll(self._polled_ns, most_slots)
+            if one.path is None:
+                one.reader.close()
 
     def _search(self, now_ns: int) -> None:
+        seen = self._first_seen_ns
+        self._first_seen_ns = {pid: seen.get(pid, now_ns) for pid in self._targets.pids}
+        # Under `run`, the hooks' ring may come before the job's own. An exec leaves a silent one.
+        rings = self._rings.values()
+        with_ring = {one.reader.pid for one in rings if one.reader.has_own_spans and one.is_active}
         is_due = now_ns >= self._next_search_ns
         if is_due:
             self._next_search_ns = now_ns + _SEARCH_PERIOD_NS
-        seen = self._first_seen_ns
-        self._first_seen_ns = {pid: seen.get(pid, now_ns) for pid in self._targets.pids}
-        # Under `run`, the hooks' ring may come before the job's own.
-        with_ring = {reader.pid for reader in self._readers.values() if reader.has_own_spans}
+            for one in rings:
+                one.is_active = False
         for pid, seen_ns in self._first_seen_ns.items():
             if pid not in with_ring and (is_due or now_ns - seen_ns < _EAGER_SEARCH_NS):
                 self._search_process(pid)
@@ -117,60 +156,92 @@ class Spans:
         except OSError:
             return
         for name in names:
-            if (fd := _open_ring(f"/proc/{pid}/fd/{name}")) is not None:
+            if (fd := _open_ring(path := f"/proc/{pid}/fd/{name}")) is not None:
                 # A child forked from C code still holds its parent's ring.
                 owner = int.from_bytes(os.pread(fd, 8, ring.OWNER * 8), "little")
                 if owner != procfs.inner_id(pid, pid):
                     os.close(fd)
-                elif self._adopt(fd, pid):
+                elif self._adopt(fd, pid, path):
                     return
 
-    def _adopt(self, fd: int, pid: int) -> bool:
-        is_greedy = sum(reader.pid == pid for reader in self._readers.values()) >= _MOST_RINGS
-        if is_greedy or not _is_ring(fd) or (inode := os.fstat(fd).st_ino) in self._readers:
+    def _adopt(self, fd: int, pid: int, path: str | None = None) -> bool:
+        if not _is_ring(fd) or (inode := os.fstat(fd).st_ino) in self._rings:
             os.close(fd)
             return False
-        self._readers[inode] = RingReader(fd, pid, self._sink, self._since_ns)
+        own = [key for key, one in self._rings.items() if one.reader.pid == pid]
+        if len(own) >= _MOST_RINGS:
+            if own[0] in _held_rings(pid):  # it is greedy, and did not leave that one in an exec
+                os.close(fd)
+                return False
+            self._read_last(own[0])
         if pid not in self._targets.pids and procfs.is_alive(pid):
             self._targets.add(pid)
+        # A new descriptor has the lowest free number.
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if fd < most_files - _SPARE_FILES:
+            self._rings[inode] = _Ring(RingReader(fd, pid, self._sink, self._since_ns), None)
+            return True
+        if (path := path or _held_rings(pid).get(inode)) is None:  # no more will be written
+            self._rings[inode] = _Ring(RingReader(fd, pid, self._sink, self._since_ns), None)
+            self._read_last(inode)
+            return True
+        if self._shared_fd is None:
+            self._shared_fd = os.dup(fd)
+        os.dup2(fd, self._shared_fd, inheritable=False)
+        os.close(fd)
+        reader = RingReader(self._shared_fd, pid, self._sink, self._since_ns)
+        self._rings[inode] = _Ring(reader, path)
+        self._sink.unobserved(
+            "the last spans of some processes",
+            f"there were too many for {most_files} descriptors; raise `ulimit -n`",
+        )
         return True
 
     def close(self) -> None:
-        for reader in self._readers.values():
-            reader.poll(self._polled_ns)
-            reader.close()
+        for inode in list(self._rings):
+            self._read_last(inode)
+        if self._shared_fd is not None:
+            os.close(self._shared_fd)
         if self._mailbox:
             self._mailbox.close()
 
 
+def _held_rings(pid: int) -> dict[int, str]:
+    """Their paths, by inode."""
+    found = {}
+    for number in procfs.numbered_entries(f"/proc/{pid}/fd")[:_MOST_FILES]:
+        with suppress(OSError):
+            if _is_ring_link(path := f"/proc/{pid}/fd/{number}"):
+                found[os.stat(path).st_ino] = path
+    return found
+
+
 class Mailbox:
-    """A private socket. The kernel keeps what a process sent, also after it has exited."""
+    """An abstract socket, which needs no folder and leaves nothing behind. The kernel keeps what
+    a process sent, also after it has exited."""
 
     def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="tailcause-")
-        # Through the folder's descriptor, as a socket's path is limited to 108 bytes.
-        self._folder_fd = os.open(self._folder.name, os.O_PATH)
-        short_path = f"/proc/{os.getpid()}/fd/{self._folder_fd}/spans"
-        path = f"{self._folder.name}/spans"
-        self.path = path if len(os.fsencode(path)) < 100 else short_path
+        self.name = f"tailcause-{os.urandom(16).hex()}"
         self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(self.path)
+        self._listener.bind(f"\0{self.name}")
         self._listener.listen(4096)
         self._listener.setblocking(False)
 
-    def receive(self) -> list[tuple[int, int]]:
-        """Descriptors, each with its sender's pid."""
-        received: list[tuple[int, int]] = []
-        with suppress(OSError):
-            while len(received) < 512:
-                with self._listener.accept()[0] as link, suppress(OSError):
-                    link.settimeout(0.02)
-                    sender = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    def receive(self) -> Iterator[tuple[int, int]]:
+        """Descriptors from our own user, each with its sender's pid."""
+        for _ in range(_MOST_LETTERS):
+            try:
+                link = self._listener.accept()[0]
+            except OSError:
+                return
+            fds = []
+            with link, suppress(OSError):
+                link.settimeout(0.02)
+                sender = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                pid, uid, _ = struct.unpack("iII", sender)
+                if uid == os.geteuid():
                     fds = socket.recv_fds(link, 1, 1)[1]
-                    received += [(fd, struct.unpack("iII", sender)[0]) for fd in fds]
-        return received
+            yield from ((fd, pid) for fd in fds)
 
     def close(self) -> None:
         self._listener.close()
-        os.close(self._folder_fd)
-        self._folder.cleanup()

@@ -1,0 +1,154 @@
+"""Whatever keeps `run` from recording, the job runs, and it keeps within its limits."""
+
+import errno
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from support import TAILCAUSE, cli, wait_for
+
+import tailcause
+from tailcause.agent import headroom
+from tailcause.model import launch
+from tailcause.sources import procfs
+from tailcause.sources.procfs import cgroups
+from tailcause.store import places, reader, writer
+
+RUN = "run", "--no-ebpf"
+# It also fails if it finds a child that it did not start.
+JOB = "sh", "-c", 'read kids < /proc/$$/task/$$/children; echo "ran$kids"; exit 7'
+
+
+def ran(result):
+    assert (result.returncode, result.stdout) == (7, "ran\n"), result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_second_run_records_beside_the_first_and_despite_a_busy_port(tmp_path):
+    writer.create(old := tmp_path / "train.rec")
+    before = contents(old)
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        said = ran(cli(*RUN, "-o", old, "--otlp-http", busy.getsockname()[1], "--", *JOB))
+    assert contents(old) == before
+    assert "train.run2.rec" in said
+    assert "the server's traces and metrics" in reader.read(tmp_path / "train.run2.rec").unobserved
+
+
+def test_every_node_of_a_requeued_job_chooses_the_same_new_place(tmp_path):
+    writer.create(tmp_path / "out")
+    (tmp_path / "out.run2").write_text("a file")
+    found = [places.claim(tmp_path / "out", host, is_shared=True) for host in "aba"]
+    assert {folder.name for folder, _ in found} == {"out.run3"}
+    assert [path.name for _, path in found] == ["a.rec", "b.rec", "a.2.rec"]
+    first = {"SLURM_JOB_ID": "5", "SLURM_STEP_ID": "0"}
+    assert launch.job_id(first) != launch.job_id(first | {"SLURM_RESTART_COUNT": "1"})
+
+
+def test_with_a_read_only_folder_it_records_in_the_temporary_one(tmp_path):
+    said = ran(cli(*RUN, "--", *JOB, cwd="/proc", env=os.environ | {"TMPDIR": str(tmp_path)}))
+    (path,) = tmp_path.iterdir()
+    assert f"Saved {path}" in said
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "sys.modules['numpy'] = None",
+        "import tailcause.agent.footprint as x; x.prepare = lambda: os._exit(1)",
+        f"def fork(): raise OSError({errno.EAGAIN}, 'no room')\nos.fork = fork",
+    ],
+    ids=["an import fails", "the recorder dies", "no fork"],
+)
+def test_after_a_failure_of_ours_the_job_runs_unrecorded(tmp_path, damage):
+    code = f"import os, sys\n{damage}\nfrom tailcause.cli.main import main; main()"
+    command = [sys.executable, "-c", code, *RUN, "--", *JOB]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert "unrecorded" in ran(result)
+
+
+def limited(rig, controller, limit, *command):
+    group = rig.cgroup(controller)
+    name = "limit_in_bytes" if controller == "memory" and not group.is_v2 else "max"
+    (group.folder / f"{controller}.{name}").write_text(limit)
+    run = [*TAILCAUSE, "run", "-o", str(rig.scratch / "r"), "--", *command]
+    return group, rig.start(run, groups=[group.folder], cpus=rig.allowed_cpus)
+
+
+@pytest.mark.parametrize("most", ["1", "8"])
+def test_a_low_pids_max_is_left_to_the_job(rig, most):
+    _, job = limited(rig, "pids", most, *JOB)
+    assert (job.popen.wait(60), job.popen.stdout.read()) == (7, b"ran\n")
+
+
+@pytest.mark.live
+@pytest.mark.parametrize(
+    ("limit", "taken_mb"), [("300M", 260), pytest.param("1000M", 980, marks=pytest.mark.slow)]
+)
+def test_a_job_that_suddenly_takes_nearly_all_its_memory_survives(rig, limit, taken_mb):
+    code = f"import time; time.sleep(0.3); data = b'x' * ({taken_mb} << 20); exit(7)"
+    group, job = limited(rig, "memory", limit, sys.executable, "-c", code)
+    assert job.popen.wait(60) == 7
+    events = "memory.events" if group.is_v2 else "memory.oom_control"
+    assert "oom_kill 0" in (group.folder / events).read_text()
+    assert "of its memory limit" in job.errors.read_text()
+
+
+def test_a_slow_leak_lets_the_recorder_finish(tmp_path):
+    (tmp_path / "memory.max").write_text(str(1000 << 20))
+    (tmp_path / "memory.stat").write_text(f"anon {930 << 20}\nfile {60 << 20}\nshmem {10 << 20}\n")
+    limits = headroom.Limits()
+    limits._memory, limits._tasks = [cgroups.Cgroup("/job", tmp_path, True)], []
+    guard = headroom.Guard(limits, pytest.fail, has_probes=False)
+    wait_for(lambda: guard.shortage)
+    guard.stop()
+    assert "60 MB" in guard.shortage
+
+
+SPANS = "import tailcause\nfor _ in range(50):\n  with tailcause.span('s'): pass\n"
+EXECS = f"""
+import os, sys, time
+{SPANS}
+time.sleep(float(sys.argv[2]))
+if left := int(sys.argv[1]):
+    os.execv(sys.executable, [sys.executable, __file__, str(left - 1), sys.argv[2]])
+"""
+
+
+def test_spans_are_kept_across_every_exec(tmp_path):
+    (tmp_path / "job.py").write_text(EXECS)
+    cli(*RUN, "-o", "r", "--", sys.executable, "job.py", 6, 0, cwd=tmp_path)
+    assert tailcause.diagnose(tmp_path / "r").spans == 7 * 50
+
+
+@pytest.mark.live
+@pytest.mark.slow
+def test_record_finds_the_spans_that_follow_an_exec(rig, tmp_path):
+    (tmp_path / "job.py").write_text(EXECS)
+    wait = f"until [ -e {tmp_path}/r/000000.clock.arrows ]; do sleep 0.05; done"
+    job = rig.start(["sh", "-c", f"{wait}; exec {sys.executable} {tmp_path}/job.py 1 3.5"])
+    cli("record", "--no-ebpf", "--pid", job.pid, "-o", tmp_path / "r")
+    assert tailcause.diagnose(tmp_path / "r").spans == 2 * 50
+
+
+def test_hooks_need_no_temporary_folder_and_sigkill_leaves_none(rig, tmp_path):
+    code = "import sys; print('_tailcause_run' in sys.modules, flush=True); input()"
+    command = [*TAILCAUSE, *RUN, "--kernels", "-o", rig.scratch / "r", "--", sys.executable]
+    with subprocess.Popen(
+        [*command, "-c", code],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        start_new_session=True,
+    ) as run:
+        has_hooks, helpers = run.stdout.readline(), procfs.children(run.pid)
+        for pid in (*helpers, run.pid):
+            os.kill(pid, signal.SIGKILL)
+    assert (has_hooks, list(tmp_path.iterdir())) == (b"True\n", [])
