@@ -32,12 +32,14 @@ _SHORTEST_NS = 5_000
 
 def busiest(torch: Any) -> Timeline | None:
     """For the device that has most of the process's tensors, and so has a context already."""
-    accelerator = getattr(torch._C, "_get_accelerator", None)
-    kind = accelerator().type if accelerator else "cuda"
-    backend = getattr(torch, kind, None)
-    if not (hasattr(backend, "is_current_stream_capturing") and backend):
+    # Not by `torch.accelerator`: in some versions that starts the driver, which breaks forks.
+    for kind in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()):
+        backend: Any = vars(torch).get(kind)
+        if hasattr(backend, "is_current_stream_capturing") and backend.is_initialized():
+            break
+    else:
         return None
-    if not backend.is_initialized() or captures or backend.is_current_stream_capturing():
+    if captures or backend.is_current_stream_capturing():
         return None
     used_bytes, index = max((backend.memory_allocated(i), i) for i in range(backend.device_count()))
     if not used_bytes:
@@ -102,7 +104,7 @@ class Timeline:
 
     def flush(self) -> None:
         try:
-            if self.is_on and not captures and not self._is_capturing():
+            if self.is_on and self._pending and not captures and not self._is_capturing():
                 self._read()
         except RuntimeError as error:
             self._fail(error)

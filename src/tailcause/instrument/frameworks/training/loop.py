@@ -131,7 +131,7 @@ class Loop:
         elif source.is_training:
             self.is_due, self._is_loose = False, not self._backwards
             period.hide(monotonic_ns())
-        elif Loop.has_optimizer and self._may_evaluate:
+        elif Loop.has_optimizer and self._may_loop:
             self._end_evaluation(source.start_ns)
 
     def end_passes(self) -> None:
@@ -261,7 +261,7 @@ class Loop:
     # What lies between steps
 
     @property
-    def _may_evaluate(self) -> bool:
+    def _may_loop(self) -> bool:
         """Another thread is more likely prefetching, unless it trains, as in Ray Train."""
         return self._is_main or self.steps > 0
 
@@ -287,7 +287,7 @@ class Loop:
             ]
         if any(getattr(module(), "training", False) for module in self._in_eval_mode):
             starts_ns.append(self._eval_mode_ns)
-        if starts_ns and self._may_evaluate:
+        if starts_ns and self._may_loop:
             self._end_evaluation(min(starts_ns))
 
     def _end_evaluation(self, start_ns: int) -> None:
@@ -339,7 +339,8 @@ class Loop:
 
     def _restart(self) -> marks.Period:
         self._stop()
-        self._period, self.gpu = marks.Period(), phases.of_this_thread()
+        self._period = marks.Period()
+        self.gpu = phases.of_this_thread() if self._may_loop else None
         if self.gpu:
             self.gpu.end_span("", 0)
         return self._period

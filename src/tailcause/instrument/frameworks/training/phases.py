@@ -129,7 +129,7 @@ class _Threads(threading.local):
 
 
 _threads = _Threads()
-_timelines: list[device.Timeline] = []
+_timelines: dict[int, device.Timeline] = {}  # by thread
 
 
 def _stop_watching() -> None:
@@ -164,10 +164,11 @@ def _start() -> None:
     if is_skipped("gpu") or not (timeline := device.busiest(torch := sys.modules["torch"])):
         return
     _threads.phases = Phases(torch, timeline)
-    _timelines.append(timeline)
-    atexit.register(_flush)
-    if processes := sys.modules.get("multiprocessing.util"):  # its forks skip `atexit`
-        processes.Finalize(None, _flush, exitpriority=0)
+    if not _timelines:
+        atexit.register(_flush)
+        if processes := sys.modules.get("multiprocessing.util"):  # its forks skip `atexit`
+            processes.Finalize(None, _flush, exitpriority=0)
+    _timelines[threading.get_ident()] = timeline
 
 
 def _flush() -> None:
@@ -179,7 +180,7 @@ def _after_fork() -> None:
     """A child must not call CUDA, not even to free an event."""
     if Phases.module_hooks:
         Phases.module_hooks.pop(_HOOK_ID, None)
-    for timeline in _timelines:
+    for timeline in _timelines.values():
         timeline.is_on = False
 
 
