@@ -1,8 +1,5 @@
 """Real uprobes and the real nvidia-ml-py, on NVIDIA's libraries and on the simulated GPU."""
 
-import json
-import os
-import subprocess
 import sys
 import time
 from dataclasses import replace
@@ -13,7 +10,7 @@ import pytest
 from support import cannot_run, diagnosis, experiment, sample, undisturbed, wait_for
 
 from tailcause.analysis import cuda_steps
-from tailcause.lab import gpu_check, harm
+from tailcause.lab import harm
 from tailcause.lab.faults import FAULTS
 from tailcause.lab.real import install
 from tailcause.lab.real.catalog import PROGRAMS
@@ -285,41 +282,3 @@ def test_a_hung_call_stalls_nothing_else_and_faults_are_reported(ebpf, rig):
         (p.facts[0].key, p.facts[0].values.get("xid")) for p in parts if p.cause == "gpu_fault"
     }
     assert faults == {("xid", 48), ("gpu_lost", None)}
-
-
-REHEARSAL = """
-import pathlib, sys
-from tailcause.lab import gpu_check
-gpu_check.run(pathlib.Path(sys.argv[1]), True, print, rounds=1)
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("is_root", [True, False])
-def test_lab_gpu_rehearsal_with_no_network(ebpf, tmp_path, is_root):
-    # In a user namespace it has no privilege over the host, yet can read this checkout.
-    apart = ["unshare", "--net", *["--user", "--map-user=65534"] * (not is_root)]
-    subprocess.run([*apart, sys.executable, "-c", REHEARSAL, tmp_path], check=True, timeout=480)
-    result = json.loads((tmp_path / gpu_check.RESULTS).read_text())
-    assert result["skipped"] == []
-    assert [fault["diagnosed"] for fault in result["faults"]] == [
-        "gpu_contention",
-        "pcie_pressure",
-        "cpu_contention",
-        "gpu_throttling",
-    ]
-    assert result["steps_hooked"] == pytest.approx(result["steps_logged"], rel=0.02)
-    assert result["steps_inferred"] == pytest.approx(result["steps_probed"], rel=0.02)
-    assert bool(result["steps_probed"]) == is_root
-    assert result["kernel"]["named"] == "aten::erfinv"
-    assert {name for name, count in result["nvml_samples"].items() if not count} == {
-        "gpu_nvlink_rx_bytes_per_s",
-        "gpu_nvlink_tx_bytes_per_s",
-    }
-    assert os.path.getsize(tmp_path / "faults.tar.gz") < 2e6
-    assert "all results are simulated" in gpu_check.text(result)
-
-
-def test_the_real_gpus_neighbour_runs_on_a_cpu(rig):
-    arguments = {"load": "power", "device": "cpu", "width": 64}
-    assert rig.program("gpu_jobs.neighbour", arguments).await_pause().popen.poll() is None

@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from tailcause.cli.options import AsJson, NoEbpf
-from tailcause.cli.output import print_json, say
+from tailcause.cli.output import print_json, progress, say
 from tailcause.model.errors import InputError
 
 app = typer.Typer(
@@ -107,8 +107,13 @@ def score(
     folders: Annotated[list[Path], Argument(metavar="DIR...")], as_json: AsJson = False
 ) -> None:
     """Score saved recordings again. Writes results.json and accuracy.png into the first DIR."""
-    from tailcause.lab import ranks, score, summary, tables
+    from tailcause.lab import gpu_campaign, gpu_score, ranks, score, summary, tables
 
+    if any(folders[0].rglob(gpu_campaign.LABELS)):
+        with progress() as show:
+            result = gpu_score.score(folders, show)
+        print(json.dumps(result, indent=2) if as_json else gpu_score.text(result))
+        return
     if (folders[0] / ranks.LABELS).exists():
         found = ranks.score(folders[0])
         print(
@@ -148,19 +153,42 @@ def ranks(
 
 
 @app.command()
+def loops(
+    output: Output = None,
+    seed: Annotated[int, Option(help="Draws each fault's kind, length and strength.")] = 1,
+    faults: Annotated[int, Option(min=0, max=1000, help="In all.")] = 64,
+    control_minutes: Annotated[float, Option(min=0, max=600, help="With no fault, in all.")] = 0,
+    loop: Annotated[list[str] | None, Option(help="Only these loops.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Inject faults into PyTorch loops on the simulated GPU, and score against its own log."""
+    from tailcause.lab import gpu_campaign
+    from tailcause.lab.gpu_stage import Device
+    from tailcause.lab.simgpu import pytorch
+
+    _check(loop, gpu_campaign.LOOPS)
+    device, names = Device(pytorch.python(say)), list(dict.fromkeys(loop or gpu_campaign.LOOPS))
+    folder = _new_folder(output)
+    gpu_campaign.run(folder, device, names, seed, faults, control_minutes * 60, say)
+    score([folder], as_json)
+
+
+@app.command()
 def gpu(
     output: Output = None,
     simulated: Annotated[
         bool, Option("--simulated", help="Rehearse on the simulated GPU.")
     ] = False,
+    stage: Annotated[list[str] | None, Option(help="Only these stages.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check every GPU probe and field on a real GPU, in under 8 minutes. Changes no setting."""
+    """Check the diagnosis and its cost on a real GPU, in under 8 minutes. Changes no setting."""
     from tailcause.lab import gpu_check
 
-    gpu_check.require_gpu(simulated)
+    _check(stage, gpu_check.LIMITS_S)
+    device = gpu_check.find_device(simulated, say)
     folder = _new_folder(output)
-    result = gpu_check.run(folder, simulated, say)
+    result = gpu_check.run(folder, device, list(dict.fromkeys(stage or gpu_check.LIMITS_S)), say)
     if as_json:
         print_json(result)
     else:

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from tailcause.lab import network, simgpu
+from tailcause.lab.gpu_stage import GpuStage
 from tailcause.lab.programs.common import Knob
 from tailcause.lab.programs.work import DATASET_BYTES
 from tailcause.lab.rig import Process, Rig, Unavailable
@@ -252,8 +253,8 @@ def _tenant(gpu: int, argument: str, low: float, high: float) -> Arm:
 
 
 def _real_neighbour(load: str, stage: Stage, strength: float, name: str) -> Armed:
-    spare_cpus = stage.rig.allowed_cpus[1:-1] or [stage.rig.other_cpu]
-    return _load(stage, name, "gpu_jobs.neighbour", {"load": load}, cpus=spare_cpus)
+    assert isinstance(stage, GpuStage)
+    return _pausable(stage.neighbour(load, name))
 
 
 def _other_core_hog(stage: Stage, strength: float, name: str) -> Armed:
@@ -306,6 +307,7 @@ FAULTS: dict[str, Fault] = {
     "pcie_hog": Fault("pcie_pressure", _tenant(0, "copy_mb", 100, 600), (SIMULATED,)),
     "pcie_narrow": Fault("pcie_pressure", _narrow_link, (SIMULATED,)),
     "longer_kernel": Fault("application", _knob(Knob.EXTRA_KERNEL_MS, 5, 40), (SIMULATED,)),
+    "long_kernel": Fault("application", _knob(Knob.LONG_KERNEL_MS, 200, 900)),
     "real_gpu_tenant": Fault("gpu_contention", partial(_real_neighbour, "kernels")),
     "real_pcie_hog": Fault("pcie_pressure", partial(_real_neighbour, "copies")),
     # It shares the GPU to heat it, so contention comes first and throttling second.

@@ -1,194 +1,148 @@
 """`tailcause lab gpu`: what only a real GPU can show, most valuable first."""
 
 import json
-import shutil
-import signal
+import subprocess
+import sys
+import tarfile
 import time
+from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-import tailcause
-from tailcause.analysis import cuda_steps
-from tailcause.lab import harm, runner
-from tailcause.lab.gpu_stage import GpuStage
-from tailcause.lab.plan import Session
-from tailcause.lab.rig import Unavailable, open_rig
-from tailcause.lab.score import incident_during, score
-from tailcause.lab.stage import stop_recorder
-from tailcause.lab.summary import top_cause
-from tailcause.lab.trials import Trial, inject
-from tailcause.model.errors import TailcauseError
-from tailcause.model.tables import SECOND, GpuFunction, Use
+from tailcause.lab import gpu_score
+from tailcause.lab.gpu_stage import Device
+from tailcause.lab.rig import Rig, Unavailable, open_rig
+from tailcause.lab.simgpu import pytorch
+from tailcause.lab.stage import require
 from tailcause.sources import nvml
-from tailcause.sources.nvml import activity, fields
 from tailcause.sources.sink import Sink
-from tailcause.store import reader
 
-RESULTS = "results.json"
-_REAL_FAULTS = ["real_gpu_tenant", "real_pcie_hog", "cpu_hog", "real_power_hog"]
-_SIMULATED_FAULTS = ["gpu_tenant", "pcie_hog", "cpu_hog", "gpu_power"]
-_LIMIT_S, _BLOCK_S = 450, 1.0
+RESULTS, OTHERS = "results.json", "others"
+_LOOPS = ("every1", "every50", "accelerate", "graph", "trainer")  # each has an archive of its own
+LIMITS_S = dict.fromkeys(_LOOPS, 90)
+LIMITS_S |= {"nvml": 50, "cost": 90, "nccl": 50, "kernels": 60, "neighbours": 80}
+_ALL_S, _LEAST_S, _GRACE_S, _NVML_START_S = 440, 20, 5, 15
+_MOST_BYTES = 10 << 20  # of one archive, before it is compressed
 Say = Callable[[str], None]
-Result = dict[str, Any]
+Json = dict[str, Any]
 
 
-def require_gpu(simulated: bool) -> None:
+def find_device(simulated: bool, say: Say) -> Device:
+    if simulated:
+        return Device(pytorch.python(say), logs_events=True)
     sink = Sink()
     source = nvml.Nvml(sink)
-    source.started.wait(30)
+    source.started.wait(_NVML_START_S)
     source.close()
-    if not simulated and (problem := sink.blind_spots.get("GPU")):
+    if problem := sink.blind_spots.get("GPU"):
         raise Unavailable(
             f"There is no GPU ({problem}); run this on a GPU host, or add --simulated."
         )
+    require("torch")
+    return Device(logs_events=True)
 
 
-def run(folder: Path, simulated: bool, say: Say, rounds: int = 2) -> Result:
-    """A check that fails, or no longer fits in the time, is listed, and the others go on."""
-    device, pairs = "simulated" if simulated else "cuda", rounds * (2 if simulated else 8)
-    result: Result = {"schema": 1, "simulated": simulated, "skipped": [], "unobserved": []}
-    result |= {"gpus": [], "faults": [], "probe_hits": {}, "nvml_samples": {}}
-    checks: list[tuple[str, float, Callable[[float], Result]]] = [
-        ("PyTorch beside neighbours", 200, partial(_faults, folder, device, rounds, say)),
-        ("--kernels", 80, partial(_kernels, folder, "cpu" if simulated else device)),
-        ("the cost of recording", 100, partial(_cost, "recording", device, pairs)),
-        ("the cost of NVML", 70, partial(_cost, "nvml_polling", device, pairs)),
-    ]
-    deadline = time.monotonic() + _LIMIT_S
-    for number, (title, life_s, check) in enumerate(checks, 1):
-        say(f"[{number}/{len(checks)}] Checking {title}.")
-        try:
-            if time.monotonic() + life_s / 2 > deadline:
-                raise Unavailable("there was no time left")
-            result |= check(min(life_s, deadline - time.monotonic()))
-        except TailcauseError as error:
-            result["skipped"].append(f"{title}: {error}")
-            say(f"Skipped {result['skipped'][-1]}.")
-        (folder / RESULTS).write_text(json.dumps(result))
+def run(folder: Path, device: Device, names: list[str], say: Say) -> Json:
+    """A stage that fails, or no longer fits in the time, is listed, and the others go on."""
+    result: Json = {"schema": 1, "simulated": device.is_simulated, "stages": {}, "skipped": []}
+    deadline = time.monotonic() + _ALL_S
+    with open_rig(_ALL_S + 2 * _GRACE_S) as rig:
+        for number, name in enumerate(names, 1):
+            say(f"[{number}/{len(names)}] {name}")
+            archive, start = name if name in _LOOPS else OTHERS, time.monotonic()
+            place = rig.folder / archive / name
+            place.mkdir(parents=True)
+            try:
+                found = _run_stage(rig, name, place, device, min(LIMITS_S[name], deadline - start))
+                result["stages"][name] = found | {"took_s": round(time.monotonic() - start)}
+            except Unavailable as error:
+                result["skipped"].append(f"{name}: {error}")
+                say(f"Skipped {name}: {error}")
+            finally:
+                result["skipped"] += _archive(place.parent, folder / f"{archive}.tar.gz")
+                (folder / RESULTS).write_text(json.dumps(result, indent=1))
     return result
 
 
-def _keep(stage: GpuStage, folder: Path) -> None:
-    """As one file too, which is easier to carry off a borrowed host."""
-    stage.stop()
-    folder.mkdir(exist_ok=True)
-    for name in (runner.WITH_EBPF, runner.LOG):
-        shutil.move(stage.rig.scratch / name, folder / name)
-    shutil.make_archive(str(folder), "gztar", folder.parent, folder.name)
+def _run_stage(rig: Rig, name: str, place: Path, device: Device, limit_s: float) -> Json:
+    if limit_s < _LEAST_S and limit_s < LIMITS_S[name]:
+        raise Unavailable("there was no time left")
+    arguments = [name, str(place), str(limit_s), str(device.python or "")]
+    command = [sys.executable, "-m", "tailcause.lab.gpu_check_stage", *arguments]
+    stage = rig.start(command, cpus=rig.allowed_cpus)
+    try:
+        printed = stage.popen.communicate(timeout=limit_s + 1)[0]
+    except subprocess.TimeoutExpired:
+        raise Unavailable(f"it did not end within {limit_s:.0f} s") from None
+    finally:
+        stage.popen.terminate()  # so that it cleans up after itself
+        with suppress(subprocess.TimeoutExpired):
+            stage.popen.wait(_GRACE_S)
+        stage.popen.kill()
+        (place / "errors.txt").write_bytes(stage.errors.read_bytes())
+    if stage.popen.returncode:
+        raise Unavailable(stage.last_error())
+    return dict(json.loads(printed))
 
 
-def _faults(folder: Path, device: str, rounds: int, say: Say, life_s: float) -> Result:
-    names = (_SIMULATED_FAULTS if device == "simulated" else _REAL_FAULTS) * rounds
-    session = folder / "faults"
-    with open_rig(life_s) as rig:
-        stage = GpuStage(rig, device, run=[])
-        trials = [Trial([name], 2.5, 0.9, quiet_s=3) for name in names]
-        labels = runner.run_trials(stage, Session(stage.workload, trials), say)
-        session.mkdir()
-        (session / runner.LABELS).write_text(json.dumps(labels))
-        _keep(stage, session)
-    seen = reader.read(session / runner.WITH_EBPF)
-    calls, usage = seen["gpu_calls"], seen["usage"]
-    is_listed = (usage["kind"] == Use.GPU_MEMORY) & np.isin(usage["pid"], list(seen.target_pids))
-    signals = (*fields.FIELDS, *(one for one, _ in activity.METRICS.values()))
-    # The probes attach a moment after CUDA is loaded.
-    since_ns = calls["start_ns"].min() if len(calls) else 0
-    return {
-        "gpus": [label.detail for label in seen.labels.values() if label.kind == "gpu"],
-        "probe_hits": {x.name.lower(): int((calls["function"] == x).sum()) for x in GpuFunction},
-        "nvml_samples": {x.value: sum(map(len, seen.series(x).values())) for x in signals}
-        | {
-            "job_in_process_list": int(is_listed.sum()),
-            "per_process_use": int((usage["kind"] == Use.GPU_BUSY).sum()),
-        },
-        "steps_logged": len(harm.read_log(session / runner.LOG)),
-        "steps_hooked": len(seen["spans"]),
-        "steps_probed": int((seen["spans"]["start_ns"] > since_ns).sum()) * bool(len(calls)),
-        "steps_inferred": len(cuda_steps.infer(seen)["spans"]),
-        "unobserved": [f"{topic}: {text}" for topic, text in seen.unobserved.items()],
-        "faults": [
-            {"fault": x.trial.faults[0], "expected": x.truth[0], "hurt": x.hurt}
-            | {"diagnosed": top_cause(x, "default")}
-            for x in score([session]).outcomes
-        ],
-    }
-
-
-def _kernels(folder: Path, device: str, life_s: float) -> Result:
-    with open_rig(life_s) as rig:
-        stage = GpuStage(rig, device, run=["--kernels"])
-        inject(stage, trial := Trial(["longer_kernel"], 4, 1, quiet_s=5))
-        _keep(stage, folder / "kernels")
-    found = incident_during(tailcause.diagnose(folder / "kernels" / runner.WITH_EBPF), trial)
-    site = found and found.causes[0].site
-    return {"kernel": {"expected": "erfinv", "named": site and site.object}}
-
-
-def _cost(what: str, device: str, pairs: int, life_s: float) -> Result:
-    """Blocks with it and without take turns, and each pair gives one ratio of mean steps."""
-    blocks = []
-    with open_rig(life_s) as rig:
-        stage = GpuStage(rig, device)
-        poller = None if what == "recording" else rig.program("poller.nvml", {}).await_pause()
-        for number in range(pairs):
-            if poller:
-                poller.signal(signal.SIGCONT)
+def _archive(source: Path, path: Path) -> list[str]:
+    """The smallest files first, as far as they fit. Says which did not."""
+    files = sorted((x.stat().st_size, x) for x in source.rglob("*") if x.is_file())
+    room_bytes, left_out = _MOST_BYTES, []
+    with tarfile.open(path, "w:gz") as archive:
+        for size_bytes, file in files:
+            room_bytes -= size_bytes
+            if room_bytes >= 0:
+                archive.add(file, file.relative_to(source))
             else:
-                recorder = stage.record(rig.scratch / f"{number}.rec")
-                time.sleep(_BLOCK_S / 2)  # until the uprobes are on
-            blocks.append(time.time())
-            time.sleep(_BLOCK_S)
-            if poller:
-                poller.signal(signal.SIGSTOP)
-            else:
-                stop_recorder(recorder)
-            blocks.append(time.time())
-            time.sleep(_BLOCK_S)
-        stage.job.end()
-        spans = harm.read_log(stage.log)
-    starts_ns = np.array(blocks)[:, None] * SECOND
-    is_in = (spans["start_ns"] > starts_ns) & (spans["end_ns"] < starts_ns + _BLOCK_S * SECOND)
-    if not is_in.any(axis=1).all():
-        raise Unavailable("the job stopped taking steps")
-    means = is_in @ (spans["end_ns"] - spans["start_ns"]) / is_in.sum(axis=1)
-    slowdown = means[::2] / means[1::2] - 1
-    margin = 2 * float(slowdown.std(ddof=1)) / np.sqrt(pairs)
-    return {
-        f"{what}_slowdown": {"mean": float(slowdown.mean()), "margin_95": margin, "pairs": pairs}
-    }
+                left_out.append(f"{file.relative_to(source)} is too large to keep")
+    return left_out
 
 
-def text(result: Result) -> str:
-    caveat = " (all results are simulated)" * result["simulated"]
-    lines = [f"GPUs: {', '.join(result['gpus'])}{caveat}", "", "Faults:"]
-    lines += [
-        f"  {fault['fault']}: expected {fault['expected']}, diagnosed {fault['diagnosed']}"
-        + ("" if fault["hurt"] else " (it did no harm)")
-        for fault in result["faults"]
-    ]
-    if "steps_logged" in result:
-        lines += [
-            "",
-            "Steps: {steps_hooked} by the hooks, {steps_logged} logged by the job; "
-            "{steps_inferred} inferred, of {steps_probed} while probed".format(**result),
-        ]
-    if kernel := result.get("kernel"):
-        lines += ["", f"Kernel: expected {kernel['expected']}, named {kernel['named']}"]
+def text(result: Json) -> str:
+    stages = result["stages"]
+    gpus = sorted({gpu for stage in stages.values() for gpu in stage.get("gpus", ())})
+    lines = [f"GPUs: {', '.join(gpus) or 'not read'}"]
+    if result["simulated"]:
+        lines[0] += " (all results are simulated)"
+    for name, stage in stages.items():
+        lines += ["", f"{name} ({stage['took_s']} s)", *(f"  {x}" for x in _describe(stage))]
     for title, key, none in (
         ("Probes", "probe_hits", "never fired"),
         ("NVML samples", "nvml_samples", "missing"),
     ):
-        lines += ["", f"{title}:", *(f"  {name}: {n or none}" for name, n in result[key].items())]
-    lines.append("")
-    for title, key in (("Recording", "recording"), ("NVML polling", "nvml_polling")):
-        if cost := result.get(f"{key}_slowdown"):
-            lines.append(
-                f"{title} slows a step by {cost['mean']:+.2%} (within {cost['margin_95']:.2%}, "
-                f"{cost['pairs']} pairs)"
+        counts = Counter[str]()
+        for stage in stages.values():
+            counts.update(stage.get(key, {}))
+        if counts:
+            lines += ["", f"{title}:", *(f"  {name}: {n or none}" for name, n in counts.items())]
+    sessions = [one for stage in stages.values() for one in stage.get("sessions", ())]
+    unobserved = {x for one in sessions if one["recorder"] == "ebpf" for x in one["unobserved"]}
+    lines += ["", *(f"not observed: {x}" for x in sorted(unobserved))]
+    return "\n".join(lines + [f"skipped: {x}" for x in result["skipped"]])
+
+
+def _describe(stage: Json) -> list[str]:
+    lines = []
+    for session in stage.get("sessions", ()):
+        lines.append("With eBPF, if allowed:" if session["recorder"] == "ebpf" else "Without eBPF:")
+        lines += [f"  {x}" for x in gpu_score.describe(session, only_wrong=False)]
+    if steps := stage.get("steps"):
+        lines.append(
+            "Steps: {logged} logged, {hooked} spans from the hooks, {inferred} inferred".format(
+                **steps
             )
-    lines += [f"not observed: {text}" for text in result["unobserved"]]
-    return "\n".join(lines + [f"skipped: {text}" for text in result["skipped"]])
+        )
+    if kernel := stage.get("kernel"):
+        lines.append("Kernel: expected {expected}, named {named}".format(**kernel))
+    if cost := stage.get("cost"):
+        alone, run = (", ".join(f"{x:.2f}" for x in cost[k]["step_ms"]) for k in ("alone", "run"))
+        lines.append(
+            f"`run` slows a step by {cost['slowdown']:+.2%}: {alone} ms without, {run} with"
+        )
+    if cost := stage.get("nvml_polling_slowdown"):
+        lines.append("Polling slows a step by {mean:+.2%} (within {margin_95:.2%})".format(**cost))
+    call = "{name}: {outcome}, {count} times, median {median_ms:.3f} ms, at most {max_ms:.3f} ms"
+    return lines + [call.format(**one) for one in stage.get("nvml_calls", ())]

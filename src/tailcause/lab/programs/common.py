@@ -33,6 +33,7 @@ class Knob(IntEnum):
     HUGE_REQUEST_TIMES = 13
     NEW_SHAPES = 14
     STOP_MS = 15
+    LONG_KERNEL_MS = 16
 
 
 def open_knobs(folder: str) -> "memoryview[float]":

@@ -57,7 +57,7 @@ def add_libraries(folder: Path, python: Path) -> None:
             f"{python} must have PyTorch's CUDA build and none of NVIDIA's wheels; "
             f"unset {VARIABLE}, and one is installed."
         )
-    functions, libraries = set(), set()
+    functions, libraries = set[str](), set[str]()
     for path in torch.glob("lib/*.so"):
         imported, needed = _imports(path)
         functions.update(filter(_FUNCTION.match, imported))

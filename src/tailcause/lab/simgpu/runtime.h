@@ -4,7 +4,7 @@
 
 #define GIVES(name, parameters, ...) API int name parameters { return __VA_ARGS__, 0; }
 #define MEMORY_BYTES (80LL << 30)
-enum { MULTIPROCESSORS = 132, THREADS_PER_NS = 50 };
+enum { MULTIPROCESSORS = 132, THREADS_PER_NS = 50, OPTIMIZER_BLOCK_NS = 200, SLOTS = 1 << 16 };
 
 // ---- Devices ----
 
@@ -165,18 +165,34 @@ struct shape { dim3 grid, block; size_t shared; struct stream *stream; };
 static __thread struct shape pushed;
 static const void *sleep_kernel;
 
+// The set of the kernels that optimizers use, in which a block does far more work than in others.
+static const void **optimizer_slot(const void *kernel) {
+    static const void *kernels[SLOTS];
+    size_t at = (uintptr_t)kernel / 16 % SLOTS;
+    while (kernels[at] && kernels[at] != kernel)
+        at = (at + 1) % SLOTS;
+    return &kernels[at];
+}
+
 GIVES(__cudaPushCallConfiguration, (dim3 grid, dim3 block, size_t shared, struct stream *stream),
       pushed = (struct shape){grid, block, shared, stream})
 GIVES(__cudaPopCallConfiguration, (dim3 *grid, dim3 *block, size_t *shared, struct stream **stream),
       *grid = pushed.grid, *block = pushed.block, *shared = pushed.shared, *stream = pushed.stream)
 GIVES(__cudaGetKernel, (const void **kernel, const void *function), *kernel = function)
-GIVES(__cudaRegisterFunction, (void *binary, const void *function, const char *name),
-      sleep_kernel = strstr(name, "spin_kernel") ? function : sleep_kernel)
+
+API void __cudaRegisterFunction(void *binary, const void *kernel, const char *name) {
+    if (strstr(name, "spin_kernel"))
+        sleep_kernel = kernel;
+    if (strstr(name, "multi_tensor_apply_kernel"))
+        *optimizer_slot(kernel) = kernel;
+}
 
 API int cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
                          struct stream *stream) {
     if (kernel == sleep_kernel) // torch.cuda._sleep(cycles)
         return launch_kernel(stream, *(int64_t *)*arguments * 1000 / FULL_CLOCK_MHZ);
+    if (*optimizer_slot(kernel))
+        return launch_kernel(stream, KERNEL_NS + grid.x * OPTIMIZER_BLOCK_NS);
     int64_t threads = 1LL * grid.x * grid.y * grid.z * block.x * block.y * block.z;
     return launch_kernel(stream, KERNEL_NS + threads / THREADS_PER_NS);
 }

@@ -1,0 +1,98 @@
+"""Loops that are written by hand."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import Phase
+from .model import Job, Model
+
+
+def _optimizer(model: Any, **options: bool) -> Any:
+    return torch.optim.AdamW(model.parameters(), lr=1e-6, **options)
+
+
+def _train(
+    job: Job,
+    model: Any,
+    optimizer: Any,
+    loader: Any,
+    sync_every: int = 0,
+    backward: Callable[[torch.Tensor], None] = lambda loss: loss.backward(),
+) -> None:
+    for step, batch in enumerate(loader, 1):
+        if not (x := batch["x"]).is_cuda:
+            job.mark(Phase.COPY)
+            x = x.to("cuda", non_blocking=sync_every > 1)
+        loss = model(x)["loss"]
+        job.mark(Phase.BACKWARD)
+        backward(loss)
+        job.mark(Phase.OPTIMIZER)
+        optimizer.step()
+        job.mark(Phase.END)
+        optimizer.zero_grad()
+        if sync_every and step % sync_every == 0:
+            loss.item()
+
+
+def every1() -> None:
+    model = Model(job := Job())
+    _train(job, model, _optimizer(model), job.loader(), sync_every=1)
+
+
+def every50() -> None:
+    model = Model(job := Job())
+    _train(job, model, _optimizer(model), job.loader(is_pinned=True), sync_every=50)
+
+
+def accelerate() -> None:
+    from accelerate import Accelerator  # type: ignore[import-untyped]
+
+    model, accelerator = Model(job := Job()), Accelerator()
+    model, optimizer, loader = accelerator.prepare(model, _optimizer(model), job.loader())
+    _train(job, model, optimizer, loader, backward=accelerator.backward)
+
+
+def ddp() -> None:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    torch.cuda.set_device(rank)
+    torch.distributed.init_process_group(
+        "nccl", os.environ["LAB_STORE"], rank=rank, world_size=size
+    )
+    model = torch.nn.parallel.DistributedDataParallel(Model(job := Job()), [rank])
+    _train(job, model, _optimizer(model), job.loader(), sync_every=1)
+
+
+def graph() -> None:
+    """The whole step is captured, as in PyTorch's "Whole-network capture"."""
+    model = Model(job := Job())
+    optimizer, loader = _optimizer(model, capturable=True), job.loader(is_pinned=True)
+    x, side, captured = job.batch.cuda(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = model(x)["loss"]
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    job.is_capturing = True
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(captured):
+        loss = step()
+    job.is_capturing = False
+    for number, batch in enumerate(loader, 1):
+        job.mark(Phase.COPY)
+        x.copy_(batch["x"], non_blocking=True)
+        job.mark(Phase.OTHER)
+        job.obey_knobs()
+        captured.replay()
+        job.mark(Phase.END)
+        if number % 10 == 0:
+            loss.item()
