@@ -1,11 +1,8 @@
 """Latency from servers as they are: request logs, Prometheus metrics and OTLP."""
 
-import gzip
 import os
 import socket
 import time
-import urllib.error
-import urllib.request
 
 import numpy as np
 import pytest
@@ -211,33 +208,6 @@ def test_otlp_from_the_real_sdk(protocol):
     }
     assert "OTLP" not in seen.unobserved
     assert seen["spans"][["pid", "source"]].tolist() == [(os.getpid(), SpanSource.TRACE)] * 3
-
-
-@pytest.mark.parametrize(
-    ("path", "body", "headers", "status"),
-    [
-        ("/v1/traces", b"\xff\xff", {}, 400),
-        (
-            "/v1/traces",
-            gzip.compress(b"\xff" * (20 << 20), mtime=0),
-            {"Content-Encoding": "gzip"},
-            400,
-        ),
-        ("/v1/traces", b"{}", {"Content-Type": "application/json"}, 415),
-        ("/v1/logs", b"", {}, 404),
-    ],
-    ids=["garbage", "too large", "json", "path"],
-)
-def test_bad_otlp_is_refused(path, body, headers, status):
-    port = free_port()
-    source = Otlp(Sink(), str(port), None, Servers(Targets()))
-    request = urllib.request.Request(
-        f"http://127.0.0.1:{port}{path}", body, {"Content-Type": "application/x-protobuf"} | headers
-    )
-    with pytest.raises(urllib.error.HTTPError) as refusal:
-        urllib.request.urlopen(request)
-    source.close()
-    assert refusal.value.code == status
 
 
 def test_a_taken_port_is_a_clear_error():

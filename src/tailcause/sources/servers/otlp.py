@@ -1,8 +1,8 @@
 """Receives OTLP traces over HTTP and gRPC."""
 
 import time
-import zlib
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Any
@@ -17,7 +17,9 @@ from tailcause.sources.servers.processes import Servers
 from tailcause.sources.servers.senders import Sender, Senders
 from tailcause.sources.sink import Sink
 
-_MAX_BODY_BYTES, _MAX_PENDING, _MAX_NAMES = 16 << 20, 100_000, 1024
+_MAX_PENDING, _MAX_NAMES = 100_000, 1024
+_OTHER_SIGNALS = ("/v1/metrics", "/v1/logs")  # which an SDK sends to the same endpoint
+_GRPC_CUT = "was cut short or over 16 MB; lower the exporter's batch size"
 _MAX_AGE_NS, _MAX_AGENT_CHARS = 86_400 * SECOND, 200
 _PARTS_DUE_NS = 1500 * MS  # after their request; each of SGLang's processes exports every 500 ms
 
@@ -34,6 +36,8 @@ class Otlp:
         self._pending: deque[tuple[traces.Request | traces.Part, int]] = deque()  # with a pid
         self._held: deque[tuple[int, traces.Request, int]] = deque()  # until then, for its parts
         self._parts = traces.Parts()
+        self._refusals: deque[str] = deque()
+        self._reasons: set[str] = set()
         self._dropped = self._reported = self._offset_ns = 0
         self._names: set[str] = set()
         self._since_ns = time.monotonic_ns()
@@ -67,58 +71,65 @@ class Otlp:
                 else:
                     self._dropped += 1
 
-    def _receive(self, handler: Handler) -> HTTPStatus:
-        from google.protobuf.message import DecodeError
-
-        length = handler.headers.get("Content-Length", "")
-        if handler.path != "/v1/traces":
-            return HTTPStatus.NOT_FOUND
-        if "protobuf" not in handler.headers.get("Content-Type", ""):
-            return HTTPStatus.UNSUPPORTED_MEDIA_TYPE
-        if not length.isdecimal():
-            return HTTPStatus.LENGTH_REQUIRED
-        if int(length) > _MAX_BODY_BYTES:
-            return HTTPStatus.REQUEST_ENTITY_TOO_LARGE
-        body = handler.rfile.read(int(length))
-        our_port, user_agent = handler.connection.getsockname()[1], handler.headers["User-Agent"]
-        sender = Sender(handler.client_address[:2], our_port, (user_agent or "")[:_MAX_AGENT_CHARS])
-        try:
-            if handler.headers.get("Content-Encoding") in ("gzip", "deflate"):
-                body = zlib.decompressobj(wbits=47).decompress(body, _MAX_BODY_BYTES)
-            self._accept(self._messages.ExportTraceServiceRequest.FromString(body), sender)
-        except (DecodeError, zlib.error):
-            return HTTPStatus.BAD_REQUEST
-        return HTTPStatus.OK
-
     def _serve_http(self, address: str) -> None:
-        receive = self._receive
+        from tailcause.sources.servers import otlp_http
+
+        accept, refuse = self._accept, self._refusals.append
 
         class Routes(Handler):
             protocol_version = "HTTP/1.1"  # a connection that stays open is looked up only once
 
             def do_POST(self) -> None:
-                status = receive(self)
-                self.close_connection |= status != HTTPStatus.OK  # its body may be unread
-                self.reply(status, "application/x-protobuf")
+                try:
+                    export = otlp_http.read(self)
+                except otlp_http.Refused as refusal:
+                    if self.path not in _OTHER_SIGNALS:
+                        refuse(refusal.why)
+                    self.close_connection = True  # its body may be unread
+                    self.reply(refusal.status, "text/plain")
+                    return
+                our_port = self.connection.getsockname()[1]
+                user_agent = self.headers.get("User-Agent", "")[:_MAX_AGENT_CHARS]
+                accept(export, Sender(self.client_address[:2], our_port, user_agent))
+                if otlp_http.is_json(self):
+                    self.reply(HTTPStatus.OK, "application/json", b"{}")
+                else:
+                    self.reply(HTTPStatus.OK, "application/x-protobuf")
+
+            def send_error(self, code: int, *words: str | None, **more: str | None) -> None:
+                if code in (HTTPStatus.BAD_REQUEST, HTTPStatus.HTTP_VERSION_NOT_SUPPORTED):
+                    refuse("was not plain HTTP/1; turn TLS off, or use --otlp-grpc for gRPC")
+                super().send_error(code, *words, **more)
 
         self._http = Server(address, Routes)
 
     def _serve_grpc(self, host: str, port: int) -> None:
         import grpc
+        from google.protobuf.message import DecodeError
 
-        def export(message: Any, context: Any) -> bytes:
+        from tailcause.sources.servers import otlp_http
+
+        def export(messages: Iterator[bytes], context: Any) -> bytes:
+            try:
+                message = self._messages.ExportTraceServiceRequest.FromString(next(messages))
+            except (DecodeError, StopIteration, grpc.RpcError) as error:
+                is_whole = isinstance(error, DecodeError)
+                self._refusals.append(otlp_http.UNREADABLE if is_whole else _GRPC_CUT)
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, "not a whole OTLP export")
             far = parse_address(unquote(context.peer()).partition(":")[2])  # ipv6:%5B::1%5D:80
             user_agent = dict(context.invocation_metadata()).get("user-agent", "")
             self._accept(message, Sender(far, port, user_agent[:_MAX_AGENT_CHARS]))
             return b""
 
-        method = grpc.unary_unary_rpc_method_handler(
-            export, self._messages.ExportTraceServiceRequest.FromString
-        )
+        # As a stream, since gRPC would refuse a single large message without calling us.
+        method = grpc.stream_unary_rpc_method_handler(export)
         service = grpc.method_handlers_generic_handler(
             "opentelemetry.proto.collector.trace.v1.TraceService", {"Export": method}
         )
-        options = [("grpc.max_receive_message_length", _MAX_BODY_BYTES), ("grpc.so_reuseport", 0)]
+        options = [
+            ("grpc.max_receive_message_length", otlp_http.MAX_BYTES),
+            ("grpc.so_reuseport", 0),
+        ]
         self._grpc = grpc.server(ThreadPoolExecutor(2), [service], options=options)
         self._grpc.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
         self._grpc.start()
@@ -137,6 +148,11 @@ class Otlp:
         if lost := self._dropped - self._reported:
             self._reported += lost
             self._sink.note(Loss(now_ns - self.period_ns, now_ns, "OTLP spans", lost))
+        if refused := [self._refusals.popleft() for _ in range(len(self._refusals))]:
+            self._reasons.update(refused)
+            self._sink.note(Loss(now_ns - self.period_ns, now_ns, "OTLP exports", len(refused)))
+            text = ". ".join(f"An export {why}" for why in sorted(self._reasons))
+            self._sink.unobserved("refused traces", text[0].lower() + text[1:])
 
     def _release(self, now_ns: int) -> None:
         while self._held and self._held[0][0] <= now_ns:
