@@ -50,6 +50,7 @@ class Recorder:
 
     def _keep(self, telemetry):
         self.rows = np.concatenate([self.rows, telemetry["spans"]])
+        self.open_spans = telemetry["open_spans"]
         self.losses += telemetry.all(Loss)
 
     def of(self, port):

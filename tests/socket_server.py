@@ -40,6 +40,15 @@ REPLIES = {
     ],
     "/until-close": [OK + b"Connection: close\r\n\r\n", *TRICKLE, "close"],
     "/stalled": [EVENTS, 1.2, *TRICKLE, LAST],
+    "/mute": ["wait"],
+    "/mute-stream": [EVENTS, "wait"],
+    "/stuck-stream": [EVENTS, *TRICKLE, "wait"],
+    "/late": ["wait", SMALL],
+    "/late-until-close": ["wait", OK + b"\r\nanswered", "close"],
+    "/done": [EVENTS, TOKEN, PAUSE_S, b"e\r\ndata: [DONE]\n\n\r\n", "wait"],
+    "/crash": ["close"],
+    "/half": [SMALL[:-4], "close"],
+    "/never": [60.0],
     "/upgrade": [b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\n\r\n", "echo"],
 }  # fmt: skip
 
@@ -61,6 +70,8 @@ def reply(connection, path):
             with tempfile.TemporaryFile() as file:
                 file.truncate(BIG_BYTES)
                 connection.sendfile(file)
+        elif step == "wait":  # for the client to close its side
+            connection.recv(1)
         elif step == "echo":
             echo(connection)
         else:

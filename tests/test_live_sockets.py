@@ -4,15 +4,18 @@ import os
 import signal
 import socket
 import ssl
+import struct
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import product
 
 import pytest
 from socket_rig import ask, connect, make_certificate, recording, start_server, tls_context
-from socket_server import BIG_BYTES, CHUNKS, PAUSE_S, REPLIES, SMALL
+from socket_server import BIG_BYTES, CHUNKS, LAST, PAUSE_S, REPLIES, SMALL, TOKEN
 from support import NO_CAPABILITIES, cli, wait_for
 
 from tailcause.lab.rig import open_rig
@@ -134,6 +137,77 @@ def test_time_unaccepted_or_unread_is_queueing_and_an_idle_connection_is_not(rec
     assert (spans["start_ns"] > sent_ns).all()
     assert (spans["queue_ns"] > 100 * MS).all()
     assert len(threads.intersection(spans["tid"].tolist())) == 2
+
+
+def get(path):
+    return GET.replace(b"/", path.encode(), 1)
+
+
+def leave(connection, path, after_s=0.0, until=b"", *, resets=False):
+    """Asks, and hangs up once it has read that text and waited that long."""
+    with connection:
+        connection.sendall(get(path))
+        read = b""
+        while until not in read:
+            read += connection.recv(4096)
+        time.sleep(after_s)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+
+
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_a_request_that_is_given_up_or_broken_off_has_failed(rig, recorder, certificate, is_secure):
+    server, port = start_server(rig, *[certificate] * is_secure)
+    recorder.watch(server.pid)
+    wrap = tls_context().wrap_socket if is_secure else lambda plain: plain
+    cases = [("/mute", b""), ("/late", b""), ("/stuck-stream", TOKEN * CHUNKS), ("/crash", b"")]
+    if not is_secure:
+        cases += [("/mute-stream", b"OK"), ("/late-until-close", b""), ("/half", b"OK")]
+    with ThreadPoolExecutor(16) as pool:
+        # These show how a whole stream ends under TLS.
+        list(pool.map(lambda _: leave(wrap(raw(port)), "/events", until=TOKEN + LAST), range(8)))
+        recorder.spans(port, 8)
+        for (path, until), resets in product(cases, (False, True)):
+            pool.submit(leave, wrap(raw(port)), path, 0.25, until, resets=resets)
+    spans = recorder.spans(port, 8 + 2 * len(cases))
+    assert spans["failed"].tolist() == [0] * 8 + [1] * 2 * len(cases)
+    assert (lengths_ns(spans)[8:] > 240 * MS).sum() >= 2 * len(cases) - 4
+    assert set(spans["pid"]) == {server.pid}
+
+
+def test_a_client_that_has_all_it_asked_for_is_no_failure(ebpf, rig):
+    server, port = start_server(rig)
+    with recording(server.pid) as recorder:
+        for resets in (False, True) * 100:
+            leave(raw(port), "/", until=b"answered", resets=resets)
+        leave(raw(port), "/done", until=b"[DONE]")
+        raw(port).close()
+        for path in ("/late", "/late-until-close"):
+            with raw(port) as connection:  # as `nc` does
+                connection.sendall(get(path))
+                connection.shutdown(socket.SHUT_WR)
+                while connection.recv(4096):
+                    pass
+        recorder.spans(port, 203)
+        rig.cleanup.enter_context(raw(port)).sendall(get("/never"))  # in flight at the end
+    assert recorder.rows["failed"].tolist() == [0] * 203
+
+
+def test_requests_that_a_stuck_or_killed_server_never_answers_have_failed(rig, recorder):
+    server, port = start_server(rig)
+    recorder.watch(server.pid)
+    with raw(port) as taken:
+        converse(taken, GET, GET, get("/mute-stream"))
+        server.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, server.pid, os.WSTOPPED)
+        with raw(port) as waiting:
+            waiting.sendall(GET)
+            leave(raw(port), "/", 0.25)
+            wait_for(lambda: recorder.poll() or len(recorder.open_spans) == 3)
+            server.signal(signal.SIGKILL)
+            spans = recorder.spans(port, 5)
+    assert spans["failed"].tolist() == [0, 0, 1, 1, 1]
+    assert (spans["queue_ns"] == lengths_ns(spans)).tolist() == [False] * 3 + [True] * 2
+    assert set(spans["pid"]) == {server.pid}
 
 
 def test_what_a_server_asks_of_another_is_no_request(rig, recorder, served):

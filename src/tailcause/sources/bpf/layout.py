@@ -22,10 +22,12 @@ LOSSES = (
 class Outcome(IntEnum):
     ENDED = 0
     MAYBE_ENDED = 1
-    HTTP2 = 2
-    UPGRADED = 3
-    PIPELINED = 4
-    INTERLEAVED = 5
+    CLOSED = 2
+    BROKEN_OFF = 3
+    HTTP2 = 4
+    UPGRADED = 5
+    PIPELINED = 6
+    INTERLEAVED = 7
 
 
 class Form(IntEnum):
@@ -43,6 +45,9 @@ class Trait(IntEnum):
     HAS_LAST_CHUNK = 4
     IS_JOINED_LATE = 8
     HAS_FAILED = 16
+    IS_UNREAD = 32
+    IS_ENCRYPTED = 64
+    HAS_SAID_DONE = 128
 
 
 def _struct(*parts: tuple[Any, str]) -> np.dtype[Any]:
@@ -83,7 +88,7 @@ GPU_CALL = _struct(
     ("i8", "start_ns end_ns count"), ("u8", "stream"), ("u4", "tid"), ("u2", "function datatype")
 )
 EXCHANGE = _struct(
-    ("i8", "connection start_ns queue_ns first_byte_at_ns first_chunk_at_ns end_ns"),
+    ("i8", "connection start_ns queue_ns first_byte_at_ns first_chunk_at_ns end_ns closed_ns"),
     ("i8", "request_bytes reply_bytes"),
     ("u4", "pid tid chunks"),
     ("u2", "port"),

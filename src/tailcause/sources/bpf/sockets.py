@@ -2,14 +2,26 @@
 
 import struct
 import time
+from collections import Counter
 
 import numpy as np
 
+from tailcause.instrument.ring import LONG_OPEN_NS
 from tailcause.model.coverage import Topic
 from tailcause.model.notes import Loss
-from tailcause.model.tables import MS, SECOND, SPANS, Mask, SpanSource, Table, convert, joined
+from tailcause.model.tables import (
+    MS,
+    SECOND,
+    SPANS,
+    Mask,
+    SpanSource,
+    Table,
+    convert,
+    joined,
+    lengths_ns,
+)
 from tailcause.sources import procfs
-from tailcause.sources.bpf import layout
+from tailcause.sources.bpf import layout, open_requests
 from tailcause.sources.bpf.layout import Outcome, Trait
 from tailcause.sources.bpf.libbpf import RingBuffer
 from tailcause.sources.bpf.probes import Probes
@@ -24,6 +36,7 @@ _LONGEST_HEAD_BYTES = 1024
 _LONGEST_TOKEN_BYTES, _SHORTEST_STREAM_NS = 1024, MS
 _BUSY_RECORDS_PER_S = 4000  # a rest would fill a quarter of the ring
 _MOST_KEPT = 65_536
+_SURE_STREAMS = 8  # that show how a port's streams end
 _PORTS = 1 << 16
 _KINDS = {
     Outcome.HTTP2: "HTTP/2 or gRPC",
@@ -60,11 +73,15 @@ class Sockets:
         self._sink, self._targets, self._probes = sink, targets, probes
         self._ring = RingBuffer(probes.loaded.object.map("exchange_ring"), layout.EXCHANGE)
         self._listeners = probes.loaded.object.map("listeners")
+        self._open = probes.loaded.object.map("open_requests")
         self._searched_pids: set[int] = set()
         self._waiting = np.zeros(0, layout.EXCHANGE)
         self._presumed = np.zeros(0, layout.EXCHANGE)  # ended by their silence alone
         self._streams, self._has_replied, self._multiplexes = np.zeros((3, _PORTS), bool)
         self._names = np.full(_PORTS, -1, np.int32)
+        self._pids = np.zeros(_PORTS, np.uint32)  # that last served each port
+        self._closing_chunks: Counter[int] = Counter()  # of streams under TLS, by port
+        self._ends_unseen: set[int] = set()  # ports on which such a stream ended without one
         self._unsplit: dict[str, set[int]] = {}
         self._polled_ns = time.monotonic_ns()
         self.is_busy = False
@@ -85,40 +102,88 @@ class Sockets:
         self._searched_pids = set(self._targets.pids)
 
     def _read(self, now_ns: int, *, is_last: bool = False) -> None:
-        records = self._ring.drain()
+        # In this order, a request that ends in between is in both, and not in neither.
+        unanswered, records = open_requests.read(self._open), self._ring.drain()
+        has_reply = records["reply_bytes"] > 0
+        self._pids[records["port"][has_reply]] = records["pid"][has_reply]
         elapsed_ns, self._polled_ns = max(now_ns - self._polled_ns, self.period_ns), now_ns
         self.is_busy = len(records) * SECOND > _BUSY_RECORDS_PER_S * elapsed_ns
+        now_ns -= self._probes.clock_offset_ns
+        if len(unanswered):
+            unanswered = unanswered[~np.isin(_keys(unanswered), _keys(records))]
+        if is_last:
+            left = open_requests.given_up(unanswered)
+            left["outcome"] = Outcome.BROKEN_OFF
+            records = joined([records, left])
+            unanswered = unanswered[~np.isin(_keys(unanswered), _keys(left))]
         if len(self._waiting) or len(self._presumed) or records["outcome"].any():
-            records = self._settle(records, now_ns - self._probes.clock_offset_ns, is_last)
+            records = self._settle(records, now_ns, is_last)
         if len(records):
-            self._add_spans(records)
+            self._probes.add("spans", self._spans(self._as_they_ended(records)))
+        if len(unanswered):
+            stalled = open_requests.stalled(self._of_servers(unanswered), now_ns, is_last)
+            stalled["end_ns"] = now_ns
+            self._probes.add("open_spans", convert(self._spans(stalled), SPANS, failed=0))
+
+    def _of_servers(self, requests: Table) -> Table:
+        """What nobody has read is a request only on a port that has served some."""
+        pids = np.where(requests["pid"], requests["pid"], self._pids[requests["port"]])
+        is_doubtful = _have(requests, Trait.IS_UNREAD) | _have(requests, Trait.IS_JOINED_LATE)
+        is_left_out = (pids == 0) | is_doubtful & self._multiplexes[requests["port"]]
+        return convert(requests, layout.EXCHANGE, pid=pids).compress(~is_left_out)
+
+    def _as_they_ended(self, ended: Table) -> Table:
+        """One that was broken off lasted until its client left."""
+        is_broken = (ended["outcome"] == Outcome.BROKEN_OFF) | self._lack_closing_chunks(ended)
+        if not is_broken.any():
+            return ended
+        broken = ended.compress(is_broken)
+        broken["traits"] |= Trait.HAS_FAILED.value
+        broken["end_ns"] = np.maximum(broken["end_ns"], broken["closed_ns"])
+        # One may cross the server's closing of an idle connection, and is then sent again.
+        has_crossed = _have(broken, Trait.IS_UNREAD) & (lengths_ns(broken) < LONG_OPEN_NS)
+        return joined([ended.compress(~is_broken), self._of_servers(broken[~has_crossed])])
+
+    def _lack_closing_chunks(self, ended: Table) -> Mask:
+        """Streams under TLS that their clients left, where a whole one is known by its end."""
+        if not (is_stream := _have(ended, Trait.IS_ENCRYPTED)).any():
+            return is_stream
+        is_stream &= _are_streams(ended)
+        ports, has_end = ended["port"], _have(ended, Trait.HAS_LAST_CHUNK)
+        self._closing_chunks.update(ports[is_stream & has_end].tolist())
+        lacks_end = is_stream & ~has_end & ~_have(ended, Trait.HAS_SAID_DONE)
+        self._ends_unseen.update(ports[lacks_end & (ended["closed_ns"] == 0)].tolist())
+        sure = {port for port, count in self._closing_chunks.items() if count >= _SURE_STREAMS}
+        return lacks_end & np.isin(ports, list(sure - self._ends_unseen))
 
     def _settle(self, records: Table, now_ns: int, is_last: bool) -> Table:
         """Returns the exchanges that are over, and keeps those that may not be."""
         records = self._without_presumed(self._without_unsplit(joined([self._waiting, records])))
         ended = records.compress(records["outcome"] == Outcome.ENDED)
-        backwards = records["connection"][::-1]
+        backwards = _keys(records)[::-1]
         latest = records[len(records) - 1 - np.unique(backwards, return_index=True)[1]]
-        waiting = latest[latest["outcome"] == Outcome.MAYBE_ENDED]
+        waiting = latest[latest["outcome"] <= Outcome.BROKEN_OFF]
+        waiting = waiting[~np.isin(_keys(waiting), _keys(ended))]
         self._has_replied[ended["port"]] = True
         for seen in (ended, waiting):
             self._streams[seen["port"][_are_streams(seen)]] = True
 
-        silent_ns = now_ns - waiting["end_ns"]
+        silent_ns = now_ns - np.maximum(waiting["end_ns"], waiting["closed_ns"])
+        is_open = waiting["outcome"] == Outcome.MAYBE_ENDED
         may_go_on = self._streams[waiting["port"]] & ~_have(waiting, Trait.HAS_LAST_CHUNK)
         is_bare = (waiting["chunks"] == 0) & (waiting["reply_bytes"] < _LONGEST_HEAD_BYTES)
         if is_last:
-            is_over = ~may_go_on | ~is_bare & (silent_ns >= _QUIET_NS)
+            is_over = ~(may_go_on & is_open) | ~is_bare & (silent_ns >= _QUIET_NS)
         else:
             may_go_on |= is_bare & ~self._has_replied[waiting["port"]]
-            is_over = silent_ns >= np.where(may_go_on, _PATIENT_NS, _QUIET_NS)
+            is_over = silent_ns >= np.where(may_go_on & is_open, _PATIENT_NS, _QUIET_NS)
             is_over[:-_MOST_KEPT] = True
         self._waiting = waiting[~is_over]
         self._presumed = joined([self._presumed, waiting[is_over]])[-_MOST_KEPT:]
         return joined([ended, waiting[is_over]])
 
     def _without_unsplit(self, records: Table) -> Table:
-        unsplit = records.compress(records["outcome"] > Outcome.MAYBE_ENDED)
+        unsplit = records.compress(records["outcome"] > Outcome.BROKEN_OFF)
         if len(unsplit):
             for outcome, port in set(unsplit[["outcome", "port"]].tolist()):
                 self._unsplit.setdefault(_KINDS[outcome], set()).add(port)
@@ -158,22 +223,23 @@ class Sockets:
         self._presumed = self._presumed[~np.isin(presumed_keys, keys[is_repeat & ~has_gone_on])]
         return records.compress(~is_repeat)
 
-    def _add_spans(self, ended: Table) -> None:
+    def _spans(self, ended: Table) -> Table:
         ports, start_ns, is_stream = ended["port"], ended["start_ns"], _are_streams(ended)
         for port in set(ports[self._names[ports] < 0].tolist()):
             self._names[port] = self._sink.number("span", f"port {port}")
-        spans = convert(
+        queue_ns = np.where(_have(ended, Trait.IS_UNREAD), lengths_ns(ended), ended["queue_ns"])
+        return convert(
             ended,
             SPANS,
             name=self._names[ports],
             source=SpanSource.SOCKET,
             size=ended["request_bytes"],
-            first_byte_ns=ended["first_byte_at_ns"] - start_ns,
+            queue_ns=np.minimum(queue_ns, lengths_ns(ended)),
+            first_byte_ns=np.maximum(ended["first_byte_at_ns"] - start_ns, 0),
             first_token_ns=(ended["first_chunk_at_ns"] - start_ns) * is_stream,
             tokens=ended["chunks"] * is_stream,
             failed=_have(ended, Trait.HAS_FAILED),
         )
-        self._probes.add("spans", spans)
 
     def close(self) -> None:
         self._read(time.monotonic_ns(), is_last=True)

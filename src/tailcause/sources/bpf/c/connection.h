@@ -4,22 +4,29 @@
 #pragma once
 #include "identity.h"
 
+#define GLANCE_NS 25000000 // in which a client that wants only the status hangs up
+
 enum protocol { UNKNOWN, HTTP, TLS, IGNORED };
 enum turn { IDLE, HANDSHAKE, READING, REPLYING };
-// After MAYBE_ENDED the reply may go on. The last four say why a connection is given up.
-enum outcome { ENDED, MAYBE_ENDED, HTTP2, UPGRADED, PIPELINED, INTERLEAVED };
+// After MAYBE_ENDED the reply may go on, and after the next two a write may yet return.
+// The last four say why a connection is given up.
+enum outcome { ENDED, MAYBE_ENDED, CLOSED, BROKEN_OFF, HTTP2, UPGRADED, PIPELINED, INTERLEAVED };
 enum trait {
     IS_EVENT_STREAM = 1,
     HAS_LENGTH = 2,
     HAS_LAST_CHUNK = 4,
     IS_JOINED_LATE = 8,
     HAS_FAILED = 16,
+    IS_UNREAD = 32,
+    IS_ENCRYPTED = 64,
+    HAS_SAID_DONE = 128, // "data: [DONE]", after which OpenAI's clients need not read on
 };
 enum framing { HEAD, COUNTED, CHUNK_SIZE, CHUNK, TRAILERS, UNTIL_CLOSE, OPAQUE, COMPLETE };
 
 struct exchange {
     u64 connection;
     u64 start_ns, queue_ns, first_byte_at_ns, first_chunk_at_ns, end_ns;
+    u64 closed_ns; // when the client left, or else when the server broke off
     u64 request_bytes, reply_bytes;
     u32 pid, tid, chunks;
     u16 port;
@@ -31,7 +38,7 @@ struct reply {
     u64 left;   // of the body or the chunk
     u32 column; // bytes so far in this line
     u16 status; // 0 until the status line
-    u8 framing, is_chunked, has_no_body, is_in_number;
+    u8 framing, is_chunked, has_no_body, is_in_number, may_be_small;
 };
 
 struct connection {
@@ -41,6 +48,9 @@ struct connection {
     u32 read_seq, write_seq; // how far the probes have followed each stream
     u8 protocol, turn, misses, has_written;
     u8 tls_overhead, is_finishing, expects_tickets, is_joined_late;
+    u8 is_unread, has_fin, is_reset;
+    u8 is_delivering;         // the reply is written, but the client may have gone before it
+    u32 reply_seq, acked_seq; // how far replies were written, and how far the client has them
     u32 unread_bytes, answered_seq; // what had come when a reply under TLS began
     u64 record_left;
     u64 hello_ns, hello_queue_ns, handshake_ns;
@@ -56,11 +66,36 @@ struct {
     struct connection *value;
 } connections SEC(".maps");
 RING(exchange_ring, 2 << 20);
+// By connection, the requests that are still owed some of their reply.
+MAP(open_requests, MAP_HASH, u64, struct exchange, 8192, 0);
+
+INLINE void remember(struct connection *c) {
+    c->is_unread = 0;
+    if (c->exchange.start_ns && !c->is_reset)
+        map_update(&open_requests, &c->exchange.connection, &c->exchange, ANY);
+}
+
+INLINE void forget(struct connection *c) {
+    c->is_unread = 0;
+    map_delete(&open_requests, &c->exchange.connection);
+}
+
+// A client that has only finished sending acknowledges a reply. One that has gone never will.
+INLINE bool is_unheard(struct connection *c) {
+    return c->has_fin && c->exchange.reply_bytes && (s32)(c->acked_seq - c->reply_seq) < 0;
+}
+
+// The client left with all that it came for. A health check may read only the status.
+INLINE bool is_satisfied(struct connection *c) {
+    struct exchange *x = &c->exchange;
+    bool has_glanced = c->reply.may_be_small && x->closed_ns < x->first_byte_at_ns + GLANCE_NS;
+    return x->closed_ns && (has_glanced || x->traits & HAS_SAID_DONE);
+}
 
 NOINLINE void report(struct connection *c, enum outcome outcome) {
     c->exchange.outcome = outcome;
     // A request that arrived before we looked has no known start.
-    if (!c->exchange.start_ns && outcome <= MAYBE_ENDED)
+    if (!c->exchange.start_ns && outcome <= BROKEN_OFF)
         return;
     if (ring_output(&exchange_ring, &c->exchange, sizeof(c->exchange), NO_WAKEUP))
         count_loss(LOST_REQUESTS);
@@ -68,12 +103,29 @@ NOINLINE void report(struct connection *c, enum outcome outcome) {
 
 INLINE void give_up(struct connection *c, enum outcome why) {
     c->protocol = IGNORED;
+    c->is_delivering = 0;
+    forget(c);
     report(c, why);
 }
 
-INLINE void end_reply(struct connection *c) {
+NOINLINE void end_reply(struct connection *c) {
     c->turn = IDLE;
-    report(c, ENDED);
+    c->is_delivering = is_unheard(c) && !is_satisfied(c);
+    if (c->is_delivering) {
+        remember(c);
+    } else {
+        forget(c);
+        report(c, ENDED);
+    }
+}
+
+INLINE void note_thread(struct exchange *x) {
+    struct task_struct *task = current_task();
+    u32 level = task->thread_pid->level;
+    x->pid = pid_of(task);
+    x->tid = task->pid;
+    if (level)
+        x->tid = id_at_level(READ(task->thread_pid), level).number;
 }
 
 // `c->read_seq` and `c->write_seq` are still those from before this read.
@@ -91,6 +143,7 @@ NOINLINE void begin_request(struct connection *c, u64 size_bytes, u64 now_ns) {
     *x = (struct exchange){
         .connection = x->connection,
         .port = x->port,
+        .closed_ns = x->closed_ns,
         .start_ns = start_ns,
         .queue_ns = now_ns - MIN(start_ns, now_ns),
         .request_bytes = size_bytes,
@@ -98,20 +151,23 @@ NOINLINE void begin_request(struct connection *c, u64 size_bytes, u64 now_ns) {
     };
     c->reply = (struct reply){};
     c->turn = READING;
+    note_thread(x);
 }
 
 NOINLINE void begin_reply(struct connection *c, u64 now_ns) {
-    struct task_struct *task = current_task();
-    u32 level = task->thread_pid->level;
-    c->exchange.pid = pid_of(task);
-    c->exchange.tid = task->pid;
-    if (level)
-        c->exchange.tid = id_at_level(READ(task->thread_pid), level).number;
+    note_thread(&c->exchange);
     c->exchange.first_byte_at_ns = now_ns;
     c->turn = REPLYING;
 }
 
+INLINE void count_written(struct connection *c, u64 size_bytes, u64 now_ns) {
+    c->exchange.end_ns = now_ns;
+    c->exchange.reply_bytes += size_bytes;
+    c->reply_seq = c->write_seq;
+}
+
 INLINE void count_chunk(struct exchange *x) {
+    x->traits &= ~HAS_SAID_DONE;
     if (!x->chunks++)
         x->first_chunk_at_ns = x->end_ns;
 }

@@ -5,6 +5,8 @@
 #include "connection.h"
 
 #define MOST_STEPS 256 // lines and buffers in one write
+#define SMALL_BODY_BYTES 4096
+#define DONE_BYTES 14 // "data: [DONE]" and an empty line
 
 INLINE bool is_request_line(union glimpse *seen) {
     u32 word = seen->words[0];
@@ -104,9 +106,20 @@ INLINE void end_head(struct connection *c) {
         reply->left = 0;
     } else if (c->exchange.traits & HAS_LENGTH) {
         reply->framing = reply->left ? COUNTED : COMPLETE;
+        reply->may_be_small = reply->left <= SMALL_BODY_BYTES && !is_unheard(c);
     } else {
         reply->framing = UNTIL_CLOSE;
+        reply->may_be_small = !(c->exchange.traits & IS_EVENT_STREAM) && !is_unheard(c);
     }
+}
+
+__attribute__((noinline)) int look_for_done(struct connection *c, struct cursor *cursor) {
+    union glimpse seen = {};
+    look(cursor, &seen);
+    if (c && seen.words[0] == WORD("data: [D") && (u32)seen.words[1] == WORD("ONE]") &&
+        !is_unheard(c))
+        c->exchange.traits |= HAS_SAID_DONE;
+    return 0;
 }
 
 // Takes one line, or as much of it as lies together. Returns false if it cannot be seen.
@@ -150,8 +163,12 @@ __attribute__((noinline)) int follow_reply(struct connection *c, struct cursor *
         give_up(c, PIPELINED);
     } else if (reply->framing == UNTIL_CLOSE || reply->framing == OPAQUE) {
         count_chunk(&c->exchange);
+        if (cursor->left == DONE_BYTES)
+            look_for_done(c, cursor);
         cursor->left = 0;
     } else if (reply->framing == COUNTED || reply->framing == CHUNK) {
+        if (reply->framing == CHUNK && reply->left == DONE_BYTES + 2)
+            look_for_done(c, cursor);
         if (!skip(cursor, &reply->left))
             reply->framing = OPAQUE;
         else if (!reply->left)
@@ -175,17 +192,20 @@ __attribute__((noinline)) int http_wrote(struct connection *c, struct cursor *cu
     }
     if (c->turn == READING)
         begin_reply(c, now_ns);
-    c->exchange.end_ns = now_ns;
-    c->exchange.reply_bytes += cursor->left;
+    count_written(c, cursor->left, now_ns);
     for (int step = 0; step < MOST_STEPS && follow_reply(c, cursor); step++) {}
     if (c->protocol != HTTP)
         return 0;
     if (cursor->left)
         c->reply.framing = OPAQUE;
-    if (c->reply.framing == COMPLETE)
+    if (c->reply.framing == COMPLETE) {
         end_reply(c);
-    else if (c->reply.framing == OPAQUE)
+    } else if (c->reply.framing == OPAQUE) {
+        forget(c);
         report(c, MAYBE_ENDED);
+    } else {
+        remember(c);
+    }
     return 0;
 }
 
@@ -209,6 +229,8 @@ __attribute__((noinline)) int http_read(struct connection *c, struct cursor *cur
         begin_request(c, cursor->left, now_ns);
         c->reply.has_no_body = letter == 'H';
         c->misses = 0;
+        if (c->protocol == HTTP)
+            remember(c);
     }
     return 0;
 }

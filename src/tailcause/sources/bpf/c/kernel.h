@@ -100,10 +100,10 @@ struct sock_common {
     struct in6_addr skc_v6_daddr;
     possible_net_t skc_net;
 };
-struct sock { struct sock_common __sk_common; u32 sk_max_ack_backlog; u8 sk_shutdown; };
+struct sock { struct sock_common __sk_common; u32 sk_max_ack_backlog; int sk_err; u8 sk_shutdown; };
 struct minmax_sample { u32 v; };
 struct minmax { struct minmax_sample s[3]; };
-struct tcp_sock { u32 rcv_nxt, copied_seq, write_seq, srtt_us; struct minmax rtt_min; };
+struct tcp_sock { u32 rcv_nxt, copied_seq, write_seq, snd_una, srtt_us; struct minmax rtt_min; };
 struct sockaddr_un { u16 sun_family; };
 struct unix_address { struct sockaddr_un name[0]; };
 struct unix_sock { struct unix_address *addr; struct sock *peer; };
@@ -141,7 +141,8 @@ enum { TCQ_F_CPUSTATS = 0x20 };
 enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10 };
 enum { S_IFMT = 0170000, S_IFSOCK = 0140000, S_IFREG = 0100000 };
 enum { S_IFBLK = 0060000, S_IFDIR = 0040000, S_IFIFO = 0010000 };
-enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2, TCP_CLOSE_WAIT = 8, TCP_LISTEN = 10, RCV_SHUTDOWN = 1 };
+enum { TCP_ESTABLISHED = 1, TCP_SYN_SENT = 2, TCP_CLOSE = 7, TCP_CLOSE_WAIT = 8, TCP_LISTEN = 10 };
+enum { RCV_SHUTDOWN = 1 };
 
 // The kernel's struct upid, which has had just these two fields since 4.15.
 struct id_in_namespace { u32 number, unused; struct pid_namespace *namespace; };

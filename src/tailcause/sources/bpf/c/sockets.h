@@ -4,11 +4,13 @@
 // Bytes are counted by TCP's own sequence numbers. So every hook needs only the socket, whatever
 // its other arguments are on this kernel, and a peek or a failed call counts as nothing.
 #pragma once
+#include "closing.h"
 #include "http.h"
 #include "network.h"
 #include "tls.h"
 
 #define MOST_MISSES 8 // turns of a connection that look like nothing we know
+#define SHORTEST_PLAIN_REQUEST 18 // "GET / HTTP/1.0" and an empty line
 
 // The ports that targets listen on, each with its network namespace.
 MAP(listeners, MAP_LRU, u64, u8, 4096, 0);
@@ -47,8 +49,38 @@ INLINE struct connection *add_connection(struct sock *socket, struct tcp_sock *t
     return c;
 }
 
+INLINE bool is_from_recorder(u32 flow) {
+    return owner_of(flow << 16 | flow >> 16) == settings.recorder_pid;
+}
+
+// How many bytes the packet brings, if they are the next in the stream.
+INLINE u32 new_bytes(struct sk_buff *packet, struct tcp_sock *tcp) {
+    struct { u32 ports, seq, ack; u8 words, flags; } header = {};
+    read_kernel(&header, sizeof(header), packet->data);
+    return __builtin_bswap32(header.seq) == tcp->rcv_nxt ? packet->len - (header.words >> 4) * 4 : 0;
+}
+
+// A server that is stuck does not even read its requests.
+INLINE void note_unread(struct connection *c, struct sock *socket, u32 size_bytes) {
+    bool is_tls = c->protocol == TLS;
+    u32 least_bytes = is_tls ? RECORD_HEADER + c->tls_overhead + SHORTEST_REQUEST
+                             : SHORTEST_PLAIN_REQUEST;
+    if (size_bytes < least_bytes || c->misses ||
+        (c->protocol == UNKNOWN && is_from_recorder(socket_flow(socket))))
+        return;
+    struct exchange x = {
+        .connection = c->exchange.connection,
+        .port = c->exchange.port,
+        .start_ns = c->arrival_ns,
+        .request_bytes = size_bytes,
+        .traits = IS_UNREAD | (c->is_joined_late ? IS_JOINED_LATE : 0),
+    };
+    c->is_unread = 1;
+    map_update(&open_requests, &x.connection, &x, ANY);
+}
+
 // The last packet to find nothing unread is the one that brought the next read's first bytes.
-INLINE void note_packet(struct sock *socket) {
+INLINE void note_packet(struct sock *socket, struct sk_buff *packet) {
     struct cpu *cpu = this_cpu();
     if (cpu)
         cpu->packet_socket = (u64)socket;
@@ -67,6 +99,8 @@ INLINE void note_packet(struct sock *socket) {
     c->arrival_ns = monotonic_ns();
     c->arrival_read_seq = next_seq;
     c->arrival_write_seq = tcp->write_seq;
+    if (packet && (c->turn == IDLE || (c->turn == REPLYING && c->protocol == TLS)))
+        note_unread(c, socket, new_bytes(packet, tcp));
 }
 
 // A local client can answer a write before the server's call returns.
@@ -98,7 +132,7 @@ __attribute__((noinline)) int recognise(struct connection *c, struct cursor *cur
     union glimpse seen = {};
     look(cursor, &seen);
     c->has_written = 0;
-    if (owner_of(flow << 16 | flow >> 16) == settings.recorder_pid) { // our own scrape
+    if (is_from_recorder(flow)) { // our own scrape
         c->protocol = IGNORED;
     } else if (!is_in_target()) {
         c->misses++;
@@ -136,8 +170,9 @@ INLINE int after_read(struct sock *socket) {
         return 0;
     }
     u32 read_seq = tcp->copied_seq, size_bytes = read_seq - c->read_seq;
-    if (c->protocol == IGNORED || !size_bytes)
+    if (c->protocol == IGNORED || c->is_reset || !size_bytes)
         return 0;
+    c->acked_seq = tcp->snd_una;
     // The client's FIN takes up a number too.
     if (socket->sk_shutdown & RCV_SHUTDOWN && read_seq == tcp->rcv_nxt)
         size_bytes--;
@@ -153,6 +188,8 @@ INLINE int after_read(struct sock *socket) {
             http_read(c, &cursor, now_ns);
         else if (c->protocol == TLS)
             tls_read(c, &cursor, now_ns, tcp->srtt_us * 125ULL); // which is in eighths
+        if (c->is_unread) // so it was no request
+            forget(c);
     }
     c->read_seq = read_seq;
     return 0;
@@ -168,7 +205,10 @@ INLINE int after_write(struct sock *socket) {
         c->exchange.request_bytes += tcp->copied_seq - c->read_seq;
         c->read_seq = tcp->copied_seq;
     }
+    c->acked_seq = tcp->snd_una;
     note_written(c, tcp->write_seq, 1);
+    if (c->is_reset && c->protocol != IGNORED)
+        report_closed(c);
     // What came before the reply is part of this request, and must not begin the next.
     if (was_reading && c->turn == REPLYING && c->protocol == TLS && !is_answered(c)) {
         c->answered_seq = tcp->rcv_nxt;
@@ -178,7 +218,7 @@ INLINE int after_write(struct sock *socket) {
 }
 
 SEC("tp_btf/tcp_probe") int on_segment(u64 *args) {
-    note_packet((void *)args[0]);
+    note_packet((void *)args[0], (void *)args[1]);
     return 0;
 }
 
@@ -186,17 +226,17 @@ SEC("tp_btf/inet_sock_set_state") int on_tcp_state(u64 *args) {
     struct sock *socket = (void *)args[0];
     u32 state = args[2];
     if (state == TCP_ESTABLISHED) { // the handshake's last packet may carry the request
-        note_packet(socket);
+        note_packet(socket, 0);
     } else if (state == TCP_LISTEN) {
         if (is_in_target())
             add_listener(socket);
-    } else if (state != TCP_CLOSE_WAIT && accepted(socket)) {
-        struct connection *c = socket_storage(&connections, socket, 0, 0);
-        if (!c)
-            return 0;
-        if (c->protocol != IGNORED && c->turn == REPLYING)
-            end_reply(c);
-        c->protocol = IGNORED;
+    } else {
+        struct tcp_sock *tcp = accepted(socket);
+        struct connection *c = tcp ? socket_storage(&connections, socket, 0, 0) : 0;
+        if (c && state == TCP_CLOSE_WAIT)
+            note_fin(c);
+        else if (c)
+            note_closed(c, socket, tcp, state);
     }
     return 0;
 }

@@ -12,6 +12,7 @@ enum {
     KEY_UPDATE = 5,
     LAST_CHUNK = 5,
     TLS12_FINISHED = 16,
+    DONE_CHUNK = 19,       // "data: [DONE]" as a chunk
     CONTINUE = 25,         // "HTTP/1.1 100 Continue"
     SHORTEST_REQUEST = 27, // with a Host header; the control frames of HTTP/2 are shorter
     FINISHED_SHA256 = 36,
@@ -84,6 +85,8 @@ __attribute__((noinline)) int follow_records(struct connection *c, struct cursor
     } else if (type == RECORD_DATA && plain >= SHORTEST_REQUEST) {
         begin_request(c, cursor->left, now_ns);
         include_handshake(c, round_trip_ns);
+        if (c->protocol == TLS)
+            remember(c);
         return 0;
     } else if (type == RECORD_DATA && plain > KEY_UPDATE) {
         give_up(c, INTERLEAVED);
@@ -134,15 +137,20 @@ __attribute__((noinline)) int tls_wrote(struct connection *c, struct cursor *cur
         if (c->turn == IDLE || c->protocol != TLS)
             return 0;
     }
-    x->end_ns = now_ns;
-    x->reply_bytes += size_bytes;
-    x->traits &= ~HAS_LAST_CHUNK;
-    if (c->turn == READING)
+    count_written(c, size_bytes, now_ns);
+    x->traits = (x->traits | IS_ENCRYPTED) & ~HAS_LAST_CHUNK;
+    if (c->turn == READING) {
         begin_reply(c, now_ns);
-    else if (is_alone && plain == LAST_CHUNK)
+        c->reply.may_be_small = !is_unheard(c);
+        forget(c); // whether more is owed cannot be seen
+    } else if (is_alone && plain == LAST_CHUNK) {
         x->traits |= HAS_LAST_CHUNK;
-    else
+    } else {
         count_chunk(x);
+        c->reply.may_be_small &= x->chunks == 1;
+        if (is_alone && plain == DONE_CHUNK && !is_unheard(c))
+            x->traits |= HAS_SAID_DONE;
+    }
     report(c, MAYBE_ENDED);
     return 0;
 }
