@@ -72,6 +72,19 @@ class Served:
         self.asked[name] = [each.result() for each in asking]
         time.sleep(2 * TICK_NS / SECOND)
 
+    def leave(self, name, target, until=b"", after_s=0.0, *, half_closes=False):
+        """Hangs up once it has read that text and waited that long."""
+        start_ns, read = time.monotonic_ns(), b""
+        with socket.create_connection(("127.0.0.1", self.port)) as link:
+            link.sendall(f"GET {target} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+            if half_closes:
+                link.shutdown(socket.SHUT_WR)
+            while until not in read and (more := link.recv(4096)):
+                read += more
+            time.sleep(after_s)
+        self.asked[name] = [Asked(200, read, start_ns, time.monotonic_ns())]
+        time.sleep(0.4 * bool(after_s))  # until the app is done with it
+
     def read(self, recording):
         self.telemetry = reader.read(recording)
         self.spans = np.sort(self.telemetry["spans"], order="start_ns")
@@ -138,6 +151,14 @@ def drive(served):
         served.phase("blocking", "/blocking", times=6, at_once=6)
         served.phase("long", "/long")  # only a known name is reported as open
         served.phase("long in line", "/long", times=3, at_once=3)
+    if "wsgi:" not in served.command:  # which answers it with an error of its own
+        served.phase("head", "/file", "HEAD")
+    served.leave("given up", "/long", after_s=0.1)
+    served.leave("feed", "/feed", b"12345", 0.05)
+    if "--threads" in served.command:
+        served.leave("half closed", "/items/1", b"\r\n\r\n", half_closes=True)
+    if "flask" in served.command:
+        served.leave("broken", "/broken", b"12345", 0.05)
     if "django" not in served.command:
         served.phase("later", "/later")
 
@@ -169,7 +190,9 @@ def test_each_request_is_one_span_named_by_its_route(served):
         "mounted": "GET /tenants/{tenant}/things/{thing}",
         "flask in mount": "GET /old/items/{number}",
         "upload": "POST /upload",
-        "long in line": "GET /long",
+        **dict.fromkeys(("long in line", "given up"), "GET /long"),
+        "half closed": item,
+        "head": "HEAD /file",
     }
     assert served.names(served.spans) == [
         expected.get(phase, f"GET /{phase}") for phase, asked in served.asked.items() for _ in asked
@@ -190,6 +213,12 @@ def test_replies_and_errors_are_the_apps_own(served):
         assert served.output.count("closed\n") == 1
 
 
+def test_only_errors_and_replies_that_did_not_arrive_whole_have_failed(served):
+    phases = [phase for phase, asked in served.asked.items() for _ in asked]
+    failed = {phase for phase, span in zip(phases, served.spans, strict=True) if span["failed"]}
+    assert failed == {"fail", "given up", "feed", "broken"} & served.asked.keys()
+
+
 def test_sizes_are_those_of_the_request_and_the_reply(served):
     assert 50 < served.during("calm")["size"][0] < 150
     assert 5050 < served.during("post")["size"][0] < 5200
@@ -200,7 +229,7 @@ def test_sizes_are_those_of_the_request_and_the_reply(served):
 
 
 def test_only_a_stream_has_chunks(served):
-    (stream,) = served.spans[served.spans["tokens"] > 0]
+    (stream,) = served.spans[(served.spans["tokens"] > 0) & (served.spans["failed"] == 0)]
     assert (stream, stream["tokens"]) == (served.during("stream")[0], 3)
     chunk_ns = web_apps.CHUNK_S * SECOND
     assert chunk_ns <= stream["first_token_ns"] <= lengths_ns(stream) - 2 * chunk_ns

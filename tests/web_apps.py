@@ -21,6 +21,17 @@ def chunks():
         yield b"12345"
 
 
+def long_chunks():
+    for _ in range(20):
+        time.sleep(CHUNK_S)
+        yield b"12345"
+
+
+def broken_chunks():
+    yield b"12345"
+    raise ConnectionError
+
+
 def fastapi_app():
     import anyio.to_thread
     from fastapi import APIRouter, BackgroundTasks, FastAPI, Request
@@ -61,6 +72,7 @@ def fastapi_app():
         return "soon"
 
     app.get("/stream")(lambda: StreamingResponse(chunks()))
+    app.get("/feed")(lambda: StreamingResponse(long_chunks()))
     app.get("/file")(lambda: FileResponse(__file__))
     app.get("/fail")(lambda: 1 / 0)
     router.get("/users/{name}")(lambda name: name)
@@ -83,6 +95,9 @@ def flask_app():
 
     app.add_url_rule("/items/<int:number>", "item", lambda number: work(), methods=["GET", "POST"])
     app.add_url_rule("/stream", "stream", lambda: Response(chunks()))
+    app.add_url_rule("/long", "long", lambda: work(0.3))
+    app.add_url_rule("/feed", "feed", lambda: Response(long_chunks()))
+    app.add_url_rule("/broken", "broken", lambda: Response(broken_chunks()))
     app.add_url_rule("/file", "file", lambda: send_file(__file__))
     app.add_url_rule("/fail", "fail", lambda: 1 / 0)
     app.add_url_rule("/later", "later", later)
@@ -99,12 +114,22 @@ def _set_up_django():
             await asyncio.sleep(CHUNK_S)
             yield b"12345"
 
+    async def async_feed():
+        for _ in range(20):
+            await asyncio.sleep(CHUNK_S)
+            yield b"12345"
+
+    def feed(request):
+        return StreamingHttpResponse(async_feed() if hasattr(request, "scope") else long_chunks())
+
     def stream(request):
         return StreamingHttpResponse(async_chunks() if hasattr(request, "scope") else chunks())
 
     sys.modules[__name__].urlpatterns = [
         path("items/<int:number>", lambda request, number: HttpResponse(work())),
         path("stream", stream),
+        path("long", lambda request: HttpResponse(work(0.3))),
+        path("feed", feed),
         path("file", lambda request: FileResponse(open(__file__, "rb"))),  # noqa: SIM115
         path("fail", lambda request: 1 / 0),
     ]

@@ -1,4 +1,4 @@
-"""How long a request had waited before the server turned to it."""
+"""What the kernel knows of a request: how long it had waited, and whether its client has left."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 _CLOCK_MONOTONIC_COARSE = 6
 _LAST_DATA_RECV = struct.Struct("52xI")  # milliseconds, in `struct tcp_info`
 _INFO_BYTES, _unpack = _LAST_DATA_RECV.size, _LAST_DATA_RECV.unpack
+_STATE_AND_SILENCES = struct.Struct("B51xII")  # then milliseconds since data, and since any packet
+_CLOSED, _CLOSE_WAIT = 7, 8
 _MAX_WAIT_S = 3600
 # The kernel counts ticks, so a request that did not wait at all shows one if a tick fell between.
 _TICK_S = min(max(clock_getres(_CLOCK_MONOTONIC_COARSE), 0.001), 0.01)
@@ -35,6 +37,18 @@ def waited_s(connection: Any, held_s: float = 0, *, may_be_early: bool = False) 
     if may_be_early and held_s > since_data_s + _TICK_S:
         held_s = 0
     return max(since_data_s, held_s) if _SURE_S < since_data_s < _MAX_WAIT_S else held_s
+
+
+def has_left(connection: Any, allows_half_close: bool = True) -> bool:
+    """Before the reply's first write. A client that only finishes sending does so at once."""
+    try:
+        info = connection.getsockopt(IPPROTO_TCP, TCP_INFO, _STATE_AND_SILENCES.size)
+        state, since_data_ms, since_packet_ms = _STATE_AND_SILENCES.unpack(info)
+    except (OSError, AttributeError, struct.error) as error:
+        raise_if_interrupt(error)
+        return False
+    is_half_close = allows_half_close and since_data_ms - since_packet_ms < 1000 * _SURE_S
+    return bool(state == _CLOSED or (state == _CLOSE_WAIT and not is_half_close))
 
 
 def waited_on_transport_s(transport: Any, held_s: float) -> float:

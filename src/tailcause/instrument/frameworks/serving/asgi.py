@@ -9,7 +9,7 @@ from weakref import ref
 
 from ...interrupts import raise_if_interrupt
 from . import arrival, pools
-from .exchange import HEADER_BYTES, LINE_BYTES, Exchange, current, stated_length
+from .exchange import HEADER_BYTES, LINE_BYTES, PATIENCE_NS, Exchange, current, stated_length
 from .patch import Guard, call_after, call_before_awaiting, expect_parameters, replacing
 
 TYPE_CHECKING = False
@@ -26,17 +26,22 @@ _transport: ContextVar[Any] = ContextVar("tailcause_transport", default=None)
 class _Exchange(Exchange):
     """Stands between the server and the app."""
 
-    __slots__ = ("server_receive", "server_send")
+    __slots__ = ("link", "look_due_ns", "server_receive", "server_send")
     is_async = True
+    link: Any  # the transport, where it is known
+    look_due_ns: int
     server_receive: Callable[[], Any]
     server_send: Callable[[Any], Any]
 
     async def send(self, message: Any) -> Any:
+        if self.link is not None and not self.is_over:
+            self._look_for_client()
         result = await self.server_send(message)
         try:
             kind = message["type"]
             if kind == "http.response.start":
                 self.first_byte_ns, self.status = monotonic_ns(), int(message["status"])
+                self.head_ns = self.first_byte_ns
                 # An iterator is the server's to use up.
                 headers = message.get("headers")
                 for key, value in headers if isinstance(headers, (list, tuple)) else ():
@@ -44,12 +49,31 @@ class _Exchange(Exchange):
                         self.reply_length = int(value)
             elif kind == "http.response.body" or kind in _FILES:
                 body = message.get("body")
-                self.sent_body(len(body) if body else self.reply_length if kind in _FILES else 0)
+                count = len(body) if body else self.reply_length if kind in _FILES else 0
+                self.sent_body(count, body)
                 if not self.is_over and not message.get("more_body"):
-                    self.finish()
+                    self.finish(is_whole=True)
         except Exception as error:
             raise_if_interrupt(error)  # the server took a message that we cannot read
         return result
+
+    def _look_for_client(self) -> None:
+        """A server drops what is sent to one that has left. A busy loop has not yet noticed."""
+        try:
+            has_left = self.link.is_closing()
+            if not has_left and (now_ns := monotonic_ns()) > self.look_due_ns:
+                self.look_due_ns = now_ns + PATIENCE_NS
+                has_left = arrival.has_left(self.link.get_extra_info("socket"), not self.head_ns)
+            if has_left and not self.has_enough():
+                self.is_abandoned = True
+        except Exception as error:
+            raise_if_interrupt(error)
+
+    def break_off(self) -> None:
+        """While its client is still there, no reply that stops early is enough."""
+        if self.link is None or not self.link.is_closing():
+            self.reply_length = None
+        self.finish()
 
     async def counting_receive(self) -> Any:
         message = await self.server_receive()
@@ -86,6 +110,8 @@ async def _serve(
             held_s = (monotonic_ns() - read_ns) / 1e9 if read_ns else 0
             queued_s = arrival.waited_on_transport_s(transport, held_s) if transport else None
             exchange = _Exchange(method, size, queued_s)
+            exchange.link = transport
+            exchange.look_due_ns = exchange._start_ns + PATIENCE_NS - int((queued_s or 0) * 1e9)
     except Exception as error:
         raise_if_interrupt(error)
         guard.give_up(error)
@@ -99,7 +125,7 @@ async def _serve(
         )
     finally:
         if not exchange.is_over:
-            exchange.finish()
+            exchange.break_off()
 
 
 def hook_uvicorn(protocol: ModuleType) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...interrupts import raise_if_interrupt
 from . import arrival
 from .exchange import Exchange, current, request_bytes, stated_length
-from .patch import Guard, call_after, replacing
+from .patch import Guard, call_after, call_before, replacing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,18 +43,23 @@ def hook_wsgiref(simple_server: ModuleType) -> None:
         request = getattr(handler, "request_handler", None)
         return None if is_metrics or request is None else _begin(request)
 
+    def note_head(handler: Any) -> None:
+        if exchange := current.get():
+            exchange.sends_head(handler.request_handler.connection, handler.status)
+
     def note_written(handler: Any, data: bytes) -> None:
         if exchange := current.get():
             if handler.headers is not None and not exchange.reply_bytes:
                 exchange.reply_length = stated_length(handler.headers.get("Content-Length"))
             exchange.sent_head(handler.status)
-            exchange.sent_body(len(data))
+            exchange.sent_body(len(data), data)
 
     def note_finished(handler: Any) -> None:
         if exchange := current.get():
             exchange.sent_head(handler.status)
-            exchange.finish()
+            exchange.finish(is_whole=True)
 
+    call_before(handlers, "send_headers", guard, note_head)
     call_after(handlers, "write", guard, note_written)
     call_after(handlers, "finish_content", guard, note_finished)
 
@@ -66,15 +71,17 @@ def hook_wsgiref(simple_server: ModuleType) -> None:
 class _Body:
     """Werkzeug writes each piece before it asks for the next."""
 
-    def __init__(self, pieces: Any, exchange: Exchange) -> None:
-        self._pieces, self._exchange = pieces, exchange
+    def __init__(self, pieces: Any, exchange: Exchange, connection: Any) -> None:
+        self._pieces, self._exchange, self._connection = pieces, exchange, connection
 
     def __iter__(self) -> Iterator[bytes]:
         for piece in self._pieces:
+            self._exchange.sends_head(self._connection)
             yield piece
-            self._exchange.sent_body(len(piece))
+            self._exchange.sent_body(len(piece), piece)
+        self._exchange.sends_head(self._connection)
         self._exchange.sent_head()
-        self._exchange.finish()
+        self._exchange.finish(is_whole=True)
 
     def close(self) -> None:
         if hasattr(self._pieces, "close"):
@@ -102,7 +109,9 @@ class _Server:
                 raise_if_interrupt(error)  # bad headers are for the server to refuse
             return write
 
-        return _Body(self._server.app(environ, start), self._exchange)
+        return _Body(
+            self._server.app(environ, start), self._exchange, environ.get("werkzeug.socket")
+        )
 
 
 def hook_werkzeug(serving: ModuleType) -> None:

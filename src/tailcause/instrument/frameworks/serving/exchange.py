@@ -8,6 +8,7 @@ from time import monotonic_ns
 from ...interrupts import raise_if_interrupt
 from ...ring import OPEN, holder
 from ..marks import Request
+from . import arrival
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +22,10 @@ _PLAIN_NAMES = {method: f"{method} (no route)" for method in (*_METHODS, "OTHER"
 # What HTTP/1.1 writes around the method and the target, and around each header.
 LINE_BYTES, HEADER_BYTES = len("  HTTP/1.1\r\n\r\n"), len(": \r\n")
 _MAX_BYTES, _SERVER_ERROR = 1 << 50, 500
+_BODILESS = (204, 304)
+PATIENCE_NS = 20 * 10**6  # no client gives up sooner, so the kernel need not be asked
+_GLANCE_NS, _SMALL_BYTES = 25 * 10**6, 4096  # a health check may hang up once it has the status
+_DONE = b"data: [DONE]\n\n"  # after which OpenAI's clients need not read on
 
 current: ContextVar[Exchange | None] = ContextVar("tailcause_exchange", default=None)
 
@@ -64,11 +69,14 @@ class Exchange(Request):
     __slots__ = (
         "_chunks",
         "_first_chunk_ns",
+        "_has_said_done",
         "_method",
         "_pool",
         "_prefix",
         "first_byte_ns",
         "has_route",
+        "head_ns",
+        "is_abandoned",
         "is_over",
         "reply_bytes",
         "reply_length",
@@ -82,9 +90,9 @@ class Exchange(Request):
         self.__enter__()
         self._method = method = method if method in _PLAIN_NAMES else "OTHER"
         self._name = _PLAIN_NAMES[method]
-        self.is_over = self.has_route = False
+        self.is_over = self.has_route = self.is_abandoned = self._has_said_done = False
         self.first_byte_ns = self._first_chunk_ns = self.reply_bytes = self._chunks = 0
-        self.status = 0
+        self.status = self.head_ns = 0
         self.reply_length: int | None = None
         self._pool: _PoolTime | None = None
 
@@ -104,22 +112,40 @@ class Exchange(Request):
             self.has_route = True
             self._name = f"{self._method} {self._prefix}{template}"
 
+    def sends_head(self, connection: Any, status: object = None) -> None:
+        """Before each write. The first one succeeds even if the client has gone."""
+        if self.head_ns:
+            return
+        self.head_ns = monotonic_ns()
+        self.status = self.status or stated_length(str(status)[:3]) or 0
+        if self.head_ns - self._start_ns + (self.queued_s or 0) * 1e9 > PATIENCE_NS:
+            self.is_abandoned = self.is_abandoned or arrival.has_left(connection)
+
+    def has_enough(self) -> bool:
+        """Whether a client that leaves now has all that it came for."""
+        has_no_body = self._method == "HEAD" or self.status in _BODILESS or self.reply_length == 0
+        if self._has_said_done or (self.head_ns and has_no_body):
+            return True
+        is_small = self.reply_length is not None and self.reply_length <= _SMALL_BYTES
+        return is_small and not self.reply_bytes and monotonic_ns() - self.head_ns < _GLANCE_NS
+
     def sent_head(self, status: object = None) -> None:
         """`status` is a number, or a status line that begins with one."""
         self.status = self.status or stated_length(str(status)[:3]) or 0
         self.first_byte_ns = self.first_byte_ns or monotonic_ns()
 
-    def sent_body(self, count: int | None) -> None:
+    def sent_body(self, count: int | None, piece: object = None) -> None:
         if not count or self._method == "HEAD":  # whose body the server drops
             return
         if not self._chunks:
             self._first_chunk_ns = monotonic_ns()
             self.first_byte_ns = self.first_byte_ns or self._first_chunk_ns
         self._chunks += 1
+        self._has_said_done = count == len(_DONE) and piece == _DONE
         self.reply_bytes += count
         # The client is done here, whatever the app goes on to do.
         if self.reply_length is not None and self.reply_bytes >= self.reply_length:
-            self.finish()
+            self.finish(is_whole=True)
 
     def enter_thread(self, ids: tuple[int, int], now_ns: int, waiting_since_ns: int) -> None:
         """A pool's thread takes up some of the work. `waiting_since_ns` is 0 if it was free."""
@@ -146,7 +172,8 @@ class Exchange(Request):
         left, ring.open_spans[self] = ring.open_spans[self], ids
         return left
 
-    def finish(self) -> None:
+    def finish(self, *, is_whole: bool = False) -> None:
+        """Unless the reply is whole, the app raised, or the client's leaving stopped it."""
         if self.is_over:
             return
         self.is_over = True
@@ -155,8 +182,8 @@ class Exchange(Request):
         if self.first_byte_ns:
             chunks = self._chunks if self.reply_length is None and self._chunks > 1 else 0
             self.report_reply(self.first_byte_ns, self.reply_bytes, self._first_chunk_ns, chunks)
-        # With no reply, the app raised, or its client had gone.
-        has_failed = self.status >= _SERVER_ERROR or not self.first_byte_ns
+        is_cut = self.is_abandoned or not (is_whole or self.has_enough())
+        has_failed = is_cut or self.status >= _SERVER_ERROR
         self.__exit__(Exception if has_failed else None, None, None)
 
     def _settle(self, pool: _PoolTime) -> None:

@@ -87,11 +87,16 @@ def hook_thread_worker(gthread: ModuleType) -> None:
 def hook_replies(wsgi: ModuleType) -> None:
     replies, guard = wsgi.Response, Guard("gunicorn", wsgi)
 
+    def note_head(reply: Any) -> None:
+        if (exchange := current.get()) and not exchange.head_ns:
+            exchange.reply_length = reply.response_length
+            exchange.sends_head(getattr(reply, "sock", None), reply.status)
+
     def note_written(reply: Any, data: bytes) -> None:
         if exchange := current.get():
             exchange.reply_length = reply.response_length
             exchange.sent_head(reply.status)
-            exchange.sent_body(reply.sent - exchange.reply_bytes)
+            exchange.sent_body(reply.sent - exchange.reply_bytes, data)
 
     def note_file_begun(reply: Any, *_: Any) -> None:
         if exchange := current.get():
@@ -105,8 +110,9 @@ def hook_replies(wsgi: ModuleType) -> None:
     def note_closed(reply: Any) -> None:
         if (exchange := current.get()) and not exchange.is_over:
             exchange.sent_head(reply.status)
-            exchange.finish()
+            exchange.finish(is_whole=True)
 
+    call_before(replies, "send_headers", guard, note_head)
     call_after(replies, "write", guard, note_written)
     call_before(replies, "write_file", guard, note_file_begun)
     call_after(replies, "write_file", guard, note_file_sent)
