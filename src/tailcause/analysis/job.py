@@ -89,6 +89,8 @@ class Job:
     def outline(self) -> Telemetry:
         """The notes and the spans. Where none were marked, they are inferred from CUDA calls."""
         whole = self._whole.outline if self._whole else self.store.read(OUTLINE)
+        if not self._whole and self.id.pids is not None:  # a log's spans are no tenant's own
+            whole = richest.without_logged(whole)
         seen = self._own(whole) if self._whole else richest.chosen(self._own(whole))
         if np.any((spans := seen["spans"])["source"] != SpanSource.SOCKET):
             return seen

@@ -4,19 +4,24 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tailcause.analysis import same_work
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.window import Window
 from tailcause.model.columns import Columns, is_constant
+from tailcause.model.notes import LOGGED
 from tailcause.model.servers import whole_requests
 from tailcause.model.tables import (
     Mask,
+    Outcome,
     SpanSource,
     Table,
     convert,
     groups,
     is_in,
+    joined,
     lengths_ns,
     pairs,
+    split,
 )
 from tailcause.model.telemetry import Telemetry
 
@@ -55,6 +60,28 @@ class Tally:
 
 
 def chosen(seen: Telemetry) -> Telemetry:
+    return without_logged(_richest(seen))
+
+
+def without_logged(seen: Telemetry) -> Telemetry:
+    """A log may have too few spans to stand for a source, and those still count only once."""
+    spans, names = seen["spans"], [number for kind, number in seen.labels if kind == LOGGED]
+    if not names or (is_logged := is_in(spans["name"], names)).all():
+        return seen
+    logged, recorded = (np.asarray(spans.compress(x)) for x in (is_logged, ~is_logged))
+    is_kept = np.ones(len(recorded), bool)
+    for ours, theirs in same_work.pairs(logged, recorded, seen):
+        is_kept[theirs] = False
+        is_bare = logged["tid"][ours] == 0
+        logged["tid"][ours[is_bare]] = recorded["tid"][theirs[is_bare]]
+        is_unsized = np.isnan(logged["size"][ours])
+        logged["size"][ours[is_unsized]] = recorded["size"][theirs[is_unsized]]
+    if is_kept.all():
+        return seen
+    return seen.with_tables(spans=joined([recorded.compress(is_kept), logged]))
+
+
+def _richest(seen: Telemetry) -> Telemetry:
     spans, sighted = seen["spans"], seen["open_spans"]
     if not spans["source"].any():
         return seen
@@ -77,7 +104,9 @@ def chosen(seen: Telemetry) -> Telemetry:
     _drop_samples(spans, is_kept)
     kept = np.asarray(spans.compress(is_kept))
     for source in (SpanSource.REQUEST_HOOK, SpanSource.SOCKET):
-        _add_detail(kept, np.asarray(spans[~is_kept & (spans["source"] == source)]))
+        _add_detail(kept, hidden := np.asarray(spans[~is_kept & (spans["source"] == source)]))
+        if hidden["failed"].any():
+            kept = _with_failures(kept, hidden)
     kept = Columns.of(kept) if isinstance(spans, Columns) else kept
     return seen.with_tables(spans=with_replies(kept), open_spans=sighted.compress(is_sighted))
 
@@ -132,6 +161,25 @@ def _add_detail(kept: Table, others: Table) -> None:
                 is_unsized = np.isnan(kept["size"][rows])
                 for column in ("size", "reply_bytes"):
                     kept[column][rows[is_unsized]] = twins[column][is_unsized]
+
+
+def _with_failures(kept: Table, others: Table) -> Table:
+    """A server may trace no request that it aborted, and no hook sees one that was never read."""
+    missed = []
+    is_rival = is_in(kept["source"], (SpanSource.TRACE, SpanSource.REQUEST_HOOK))
+    for pid, failed in split(others.compress(others["failed"] > 0), "pid").items():
+        if not len(rows := np.flatnonzero(is_rival & is_in(kept["pid"], (0, pid)))):
+            continue
+        twins, is_twin = _twins(failed, kept[rows])
+        is_told = is_twin.copy()
+        if len(told := kept[rows[kept["failed"][rows] > 0]]):
+            starts_ns = np.sort(told["start_ns"])
+            reach_ns = np.add.outer([-T.TWIN_LENGTH_NS, T.TWIN_LENGTH_NS], failed["start_ns"])
+            is_told |= np.less(*np.searchsorted(starts_ns, reach_ns))
+            is_told |= Window.of(told).shares(failed) > T.MOST_SHARE
+        kept["failed"][rows[is_in(kept["end_ns"][rows], twins["end_ns"][is_twin])]] = Outcome.FAILED
+        missed.append(failed.compress(~is_told | (failed["tid"] == 0)))
+    return joined([kept, *missed])
 
 
 def _twins(spans: Table, others: Table) -> tuple[Table, Mask]:

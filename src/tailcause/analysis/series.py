@@ -10,8 +10,8 @@ from tailcause.analysis.job import Job
 from tailcause.analysis.timelines import pace, span_threads
 from tailcause.analysis.window import Window
 from tailcause.model.columns import as_slice, chosen, constant, is_constant
-from tailcause.model.notes import Task
-from tailcause.model.servers import whole_requests
+from tailcause.model.notes import LOGGED, Task
+from tailcause.model.servers import BETWEEN_TOKENS, FIRST_TOKEN, NOT_STREAMED, whole_requests
 from tailcause.model.states import State
 from tailcause.model.store import TIMELINES
 from tailcause.model.tables import (
@@ -173,11 +173,13 @@ def totals(seen: Telemetry) -> tuple[int, int]:
     spans = seen["spans"]
     scraped = spans[spans["count"] > 0]
     counted = int(whole_requests(seen)[spans["count"] > 0].sum())
+    unanswered = np.count_nonzero(stuck.overdue(seen)["failed"])
     # Single spans beside a scrape are the same requests, or a sample of them.
     more = np.nansum(
         spans["size"][spans["source"] == SpanSource.LINE].clip(1, T.MAX_STEPS_A_LINE) - 1
     )
-    return max(len(spans) - len(scraped) + int(more), counted), len(np.unique(scraped["end_ns"]))
+    singles = len(spans) - len(scraped) + int(more) + int(unanswered)
+    return max(singles, counted), len(np.unique(scraped["end_ns"]))
 
 
 def by_name(job: Job) -> dict[str, Table]:
@@ -185,23 +187,35 @@ def by_name(job: Job) -> dict[str, Table]:
     spans = by_end(joined([spans, overdue]) if len(overdue) else spans)
     if (is_left_out := _were_frozen(spans, job) | were_profiled(spans, job.outline)).any():
         spans = spans.compress(~is_left_out)
-    found = {}
+    found: dict[str, Table] = {}
     for number, named in split(spans, "name").items():
-        name = job.outline.label("span", number)
-        streams = np.count_nonzero(named["first_token_ns"])
-        if not streams or streams < T.MOST_SHARE * np.count_nonzero(named["failed"] == 0):
-            found[name] = named
-            continue
-        # The wait for the first token grows with the prompt, and the rest with the answer.
-        named = named[named["first_token_ns"] > 0]
-        first_ns = named["start_ns"] + named["first_token_ns"]
-        queue_ns = np.minimum(named["queue_ns"], named["first_token_ns"])
-        waits = convert(named, SPANS, end_ns=first_ns, queue_ns=queue_ns)
-        found[f"{name} (first token)"] = by_end(waits)
-        rest = convert(
-            named, SPANS, start_ns=first_ns, queue_ns=0, first_token_ns=0, size=named["tokens"]
-        )
-        found[f"{name} (between tokens)"] = rest[named["tokens"] > 1]
+        is_logged = (LOGGED, number) in job.outline.labels
+        found |= _by_kind(job.outline.label("span", number), named, is_logged)
+    return found
+
+
+def _by_kind(name: str, spans: Table, is_logged: bool) -> dict[str, Table]:
+    """The wait for a first token grows with the prompt, and the rest with the answer."""
+    streams = np.count_nonzero(spans["first_token_ns"])
+    are_most = streams >= T.MOST_SHARE * np.count_nonzero(spans["failed"] == 0)
+    if not streams or (streams < T.MIN_SPANS and not are_most):
+        return {name: spans}
+    # One that failed before any token is taken to be of the commoner kind.
+    is_stream = (spans["first_token_ns"] > 0) | ((spans["failed"] > 0) & are_most)
+    is_judged = spans["first_token_ns"] > 0 if is_logged else is_stream  # as in `failures.apart`
+    whole, spans = spans.compress(~is_stream), spans.compress(is_judged)
+    wait_ns = np.where(spans["first_token_ns"], spans["first_token_ns"], lengths_ns(spans))
+    first_ns, queue_ns = spans["start_ns"] + wait_ns, np.minimum(spans["queue_ns"], wait_ns)
+    waits = convert(spans, SPANS, end_ns=first_ns, queue_ns=queue_ns)
+    rest = convert(
+        spans, SPANS, start_ns=first_ns, queue_ns=0, first_token_ns=0, size=spans["tokens"]
+    )
+    found = {
+        f"{name} ({FIRST_TOKEN})": by_end(waits),
+        f"{name} ({BETWEEN_TOKENS})": rest[(spans["tokens"] > 1) & (spans["first_token_ns"] > 0)],
+    }
+    if len(whole):
+        found[f"{name} ({NOT_STREAMED})"] = whole
     return found
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tailcause.analysis import thresholds as T
-from tailcause.model.tables import SpanSource, Table, groups, is_in, split
+from tailcause.model.tables import Outcome, SpanSource, Table, groups, is_in, lengths_ns, split
 from tailcause.model.telemetry import Telemetry
 
 
@@ -15,6 +15,7 @@ def still_open(telemetry: Telemetry) -> Table:
     seen = seen[np.unique(seen["start_ns"], return_index=True)[1]]
     # A ring reports only its oldest few, and stops reporting one when its end is lost.
     has_ended = is_in(seen["start_ns"], spans["start_ns"] + spans["queue_ns"])
+    has_ended |= is_in(seen["start_ns"], spans["start_ns"])  # as a socket dates it
     last_ns = {pid: rows["end_ns"].max() for pid, rows in split(spans, "pid").items()}
     is_stale = seen["end_ns"] + T.STALE_SIGHTING_NS < [
         last_ns.get(p, 0) for p in seen["pid"].tolist()
@@ -28,7 +29,10 @@ def still_open(telemetry: Telemetry) -> Table:
 
 
 def overdue(telemetry: Telemetry) -> Table:
-    """Those that have already taken far longer than most of their name."""
+    """Those that have already taken far longer than most of their name.
+
+    A request that has also outlasted every answered one is not merely in flight: it has failed.
+    """
     seen, spans = still_open(telemetry), telemetry["spans"]
     is_overdue = np.zeros(len(seen), bool)
     for name, rows in groups(seen["name"]).items():
@@ -37,4 +41,10 @@ def overdue(telemetry: Telemetry) -> Table:
             usual_ns = np.quantile(ended["end_ns"] - ended["start_ns"], T.STUCK_QUANTILE)
             age_ns = (seen["end_ns"] - seen["start_ns"])[rows]
             is_overdue[rows] = age_ns > T.STUCK_TIMES * usual_ns + T.STUCK_MARGIN_NS
-    return np.asarray(seen[is_overdue])
+            longest_ns = lengths_ns(ended)[ended["failed"] == ended["failed"].min()].max()
+            is_request = is_in(seen["source"][rows], (SpanSource.REQUEST_HOOK, SpanSource.SOCKET))
+            is_unanswered = is_request & (age_ns > 2 * longest_ns + T.STUCK_MARGIN_NS)
+            seen["failed"][rows[is_unanswered]] = Outcome.FAILED
+    # All routes of a port have one name, so most of its requests say little about this one.
+    is_overdue &= seen["source"] != SpanSource.SOCKET
+    return np.asarray(seen[is_overdue | (seen["failed"] > 0)])

@@ -10,6 +10,7 @@ from tailcause.model.telemetry import Telemetry
 
 # Scraped series that time a part of each request. Any other times whole requests.
 FIRST_TOKEN, BETWEEN_TOKENS = "first token", "between tokens"
+NOT_STREAMED = "not streamed"  # the whole replies of a name that also has streams
 # In `watch`, the job of the spans whose process is not known.
 UNKNOWN_SERVER = "(unknown server)"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tailcause.analysis import same_work
 from tailcause.model import units
 from tailcause.model.clock import Clock
 from tailcause.model.columns import compact
@@ -22,6 +23,7 @@ from tailcause.model.tables import (
     SPANS,
     TABLES,
     Ints,
+    Mask,
     Table,
     convert,
     joined,
@@ -45,6 +47,7 @@ class Recording:
     host: str = ""
     logs: tuple[LatencyLog, ...] = ()
     gpu_logs: tuple[GpuLog, ...] = ()
+    taken_ns: tuple[tuple[int, int], ...] = ()  # wall times at which the logs go to another
 
     def open(self) -> Store:
         nothing = Telemetry({}, [Unobserved("host", "no recording was given")])
@@ -52,7 +55,7 @@ class Recording:
         if not (self.logs or self.gpu_logs):
             return store
         host = store.read(["gpu_calls"] if self.gpu_logs else ())
-        files = [_from_logs(host, self.logs), *_from_gpu_logs(host, self.gpu_logs)]
+        files = [_from_logs(host, self.logs, self.taken_ns), *_from_gpu_logs(host, self.gpu_logs)]
         return Overlay(store, Telemetry.join(files))
 
 
@@ -94,14 +97,16 @@ def with_files(
             "give it with that host's recording alone."
         )
     others = TABLES.keys() - {"clock"}
-    clocks = (reader.read(part, others)["clock"]["wall_ns"] for one in found for part in one.parts)
-    recorded = [(int(wall_ns.min()), int(wall_ns.max())) for wall_ns in clocks]
+    clocks = [[reader.read(part, others)["clock"]["wall_ns"] for part in x.parts] for x in found]
+    recorded = [(int(wall_ns.min()), int(wall_ns.max())) for one in clocks for wall_ns in one]
+    periods = [(int(min(map(np.min, one))), int(max(map(np.max, one)))) for one in clocks]
     logged = [(int(log.spans["start_ns"].min()), int(log.spans["end_ns"].max())) for log in logs]
     for path, wall_ns in [(log.path, log.spans["end_ns"]) for log in logs if recorded] + sampled:
         what = "the recording" if recorded else "the latency log"
         _check_overlap(path, wall_ns, recorded or logged, what)
     return [
-        Recording(one.parts, one.host, (*logs,), (*gpu_logs,)) for one in found or [Recording(())]
+        Recording(one.parts, one.host, (*logs,), (*gpu_logs,), (*periods[:place],))
+        for place, one in enumerate(found or [Recording(())])
     ]
 
 
@@ -125,7 +130,17 @@ def _check_overlap(path: Path, wall_ns: Ints, others: list[tuple[int, int]], wha
         )
 
 
-def _from_logs(host: Telemetry, logs: tuple[LatencyLog, ...]) -> Telemetry:
+def _is_taken(spans: Table, clock: Table, taken_ns: tuple[tuple[int, int], ...]) -> Mask:
+    is_taken = np.zeros(len(spans), bool)
+    for period in taken_ns:
+        first_ns, last_ns = Clock(clock).monotonic_ns(np.array(period))
+        is_taken |= (spans["start_ns"] >= first_ns) & (spans["end_ns"] <= last_ns)
+    return is_taken
+
+
+def _from_logs(
+    host: Telemetry, logs: tuple[LatencyLog, ...], taken_ns: tuple[tuple[int, int], ...]
+) -> Telemetry:
     """Logs' spans join the recorded ones. A name in both is taken from the logs alone."""
     numbers = {label.text: label.id for label in host.labels.values() if label.kind == "span"}
     replaced = [numbers[name] for log in logs for name in log.names if name in numbers]
@@ -136,15 +151,21 @@ def _from_logs(host: Telemetry, logs: tuple[LatencyLog, ...]) -> Telemetry:
         for name in log.names:
             numbers.setdefault(name, max(numbers.values(), default=-1) + 1)
         spans = log.during(host["clock"])
+        remarks = list(log.losses)
+        if outside := len(log.spans) - len(spans):
+            remarks.append(f"{outside:,} of its spans lie outside the recording")
+        if (is_taken := _is_taken(spans, host["clock"], taken_ns)).any():
+            remarks.append(f"{is_taken.sum():,} of its spans went to a recording given before")
+            twins = [rows for _, rows in same_work.pairs(spans[is_taken], parts[0], host)]
+            parts[0] = parts[0][~np.isin(np.arange(len(parts[0])), np.concatenate([[], *twins]))]
+            spans = spans.compress(~is_taken)
         renumbered = np.array([numbers[name] for name in log.names], np.uint32)
         named = renumbered[0] if len(renumbered) == 1 else renumbered[spans["name"]]
         parts.append(convert(compact(spans), SPANS, name=named))
         if log.gaps is not None:
             gaps.append(replace(log, spans=log.gaps).during(host["clock"]))
+            gaps[-1] = gaps[-1].compress(~_is_taken(gaps[-1], host["clock"], taken_ns))
             gaps[-1]["name"] = renumbered[gaps[-1]["name"]]
-        remarks = list(log.losses)
-        if outside := len(log.spans) - len(spans):
-            remarks.append(f"{outside:,} of its spans lie outside the recording")
         notes.append(Unobserved(str(log.path), "; ".join(remarks)))
     notes += [Label("span", number, name) for name, number in numbers.items()]
     notes += [Label(LOGGED, numbers[name], name, log.tool) for log in logs for name in log.names]

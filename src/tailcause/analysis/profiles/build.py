@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tailcause.analysis import stuck
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.job import Job
 from tailcause.analysis.profiles import figures, traced, typical
 from tailcause.analysis.profiles.tail import Tail
 from tailcause.analysis.series import Series
 from tailcause.model.profiles import SpanProfile
-from tailcause.model.tables import Table, float_lengths_ns, split, total_ns
+from tailcause.model.tables import Table, float_lengths_ns, joined, split, total_ns
 from tailcause.model.verdicts import Slowdown
 
 
@@ -25,6 +26,8 @@ def with_wholes(job: Job, named: dict[str, Table]) -> dict[str, Table]:
     spans = job.outline["spans"]
     if not spans["first_token_ns"].any():
         return named
+    if len(overdue := stuck.overdue(job.outline)):
+        spans = joined([spans, overdue])
     wholes = {job.outline.label("span", n): rows for n, rows in split(spans, "name").items()}
     return {name: rows for name, rows in wholes.items() if name not in named} | named
 
