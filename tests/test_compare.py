@@ -65,6 +65,46 @@ def test_one_burst_does_not_fail_the_gate(tmp_path):
     assert (gate(found, 0.1)[0], found.changes[0].parts) == (0, ())
 
 
+def with_failures(path, failing, name="get"):
+    rows = (
+        f"{name},30000,504\n" if n in failing else f"get,{100 + n % 10 * 10},200\n"
+        for n in range(1000)
+    )
+    path.write_text("name,duration_ms,status\n" + "".join(rows))
+    return path
+
+
+def test_new_failures_fail_the_gate_in_every_output(tmp_path):
+    before = with_failures(tmp_path / "a.csv", ())
+    after = with_failures(tmp_path / "b.csv", [n for n in range(1000) if n % 10 > 6])  # the slowest
+    done = cli("compare", before, after, "--fail-above", 10, "--html", page := tmp_path / "c.html")
+    assert done.returncode == 3
+    for shown in (done.stdout, page.read_text()):
+        assert "get fails more often" in shown
+        assert "30%" in shown
+    (change,) = tailcause.compare(before, after).to_dict()["changes"]
+    assert change["verdict"] == "inconclusive"
+    assert change["failed_change"] == pytest.approx([0.272, 0.329], abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "name", "status"),
+    [
+        ((), (), "get", 0),
+        (range(0, 1000, 101), range(0, 1000, 84), "get", 0),
+        (range(0, 1000, 3), (), "get", 0),
+        (range(30), range(500, 560), "get", 0),  # as in any two runs of a job that fails in bursts
+        ((), (5, 400, 800), "get", 4),
+        ((), range(300, 400), "get", 3),
+        ((), range(1000), "get", 3),
+        ((), range(0, 1000, 7), "no-upstream", 3),
+    ],
+)
+def test_the_gate_weighs_failures(tmp_path, before, after, name, status):
+    paths = with_failures(tmp_path / "a", before), with_failures(tmp_path / "b", after, name)
+    assert gate(tailcause.compare(*paths), 0.2)[0] == status
+
+
 def test_a_name_that_all_but_stopped_does_not_pass_the_gate(tmp_path):
     paths = tmp_path / "a.csv", tmp_path / "b.csv"
     for path, orders in zip(paths, (200, 3), strict=True):

@@ -1,15 +1,17 @@
-"""A log's failed requests: they are no baseline, and a run of them is an incident."""
+"""Failed requests: how their share changed, and a log's runs of them, which are no baseline."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import NormalDist
 
 import numpy as np
 
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.job import Job
+from tailcause.model.kinds import Interval
 from tailcause.model.notes import LOGGED
 from tailcause.model.profiles import SpanProfile
-from tailcause.model.tables import Ints, Mask, Outcome, Table
+from tailcause.model.tables import Floats, Ints, Mask, Outcome, Table
 from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part, Slowdown
 
 
@@ -26,6 +28,49 @@ def apart(job: Job, named: dict[str, Table]) -> tuple[dict[str, Table], dict[str
 def counted(profile: SpanProfile, failed: dict[str, Table]) -> SpanProfile:
     more = len(failed.get(profile.name, ()))
     return replace(profile, count=profile.count + more, failed=profile.failed + more)
+
+
+def no_tally() -> Floats:
+    return np.zeros((2, T.BLOCKS))
+
+
+def tally(spans: Table) -> Floats:
+    """How many failed, and of how many, in each tenth. A load test's end is no one's failure."""
+    outcomes = spans["failed"][(spans["failed"] != Outcome.CUT_SHORT) & (spans["count"] == 0)]
+    blocks = np.array_split(outcomes, T.BLOCKS)
+    return np.array([[np.count_nonzero(x) for x in blocks], [len(x) for x in blocks]], float)
+
+
+def change(before: Floats, after: Floats) -> Interval | None:
+    """Newcombe's interval for the difference of two shares, from their tallies."""
+    if not (before[1].any() and after[1].any()):
+        return None
+    # Where the first run's failures came in bursts, a burst more is no surprise.
+    (old, old_low, old_high), (new, new_low, new_high) = (
+        _share(*(one.sum(axis=1) / _burst_size(before)).tolist()) for one in (before, after)
+    )
+    return (
+        new - old - float(np.hypot(new - new_low, old_high - old)),
+        new - old + float(np.hypot(new_high - new, old - old_low)),
+    )
+
+
+def _burst_size(tally: Floats) -> float:
+    """How much more the tenths differ than independent failures would make them."""
+    failed, counts = tally[:, tally[1] > 0]
+    share = failed.sum() / counts.sum()
+    if not 0 < share < 1 or len(counts) < T.BLOCKS:
+        return 1
+    spread = ((failed - share * counts) ** 2 / counts).sum() / (T.BLOCKS - 1)
+    return max(float(spread / (share * (1 - share))), 1)
+
+
+def _share(failed: float, count: float) -> tuple[float, float, float]:
+    """With Wilson's interval, which also holds where none failed."""
+    z, share = NormalDist().inv_cdf(T.INTERVAL_QUANTILES[1]), failed / count
+    middle = (failed + z**2 / 2) / (count + z**2)
+    reach = z * np.sqrt(failed * (1 - share) + (z / 2) ** 2) / (count + z**2)
+    return share, middle - reach, middle + reach
 
 
 def runs(job: Job) -> Iterator[Slowdown]:

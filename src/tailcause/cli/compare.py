@@ -22,13 +22,14 @@ def compare(
         float | None,
         Option(
             metavar="PERCENT",
-            help="Exit with 3 if a median or p99 is worse by more, and 4 if the data cannot tell.",
+            help="Exit with 3 if a median or p99 is worse by more, or more spans fail, "
+            "and 4 if the data cannot tell.",
         ),
     ] = None,
     column: Columns = None,
     unit: Unit = None,
 ) -> None:
-    """Say how the median and the p99 changed between two runs, and why."""
+    """Say how the median, the p99 and the failures changed between two runs, and why."""
     from tailcause.pipeline import runs
     from tailcause.report import changes
     from tailcause.sources.files.values import Hints

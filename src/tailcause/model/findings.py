@@ -184,6 +184,7 @@ class Change:
     after: Figures
     p50_change: Interval | None
     p99_change: Interval | None
+    failed_change: Interval | None = None  # the share that failed after, less that before
     parts: tuple[PartChange, ...] = ()
     parts_of: Literal["median", "tail"] = "median"
 
@@ -192,6 +193,7 @@ class Change:
 class Comparison:
     schema: int = field(default=1, init=False)
     changes: tuple[Change, ...]
+    failed_change: Interval | None = None  # among the spans of all names, also of one run alone
     unobserved: tuple[str, ...] = ()
     simulated: bool = False
     remarks: tuple[str, ...] = ()

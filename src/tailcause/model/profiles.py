@@ -78,5 +78,6 @@ class Difference:
     outcome: Outcome
     p50_change: Interval | None
     p99_change: Interval | None
+    failed_change: Interval | None  # of the share that failed, and not relative
     parts: tuple[Share, ...] = ()
     are_tails: bool = False  # the parts are of the slowest spans, as the median stayed

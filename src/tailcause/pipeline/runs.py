@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tailcause.analysis import node
+from tailcause.analysis import failures, node
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.job import Job
 from tailcause.analysis.profiles import difference
@@ -15,7 +15,8 @@ from tailcause.model.columns import compact
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Comparison
 from tailcause.model.profiles import Difference
-from tailcause.model.servers import BETWEEN_TOKENS, FIRST_TOKEN
+from tailcause.model.servers import BETWEEN_TOKENS, FIRST_TOKEN, NOT_STREAMED
+from tailcause.model.tables import Floats
 from tailcause.model.verdicts import JobId
 from tailcause.pipeline import inputs
 from tailcause.report.findings import change
@@ -23,7 +24,7 @@ from tailcause.sources.files import layouts
 from tailcause.sources.files.values import Hints
 from tailcause.store import format, reader
 
-_PARTS = re.compile(rf" \(({FIRST_TOKEN}|{BETWEEN_TOKENS})\)$")
+_PARTS = re.compile(rf" \(({FIRST_TOKEN}|{BETWEEN_TOKENS}|{NOT_STREAMED})\)$")
 _ANY_START = "2000-01-01T00:00:00Z"  # for a log with no dates: here only its order matters
 
 
@@ -59,11 +60,18 @@ def compare(before: Path, after: Path, hints: Hints) -> Compared:
     pools = [*old.values(), *new.values()]
     comparison = Comparison(
         changes=tuple(map(change, found)),
+        failed_change=failures.change(_tally(old), _tally(new)),
         unobserved=tuple(dict.fromkeys(unobserved)),
         simulated=any(pool.job.outline.is_simulated for pool in pools),
         remarks=tuple(remarks),
     )
     return Compared(comparison, found)
+
+
+def _tally(pools: dict[str, Pool]) -> Floats:
+    """Of all names, as a proxy may log a failure under a name that the good run never had."""
+    wholes = (pool.tally for name, pool in pools.items() if not _PARTS.search(name))
+    return sum(wholes, failures.no_tally())
 
 
 def is_recorded(path: Path) -> bool:

@@ -11,7 +11,7 @@ from tailcause.report.profiles import ms
 
 PASSED, WORSE, CANNOT_TELL = 0, 3, 4
 NOTHING_IN_COMMON = "The two runs have no span name in common, so nothing was compared."
-VERDICTS = {
+_VERDICTS = {
     "slower": "is slower",
     "faster": "is faster",
     "same": "takes the same time",
@@ -19,6 +19,48 @@ VERDICTS = {
 }
 _STYLES = {"slower": "bold red", "faster": "bold green"}
 _MAX_PARTS = 4
+_LIKELY_TIMES = 5  # as much of an interval lies above zero as below
+
+
+def _rose(failed_change: Interval | None) -> bool:
+    return failed_change is not None and failed_change[0] > 0
+
+
+def _may_have_risen(failed_change: Interval | None, before: int, after: int) -> bool:
+    """Any share may have, so more must have failed than chance usually gives."""
+    if failed_change is None or after <= before:
+        return False
+    return failed_change[1] > -_LIKELY_TIMES * failed_change[0]
+
+
+def title(change: Change) -> str:
+    if not _rose(change.failed_change):
+        return f"{change.name} {_VERDICTS[change.verdict]}"
+    also = ", and is slower" if change.verdict == "slower" else ""
+    return f"{change.name} fails more often{also}"
+
+
+def headline(comparison: Comparison) -> str:
+    changes = comparison.changes
+    if failing := [one for one in changes if _rose(one.failed_change)]:
+        return f"{title(failing[0])}."
+    if _rose(comparison.failed_change):
+        return f"More spans fail, of all names together ({_points(comparison.failed_change)})."
+    moved = [one for one in changes if one.verdict in _STYLES] or changes
+    return f"{title(moved[0])}." if moved else NOTHING_IN_COMMON
+
+
+def failures(change: Change) -> tuple[str, str, str] | None:
+    """The shares that failed before and after, and the change in words, if any did."""
+    if not (change.failed_change and change.before.failed + change.after.failed):
+        return None
+    old, new = (f"{100 * x.failed / x.count:.3g}%" for x in (change.before, change.after))
+    return old, new, _points(change.failed_change)
+
+
+def _points(interval: Interval | None) -> str:
+    low, high = interval or (0, 0)
+    return f"95%: {100 * low:+.3g} to {100 * high:+.3g} points"
 
 
 def figures(change: Change) -> Iterator[tuple[str, float | None, float | None, str]]:
@@ -46,6 +88,9 @@ def show(comparison: Comparison, stream: TextIO) -> None:
     page = Page(stream)
     if comparison.simulated:
         page.line(("The GPU in these recordings is simulated.", "bold yellow"))
+    is_told = any(_rose(one.failed_change) for one in comparison.changes)
+    if _rose(comparison.failed_change) and not is_told:
+        page.line((headline(comparison), "bold red"))
     if not comparison.changes:
         page.line((NOTHING_IN_COMMON, "bold"))
     for change in comparison.changes:
@@ -53,12 +98,15 @@ def show(comparison: Comparison, stream: TextIO) -> None:
         failed = f"; {before.failed:,} and {after.failed:,} failed" * (
             before.failed + after.failed > 0
         )
+        style = "bold red" if _rose(change.failed_change) else _STYLES.get(change.verdict, "bold")
         page.line(
-            (f"{change.name} {VERDICTS[change.verdict]}", _STYLES.get(change.verdict, "bold")),
+            (title(change), style),
             f"  ({before.count:,} spans before, {after.count:,} after{failed})",
         )
         for name, old, new, words in figures(change):
             page.line(f"{name:7}{ms(old):>9} -> {ms(new):<9}{words}", indent=2)
+        if shares := failures(change):
+            page.line("failed {:>9} -> {:<9}{}".format(*shares), indent=2)
         what = "one of the slowest" if change.parts_of == "tail" else "a median span"
         # A trace has parts, though too few steps for a verdict.
         has_parts = change.verdict in _STYLES or change.p50_change is None
@@ -75,6 +123,10 @@ def show(comparison: Comparison, stream: TextIO) -> None:
 def gate(comparison: Comparison, most_share: float) -> tuple[int, str]:
     """The exit status and its reason. Rare names and a p99's wide interval do not block it."""
     limit, doubts = f"{most_share * 100:g}%", []
+    failed = [(one.name, one.failed_change) for one in comparison.changes]
+    for name, interval in [*failed, ("all spans", comparison.failed_change)]:
+        if _rose(interval):
+            return WORSE, f"A larger share of {name} failed ({_points(interval)})."
     for change in comparison.changes:
         p50, p99 = change.p50_change, change.p99_change
         for name, interval in (("median", p50), ("p99", p99)):
@@ -91,4 +143,7 @@ def gate(comparison: Comparison, most_share: float) -> tuple[int, str]:
         return CANNOT_TELL, "The runs have too few spans in common to tell; run both for longer."
     if doubts:
         return CANNOT_TELL, f"{doubts[0]} may or may not be worse by over {limit}; run for longer."
-    return PASSED, f"No median or p99 is shown to be worse by more than {limit}."
+    for one in comparison.changes:
+        if _may_have_risen(one.failed_change, one.before.failed, one.after.failed):
+            return CANNOT_TELL, f"A larger share of {one.name} may be failing; run for longer."
+    return PASSED, f"No median or p99 is shown to be worse by more than {limit}, nor more to fail."

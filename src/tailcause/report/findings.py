@@ -117,6 +117,7 @@ def change(found: Difference) -> Change:
         after=figures(found.after),
         p50_change=p50,
         p99_change=p99,
+        failed_change=found.failed_change,
         parts=tuple(
             PartChange(part=x.part, change_ms=round(x.ns / MS, 3), site=sites.public(x.place))
             for x in found.parts

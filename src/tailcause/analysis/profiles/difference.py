@@ -1,12 +1,12 @@
-"""Two runs: the change in the median and the p99, and the parts that account for it."""
+"""Two runs: the change in the median, the p99 and the failures, and the parts behind it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tailcause.analysis import failures, verdict
 from tailcause.analysis import thresholds as T
-from tailcause.analysis import verdict
 from tailcause.analysis.comparison import Comparison
 from tailcause.analysis.job import Job
 from tailcause.analysis.profiles import build, figures, places, tail, traced
@@ -25,6 +25,7 @@ class Pool:
     spans: Table
     profile: SpanProfile
     durations_ns: list[Floats] = field(default_factory=list)
+    tally: Floats = field(default_factory=failures.no_tally)
     measured: int = 0  # a line that stands for many steps is one measurement
 
     def series(self, rows: Table | slice = slice(None)) -> Series:
@@ -43,6 +44,7 @@ def pools(jobs: Iterable[Job]) -> dict[str, Pool]:
                 count, failed = pool.profile.count + own.count, pool.profile.failed + own.failed
                 pool.profile = replace(pool.profile, count=count, failed=failed)
                 pool.durations_ns.append(figures.durations_ns(spans))
+                pool.tally += failures.tally(spans)
                 pool.measured += int((good["count"] == 0).sum())
     for pool in found.values():
         percentiles, histogram = figures.distribution(joined(pool.durations_ns))
@@ -52,7 +54,10 @@ def pools(jobs: Iterable[Job]) -> dict[str, Pool]:
 
 def between(before: Pool, after: Pool, *, reads_ledger: bool) -> Difference:
     p50, p99 = _intervals(before, after)
-    found = Difference(before.profile, after.profile, _outcome(p50, p99), p50, p99)
+    failed, outcome = failures.change(before.tally, after.tally), _outcome(p50, p99)
+    if failed and failed[0] > 0 and outcome != "slower":
+        outcome = "inconclusive"  # the slowest may be the ones that now fail
+    found = Difference(before.profile, after.profile, outcome, p50, p99, failed)
     if reads_ledger and after.job.is_traced:
         old, new = (traced.typical(pool.job, pool.spans) for pool in (before, after))
         return replace(found, parts=traced.shares(new.minus(old), old.ns))
