@@ -72,6 +72,25 @@ def test_the_late_rank_is_found_when_the_others_spin_while_they_wait(tmp_path):
     assert {one.causes[0].cause for one in findings.incidents if one.rank != 5} == {"peer"}
 
 
+@pytest.mark.parametrize("holds_wait", [False, True])
+def test_marked_collective_is_believed_only_if_it_held_the_wait(tmp_path, holds_wait):
+    """The mark that only queues is beside a GPU wait. The other is around a spin."""
+
+    def mark(node):
+        ledger = node["ledger"]
+        is_wait = ledger["state"] == State.NETWORK
+        waits = ledger[is_wait]
+        ledger["state"][is_wait] = State.RUNNING if holds_wait else State.GPU
+        ledger["state"][ledger["state"] == State.DISK] = State.GPU
+        end_ns = waits["end_ns"] if holds_wait else waits["start_ns"] + 40_000
+        marks = convert(waits, node["spans"].dtype, name=1, pid=waits["tid"], end_ns=end_ns)
+        marks["size"] = np.nan
+        return Telemetry.join([node, Telemetry({"spans": marks}, [Label("span", 1, "all_reduce")])])
+
+    findings = diagnose(tmp_path, on([2], 12, State.TIMER), ranks=4, change=mark)
+    assert named(findings) == [(2, "application", "rank")]
+
+
 def test_a_job_with_no_fault_names_nobody(tmp_path):
     findings = diagnose(tmp_path)
     assert (findings.stragglers, findings.incidents, findings.spans) == ((), (), 8 * STEPS)

@@ -307,6 +307,7 @@ MAX_MISFIT_SHARE = 0.25  # of a step: beyond that the ranks do not wait for each
 EDGE_STEPS, SLOPE_PARTS, TRIED_SHIFTS = 20, 8, 8  # enough for a median; long lags; cost
 JITTER_TIMES = 3  # of the median change, so that one long incident does not decide a match
 NOTABLE_OFFSET_NS = 100 * MS  # NTP does far better
+MARKED_WAIT_QUANTILE = 0.99  # a rarer long mark may be a launch that lost its CPU
 REGULAR_SHARE = 0.8  # of the steps with a marked collective, for the marks to be used
 UNSEEN_STEP_SHARE = 0.25  # a step with more of it unrecorded is left out
 STEADY_SHARE, STEADY_SIGMAS = 0.05, 5.6  # of a step; 4.5 standard errors of a median

@@ -64,6 +64,9 @@ class Ranks:
         """Each rank's own time, and how long each step took. All ranks wait for it alike."""
         # All ranks must be measured alike.
         by_marks = all(one.times.has_marks for one in self._ranks)
+        if any(one.waits_for_gpu for one in self._ranks):
+            # On a GPU a collective returns once it is queued, and the wait comes after its mark.
+            by_marks &= any(one.times.has_long_marks for one in self._ranks)
         own_ns, dur_ns = list[Floats](), list[Floats]()
 
         for row, one in enumerate(self._ranks):

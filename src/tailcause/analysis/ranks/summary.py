@@ -64,6 +64,7 @@ class RankSummary:
     times: StepTimes
     is_from_start: bool
     has_probes: bool
+    waits_for_gpu: bool
     last_wall_ns: int
     ending: Ending
     slowdowns: tuple[Slowdown, ...]
@@ -124,6 +125,7 @@ class Steps:
         steps = convert(self.marked, SPANS, start_ns=start_ns, queue_ns=0, is_first=0)
         self._all = Series.of(job, name, steps, named_by=self.marked)
         self.series = self._all[1:]
+        self.waits_for_gpu = False  # as far as `own_ns` has looked
 
     def own_by_marks_ns(self) -> Floats | None:
         if not len(self._waits):
@@ -143,6 +145,7 @@ class Steps:
         timelines = self._job.read(*period_ns, TIMELINES).timelines
         found = pieces(timelines, series.spans, series.tids, np.ones(len(series)))
         ours = [task.tid for task in self._job.outline.all(Task) if task.is_target]
+        self.waits_for_gpu |= bool((found["state"] == State.GPU).any())
         is_unseen = found["state"] == State.UNSEEN
         is_own = ~is_in(found["state"], _WAITS) & is_in(found["tid"], ours) & ~is_unseen
         phases = phases_of(timelines, found, series.tids[found["span"]])
@@ -215,6 +218,7 @@ def summarise(job: Job, rank: Rank, slowdowns: tuple[Slowdown, ...]) -> RankSumm
         times=StepTimes(steps.marked["end_ns"], own_ns, steps.own_by_marks_ns(), on_gpu_ns),
         is_from_start=bool(steps.marked["is_first"][0]),
         has_probes=job.outline.origin.ledger_source == "ebpf",
+        waits_for_gpu=steps.waits_for_gpu,
         last_wall_ns=int(steps.marked["end_ns"][-1] + clock["wall_ns"] - clock["t_ns"]),
         ending=steps.ending(),
         slowdowns=slowdowns,

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tailcause.analysis import thresholds as T
 from tailcause.model.tables import Floats, Ints, Table
 
 
@@ -20,6 +21,7 @@ class StepTimes:
     ) -> None:
         self.edges, self.last_ns = len(edges_ns), int(edges_ns[-1])
         self.has_marks = own_by_marks_ns is not None
+        self.has_long_marks = own_by_marks_ns is not None and _are_long(edges_ns, own_by_marks_ns)
         owns_ns = (one.astype(np.float32) for one in (own_ns, own_by_marks_ns) if one is not None)
         self._packed = list(map(_packed, (np.diff(edges_ns), *owns_ns)))
         self._on_gpu = None if on_gpu_ns is None else _packed(on_gpu_ns.astype(np.float32))
@@ -41,6 +43,12 @@ class StepTimes:
         """Each step less its waits for other ranks. This frees all that was packed."""
         packed, self._packed = self._packed[1 + by_marks], []
         return _unpacked(packed, np.float32)
+
+
+def _are_long(edges_ns: Ints, own_by_marks_ns: Floats) -> bool:
+    """Whether the marked collectives ever took enough of a step to show that a rank was late."""
+    shares = 1 - own_by_marks_ns / np.maximum(np.diff(edges_ns), 1)
+    return bool(np.quantile(shares, T.MARKED_WAIT_QUANTILE, method="lower") > T.STEADY_SHARE)
 
 
 def _packed(values: Table) -> bytes:
