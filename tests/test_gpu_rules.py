@@ -1,12 +1,15 @@
 """What a longer wait for the GPU is blamed on, given NVML's samples."""
 
+import numpy as np
 import pytest
 from made_up import JOB, Story, episode, facts
 
+from tailcause import pipeline
 from tailcause.model.notes import Rank
 from tailcause.model.signals import Signal
 from tailcause.model.states import State
-from tailcause.model.tables import Use
+from tailcause.model.tables import ACTIVITIES, Activity, Use, convert, lengths_ns
+from tailcause.model.telemetry import Telemetry
 from tailcause.model.verdicts import Basis
 
 SIGNALS = {
@@ -93,3 +96,33 @@ def test_rank_is_blamed_only_if_its_sms_stayed_busy(sms, cause):
     story = Story()
     story.sink.note(Rank(JOB, 0, 8))
     assert on_gpu({"sms": 80}, {"sms": sms}, story=story).first_part().cause == cause
+
+
+def with_activity(story, kind, steps, value=0, share=1):
+    """Over the last `share` of each of those steps."""
+    telemetry = story.telemetry()
+    spans = telemetry["spans"][steps]
+    start_ns = spans["end_ns"] - (share * lengths_ns(spans)).astype(int)
+    rows = convert(spans, ACTIVITIES, start_ns=start_ns, kind=kind, value=value)
+    joined = Telemetry.join([telemetry, Telemetry({"activities": rows})])
+    (found,) = pipeline.explain([joined]).result.slowdowns
+    return found.parts[0]
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_named"), [(np.s_[400:460], True), (np.s_[:], False), (np.s_[410:420], False)]
+)
+def test_allocator_flushes_are_named_only_for_the_time_that_came_with_them(steps, is_named):
+    story = episode([(State.RUNNING, 20)], [(State.RUNNING, 60)])
+    part = with_activity(story, Activity.FLUSHING, steps, value=2)
+    assert facts(part).get("cache_flushed", {}).get("count") == (120 if is_named else None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "state"),
+    [(Activity.AWAITING_GPU, State.GPU), (Activity.AWAITING_WORKERS, State.ASLEEP)],
+)
+def test_spin_in_a_marked_wait_is_not_own_code(kind, state):
+    story = episode([(State.RUNNING, 20)], [(State.RUNNING, 60)], story=Story("procfs"))
+    part = with_activity(story, kind, np.s_[:], share=0.95)
+    assert (part.cause, max(part.by_state_ns, key=part.by_state_ns.get)) == ("unknown", state)

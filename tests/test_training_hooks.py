@@ -81,6 +81,7 @@ COUNTS = {
         **dict.fromkeys(("training", "recompiling", "jitted_anew", "two_functions"), steps(10)),
         **dict.fromkeys(("with_effects", "scanned", "mapped", "finding_nans"), steps(10)),
         "evaluating": steps(10, evaluation=2),
+        "running_ahead": steps(41),
         "inference": {"inference_step": 7},
         "only_jaxs_own": {},
         "server_on_a_socket": {},
@@ -237,6 +238,13 @@ def test_jax_compiling_is_named(ran):
 def test_the_wait_for_a_jax_evaluation_is_not_in_the_next_step(ran):
     found = ran("jax_loops.py")[0].part("evaluating")
     assert found.ms("train_step")[[4, 8]].sum() < found.ms("evaluation")[1]
+
+
+@slow
+def test_jax_steps_between_two_reads_share_their_time(ran):
+    tens = ran("jax_loops.py")[0].part("running_ahead").ms("train_step")[1:].reshape(4, 10)
+    # Queueing one takes a hundredth of the time that the read then waits.
+    assert np.median(tens.max(1) / np.median(tens, 1)) < 5
 
 
 @slow

@@ -39,6 +39,7 @@ engine.step_fn()
 if preempted:
     engine.scheduler.reset_prefix_cache()
 time.sleep({IDLE_S})
+engine.is_interrupted_once = "interrupted" in case
 outputs += engine.run_busy_loop([(0, 0), (30, 0), (3, 0)])
 try:
     engine.run_busy_loop([(-1, 0)])
@@ -51,6 +52,7 @@ PLUGIN, NO_RUN = f"ENTRY_POINT={ENTRY_POINT}", "PYTHONPATH="
 MARKED = {
     "run": [],
     "run async": [],
+    "run async interrupted": [],
     "plugin": [PLUGIN, NO_RUN],
     "plugin async": [PLUGIN, NO_RUN],
     "plugin early": [NO_RUN],
@@ -73,6 +75,7 @@ def engines(tmp_path_factory):
     (folder / "vllm/v1/engine").mkdir(parents=True)
     (folder / "vllm/__init__.py").write_text("__version__ = '0.35'")
     shutil.copy(Path(__file__).with_name("vllm_stand_in.py"), folder / "vllm/v1/engine/core.py")
+    (folder / "vllm/v1/outputs.py").write_text("class AsyncModelRunnerOutput: ...")
     (folder / "job.py").write_text(JOB)
     script = " & ".join(
         shlex.join(["env", *variables, sys.executable, "job.py", case])
@@ -119,6 +122,22 @@ def test_idle_time_is_in_no_step(engines, case):
 def test_only_preemptions_for_lack_of_cache_are_reported(engines, case):
     activities = rows(engines, "activities", case)
     assert activities["value"][activities["kind"] == Activity.PREEMPTING].tolist() == [3]
+
+
+@pytest.mark.parametrize("case", ["run", "both async"])
+def test_wait_for_the_gpu_is_marked_once_and_inside_its_step(engines, case):
+    steps, marks = rows(engines, "spans", case), rows(engines, "activities", case)
+    waits = marks[marks["kind"] == Activity.AWAITING_GPU]
+    step = np.searchsorted(steps["end_ns"], waits["end_ns"])
+    assert len(set(step)) == len(waits) > 0
+    assert (waits["start_ns"] >= steps["start_ns"][step]).all()
+
+
+def test_step_goes_on_when_a_new_request_interrupts_its_wait(engines):
+    case = "run async interrupted"
+    step, marks = rows(engines, "spans", case)[-1], rows(engines, "activities", case)
+    (wait,) = marks[marks["kind"] == Activity.AWAITING_WORKERS]
+    assert step["start_ns"] <= wait["start_ns"] < wait["end_ns"] <= step["end_ns"]
 
 
 @pytest.mark.parametrize("case", UNMARKED)

@@ -9,6 +9,8 @@ from collections import deque
 from importlib.metadata import EntryPoint
 from types import SimpleNamespace
 
+from vllm.v1.outputs import AsyncModelRunnerOutput
+
 plugins_loaded = False
 
 
@@ -43,7 +45,17 @@ class Scheduler:
         return {0: scheduler_output.total_num_scheduled_tokens}
 
 
+class AsyncOutput(AsyncModelRunnerOutput):
+    def __init__(self, done_at):
+        self.done_at = done_at
+
+    def get_output(self):
+        time.sleep(max(self.done_at - time.monotonic(), 0))
+
+
 class EngineCore:
+    is_interrupted_once = False
+
     def __init__(self, is_async):
         load_general_plugins()
         self.scheduler, self.free_at = Scheduler(), 0
@@ -58,8 +70,14 @@ class EngineCore:
         return self.free_at, batch
 
     def _collect(self, done_at, batch):
-        time.sleep(max(done_at - time.monotonic(), 0))
+        if batch.total_num_scheduled_tokens:
+            AsyncOutput(done_at).get_output()
         return self.scheduler.update_from_output(batch, None)
+
+    def _handle_inputs_while_waiting(self, done_at):
+        until = max(done_at, time.monotonic() + 0.001)
+        while time.monotonic() < until:
+            pass
 
     def step(self):
         if not self.scheduler.has_requests():
@@ -75,6 +93,12 @@ class EngineCore:
             if len(self.batch_queue) < 2 and (executed or self.scheduler.has_requests()):
                 return None, executed
         elif not self.batch_queue:
+            return None, False
+        elif (
+            self.is_interrupted_once
+        ):  # by a new request, while it waits under pipeline parallelism
+            self.is_interrupted_once = False
+            self._handle_inputs_while_waiting(self.batch_queue[-1][0])
             return None, False
         return self._collect(*self.batch_queue.pop()), executed
 

@@ -97,6 +97,18 @@ def evaluating():
     return train(lambda index, weights: index in (3, 7) and float(score(weights)))
 
 
+def running_ahead():
+    """Only every tenth loss is read."""
+    heavy = jax.jit(step.__wrapped__, donate_argnums=0)
+    weights, batch = jnp.eye(512), jnp.ones((1024, 512))
+    weights, loss = jax.block_until_ready(heavy(weights, batch))
+    for index in range(1, 41):
+        weights, loss = heavy(weights, batch)
+        if index % 10 == 0:
+            float(loss) if index < 40 else jax.block_until_ready(weights)
+    return digest(float(loss))
+
+
 def finding_nans():
     def between(index, weights):
         with jax.debug_nans(index == 4):
@@ -198,7 +210,7 @@ def with_a_pytorch_loader():
 if __name__ == "__main__":
     run(
         *(training, recompiling, jitted_anew, two_functions, with_effects, scanned, mapped),
-        *(evaluating, finding_nans, inference, only_jaxs_own),
+        *(evaluating, running_ahead, finding_nans, inference, only_jaxs_own),
         *(server_on_a_socket, server_on_a_thread, server_on_an_event_loop),
         *(the_jitted_object, nothing_is_kept_alive, with_a_pytorch_loader),
     )

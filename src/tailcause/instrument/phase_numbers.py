@@ -6,3 +6,5 @@ after the host did.
 
 GPU_PHASE = 0x4010
 DATA, COPY, FORWARD, BACKWARD, COMMUNICATION, GRAPH, OPTIMIZER, OTHER = range(32, 40)
+# Other events of a GPU job. The `size` of the last is how often the allocator freed its cache.
+AWAITING_GPU, AWAITING_WORKERS, FLUSHING = range(0x4011, 0x4014)

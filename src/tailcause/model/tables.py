@@ -71,6 +71,9 @@ class Activity(IntEnum):
     # These two cover a thread's time, and hold the Phase that its GPU was in.
     GPU_BUSY = 7  # the thread had queued all of that phase, so the GPU waited for nothing of its
     LAUNCHING = 8  # the thread was still in that phase
+    AWAITING_GPU = 9  # nothing; a framework says that the thread's GPU had work of its
+    AWAITING_WORKERS = 10  # nothing; an engine waited, perhaps spinning, for its worker processes
+    FLUSHING = 11  # how often the GPU's allocator freed its cache, at some time during the row
 
 
 class SpanSource(IntEnum):

@@ -8,7 +8,13 @@ from tailcause.model.states import State
 from tailcause.model.tables import BIN_NS, MS, Activity, Ints, Mask, Table, lengths_ns
 
 _STEP_NS = 500 * MS
-_DETAIL = (Activity.STACK, Activity.GPU_BUSY, Activity.LAUNCHING)
+_DETAIL = (
+    Activity.STACK,
+    Activity.GPU_BUSY,
+    Activity.LAUNCHING,
+    Activity.AWAITING_GPU,
+    Activity.AWAITING_WORKERS,
+)
 _FAST_SAMPLES = 10  # in a step: only the probes' signals have more, and all of those are levels
 
 

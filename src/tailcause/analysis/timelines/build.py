@@ -6,11 +6,23 @@ import numpy as np
 
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.timelines.overlay import in_order, relabel, with_gpu_waits, with_phases
+from tailcause.analysis.window import Window
 from tailcause.model.notes import Task
 from tailcause.model.sites import DRIVER_THREAD
 from tailcause.model.states import State
 from tailcause.model.store import LATEST_NS
-from tailcause.model.tables import Activity, Call, GpuFunction, Phase, Table, by_end, is_in, joined
+from tailcause.model.tables import (
+    GPU_CALLS,
+    Activity,
+    Call,
+    GpuFunction,
+    Phase,
+    Table,
+    by_end,
+    is_in,
+    joined,
+    table,
+)
 from tailcause.model.telemetry import Telemetry
 
 
@@ -46,6 +58,7 @@ class Timelines:
             span_ends_ns = np.sort(spans["end_ns"])
             _pass_over_arrivals(rows, spans, span_ends_ns)
             _join_timed_waits(rows, span_ends_ns)
+            rows = self._with_marked_waits(rows, task) if task else rows
             rows = with_gpu_waits(rows, self._of("gpu_calls", tid))
             rows = self._with_interpreter(rows, task) if task else rows
             self._built[tid] = with_phases(rows, self.phases(tid))
@@ -98,6 +111,21 @@ class Timelines:
             ledger["end_ns"].max(initial=0),
         )
         return self._telemetry.spans_during(first_ns, last_ns)
+
+    def _with_marked_waits(self, rows: Table, task: Task) -> Table:
+        if len(waits := self.activities(task, Activity.AWAITING_GPU)[0]):
+            start_ns, end_ns = Window.of(waits).intervals()
+            calls = table(GPU_CALLS, len(start_ns), start_ns=start_ns, end_ns=end_ns, tid=task.tid)
+            rows = with_gpu_waits(rows, calls)
+        if self._telemetry.origin.ledger_source == "ebpf":
+            return rows  # the probes see a spin, and follow it to the worker that was late
+        waits = self.activities(task, Activity.AWAITING_WORKERS)[0]
+        return relabel(
+            rows,
+            waits,
+            State.ASLEEP,
+            lambda parts: is_in(parts["state"], (State.RUNNING, State.TIMER)),
+        )
 
     def _with_interpreter(self, rows: Table, task: Task) -> Table:
         own_gc, siblings_gc = self.activities(task, Activity.GC)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from time import monotonic_ns
 
+from ..phase_numbers import AWAITING_GPU, AWAITING_WORKERS, FLUSHING
 from ..ring import (
     BY_REQUEST_HOOK,
     BY_STEP_HOOK,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from ..ring import Ring
 
 _NOT_GIVEN, _QUICK_STEP_NS = float("nan"), 3 * 10**6
+_SHORTEST_WAIT_NS = 100_000  # a call that finds its result ready takes less
 _text_numbers: dict[tuple[Ring, str], int] = {}
 
 
@@ -161,6 +163,20 @@ def report_compiling(start_ns: int, end_ns: int, what: str) -> None:
 
 def report_preempting(start_ns: int, end_ns: int, requests: int) -> None:
     _report(PREEMPTING, start_ns, end_ns, min(requests, STACKS - 1))
+
+
+def report_gpu_wait(start_ns: int, end_ns: int) -> None:
+    if end_ns - start_ns > _SHORTEST_WAIT_NS:
+        _report(AWAITING_GPU, start_ns, end_ns, 0)
+
+
+def report_worker_wait(start_ns: int, end_ns: int) -> None:
+    if end_ns - start_ns > _SHORTEST_WAIT_NS:
+        _report(AWAITING_WORKERS, start_ns, end_ns, 0)
+
+
+def report_flushes(start_ns: int, end_ns: int, count: int) -> None:
+    _report(FLUSHING, start_ns, end_ns, min(count, STACKS - 1))
 
 
 def report_rank(rank: int, ranks: int) -> None:

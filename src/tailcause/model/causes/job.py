@@ -157,7 +157,7 @@ ENTRIES: dict[CauseName, Entry] = {
     ),
     "application": Entry(
         title="the job's own work",
-        rules=("application", "traced"),
+        rules=("application", "traced", "gpu_memory"),
         advice="profile the job at these times",
         site_advice=(
             ("gpu", "see why {object} has more to do on the GPU"),
@@ -183,6 +183,10 @@ ENTRIES: dict[CauseName, Entry] = {
             "own_kernels": "no throttling, other user or PCIe trouble explains it",
             "sms_busy": "its SMs stayed busy, so it was not waiting for another rank",
             "try_kernels": "find the kernel that grew, with `tailcause run --kernels`",
+            "cache_flushed": "{ns:t} in steps in which GPU memory ran out, so that PyTorch freed "
+            "its cache and allocated anew ({count:#time})",
+            "try_less_gpu_memory": "use less GPU memory, or set "
+            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
             "kernel_grew": "{ns:t} more in one kernel, while the others took their usual time",
             "thread_wait": "{ns:t} waiting for the job's thread {who.task.comm} "
             "(tid {who.task.tid}), which had more to do",

@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from tailcause.instrument import ring
-from tailcause.instrument.phase_numbers import GPU_PHASE
+from tailcause.instrument.phase_numbers import AWAITING_GPU, AWAITING_WORKERS, FLUSHING, GPU_PHASE
 from tailcause.model import launch
 from tailcause.model.coverage import Topic
 from tailcause.model.notes import Loss
@@ -60,6 +60,9 @@ _ACTIVITIES = {
     ring.LOADING: Activity.LOADING,
     ring.COMPILING: Activity.COMPILING,
     ring.PREEMPTING: Activity.PREEMPTING,
+    AWAITING_GPU: Activity.AWAITING_GPU,
+    AWAITING_WORKERS: Activity.AWAITING_WORKERS,
+    FLUSHING: Activity.FLUSHING,
 }
 _MAX_STACKS = 1024  # different ones, in one poll
 _RACING_THREADS = 64  # a thread may publish an older head after another's newer one

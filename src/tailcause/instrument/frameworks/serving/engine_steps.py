@@ -12,10 +12,13 @@ from .patch import Guard, call_before, replacing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import ModuleType
     from typing import Any
 
 _ENGINE_MODULE = "vllm.v1.engine.core"
+_OUTPUTS_MODULE = "vllm.v1.outputs"
+_QUEUE_MODULE = "vllm.distributed.device_communicators.shm_broadcast"
 _PLUGIN_NAME = "tailcause"
 
 
@@ -41,14 +44,14 @@ def _is_allowed() -> bool:
 class _Steps:
     """Follows one scheduler.
 
-    A step ends when its batch's output has been taken in. Under async scheduling, that batch was
-    submitted by an earlier call, and the call that collects it first submits a later one.
+    A step ends when its batch's output has been taken in, for which the engine waits for the GPU.
+    Under async scheduling, that batch was submitted by an earlier call, and the call that collects
+    it first submits a later one.
     """
 
     def __init__(self, scheduler: Any, guard: Guard) -> None:
         self._step: marks.Step | None = None
-        self._has_submitted = False
-        self._collected_tokens = self._preempted = 0
+        self._queued_tokens = self._collected_tokens = self._preempted = 0
         schedule = scheduler.schedule
 
         @replacing(scheduler, "schedule")
@@ -63,12 +66,13 @@ class _Steps:
         call_before(scheduler, "_preempt_request", guard, self._note_preempted)
 
     def _note_scheduled(self, batch: Any, start_ns: int) -> None:
-        self._has_submitted |= batch.total_num_scheduled_tokens > 0
+        self._queued_tokens += batch.total_num_scheduled_tokens
         if self._preempted:
             marks.report_preempting(start_ns, monotonic_ns(), self._preempted)
 
     def _note_collected(self, batch: Any, *_: Any) -> None:
         self._collected_tokens += batch.total_num_scheduled_tokens
+        self._queued_tokens = max(self._queued_tokens - batch.total_num_scheduled_tokens, 0)
 
     def _note_preempted(self, *_: Any) -> None:
         self._preempted += 1
@@ -76,7 +80,7 @@ class _Steps:
     def begin(self) -> None:
         if self._step is None:
             self._step = marks.Step("engine_step")
-            self._has_submitted, self._collected_tokens = False, 0
+            self._collected_tokens = 0
 
     def end(self, is_called_again: bool) -> None:
         if self._step is None:
@@ -84,11 +88,37 @@ class _Steps:
         if self._collected_tokens:
             self._step.size = self._collected_tokens
             self._step.end()
-        elif self._has_submitted and is_called_again:
-            return  # the first batch after idling runs from its submission
+        elif self._queued_tokens and is_called_again:
+            return  # it left to submit more, as after idling, and the GPU works on
         else:
             self._step.drop()
         self._step = None
+
+
+def _mark_waits(engine: Any) -> None:
+    """The engine may spin in these, and without probes that would pass for its own work."""
+
+    def mark(owner: Any, name: str, report: Callable[[int, int], None]) -> None:
+        if not (original := vars(owner).get(name)) or hasattr(original, "marks_waits"):
+            return
+
+        @replacing(owner, name)
+        def waiting(*args: Any, **kwargs: Any) -> Any:
+            start_ns = monotonic_ns()
+            result = original(*args, **kwargs)
+            report(start_ns, monotonic_ns())
+            return result
+
+        vars(getattr(owner, name))["marks_waits"] = True
+
+    if output := getattr(sys.modules.get(_OUTPUTS_MODULE), "AsyncModelRunnerOutput", None):
+        for kind in output.__subclasses__():
+            mark(kind, "get_output", marks.report_gpu_wait)
+    # With several GPUs, each has a worker process, which answers through shared memory.
+    if queue := getattr(sys.modules.get(_QUEUE_MODULE), "MessageQueue", None):
+        mark(queue, "dequeue", marks.report_worker_wait)
+    for kind in type(engine).__mro__:
+        mark(kind, "_handle_inputs_while_waiting", marks.report_worker_wait)
 
 
 def hook_vllm(core: ModuleType) -> None:
@@ -101,6 +131,8 @@ def hook_vllm(core: ModuleType) -> None:
         if "_tailcause_steps" not in state:
             # As late as this, since a program may set the variable after importing vLLM.
             state["_tailcause_steps"] = _Steps(engine.scheduler, guard) if _is_allowed() else None
+            if state["_tailcause_steps"]:
+                _mark_waits(engine)
         steps: _Steps | None = state["_tailcause_steps"]
         if steps:
             steps.begin()

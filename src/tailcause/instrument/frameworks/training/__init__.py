@@ -17,5 +17,19 @@ HOOKS: dict[str, tuple[str, str]] = {
     "lightning.pytorch": ("lightning", "trainers.hook_lightning"),
     "pytorch_lightning": ("lightning", "trainers.hook_lightning"),
     "deepspeed.runtime.engine": ("deepspeed", "trainers.hook_deepspeed"),
+    "torch.cuda": ("allocator", "allocator.hook"),
+    "triton.compiler.compiler": ("triton", "triton.hook_compiler"),
+    "triton.runtime.build": ("triton", "triton.hook_build"),
+    "triton.runtime.autotuner": ("triton", "triton.hook_autotuner"),
+    "torch._inductor.runtime.triton_heuristics": ("triton", "triton.hook_inductor"),
+    "megatron.training.checkpointing": ("megatron", "megatron.hook_training"),
+    "megatron.core.dist_checkpointing.serialization": ("megatron", "megatron.hook_core"),
+    **dict.fromkeys(
+        (
+            "megatron.core.dist_checkpointing.strategies.state_dict_saver",
+            "nvidia_resiliency_ext.checkpointing.async_ckpt.state_dict_saver",
+        ),
+        ("megatron", "megatron.hook_saver"),
+    ),
     "jax": ("jax", "jax_calls.hook"),
 }

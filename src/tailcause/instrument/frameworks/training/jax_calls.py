@@ -15,6 +15,7 @@ from weakref import ref
 from .. import marks
 from .compiled import describe
 from .jax_loop import Function, forget, this_thread
+from .jax_queue import Queue
 from .wrapping import FAILED, Hook
 
 TYPE_CHECKING = False
@@ -39,8 +40,18 @@ def hook(jax: Any) -> None:
         Hook("jax", "jax.monitoring").around(_ignore, calls.report_compiling)
     )
     after_call, value = _AfterCall(api._post_hook_state), array._value
-    _hook.wrap((pjit, "_run_python_pjit", calls.begin_in_python, calls.end_in_python))
-    array._value = property(_hook.around(value.fget, _begin_reading, _end_reading))
+    Queue.array_type, block = array, array.block_until_ready
+
+    def block_until_ready(self: object) -> object:  # as C++'s own has no name to copy
+        return block(self)
+
+    _hook.wrap(
+        (pjit, "_run_python_pjit", calls.begin_in_python, calls.end_in_python),
+        (api, "block_until_ready", _begin_wait, _end_wait),
+    )
+    array.block_until_ready = _hook.around(block_until_ready, _begin_wait, _end_wait)
+    jax.block_until_ready = api.block_until_ready
+    array._value = property(_hook.around(value.fget, _begin_wait, _end_wait))
     after_call.set_global(api._post_hook_state.get_global())
     api._post_hook_state = after_call
 
@@ -69,19 +80,19 @@ def _after_both(theirs: Callable[..., None], *args: Any) -> None:
 def _after_call(jitted: object = None, *args: object) -> None:
     # Every `jnp` operation comes by here, and must leave at once.
     if function := _by_id.get(id(getattr(jitted, "_fun", None))):
-        _hook.call(_end_call, function)
+        _hook.call(_end_call, function, *args[2:3])
 
 
-def _end_call(function: Function) -> None:
-    this_thread.loop.end_call(function)
+def _end_call(function: Function, output: object = None) -> None:
+    this_thread.loop.end_call(function, output)
 
 
-def _begin_reading(array: object) -> object:
-    return this_thread.loop.evaluated_ns or None
+def _begin_wait(*args: object, **kwargs: object) -> int | None:
+    return this_thread.loop.begin_wait()
 
 
-def _end_reading(token: object, result: object) -> None:
-    this_thread.loop.extend_evaluation()
+def _end_wait(start_ns: int, result: object) -> None:
+    this_thread.loop.end_wait(start_ns)
 
 
 def _ignore(*args: object, **kwargs: object) -> None:
@@ -110,10 +121,10 @@ class _Calls:
             _by_id[key] = function
         return function, start_ns
 
-    def end_in_python(self, token: tuple[Function, int], result: object) -> None:
+    def end_in_python(self, token: tuple[Function, int], result: Any) -> None:
         if result is not FAILED:
             token[0].calls_in_python += 1
-            this_thread.loop.end_call(*token)
+            this_thread.loop.end_call(token[0], result[0], token[1])
 
     def report_compiling(self, event: str, start_s: float, end_s: float, **kwargs: Any) -> None:
         # What is compiled while another function is traced is part of that one's time.

@@ -1,7 +1,7 @@
 """Turns a thread's jitted calls into spans.
 
-A call returns before its work is done, so a step lasts from one return of the loop's main function
-to the next. The wait for the device is in there, wherever the job does it.
+A step lasts from one return of the loop's main function to the next. A call returns before its work
+is done, so where the loop runs ahead of the device, the `Queue` evens that out.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from time import monotonic_ns
 
 from .. import marks
 from . import loop as with_loaders
+from .jax_queue import Queue
 from .loop import EVALUATION, INFERENCE_STEP, TRAIN_STEP
 from .turns import Turns
 
@@ -38,7 +39,7 @@ class Function:
 class JaxLoop:
     def __init__(self) -> None:
         self._period: marks.Period | None = None
-        self._turns, self._steps = Turns(), 0
+        self._turns, self._steps, self._queue = Turns(), 0, Queue()
         self._is_training = False
         # Servers answer on other threads, and the time between their calls is idle.
         self._may_infer = threading.current_thread() is threading.main_thread()
@@ -46,7 +47,7 @@ class JaxLoop:
         self._first_calls: dict[Function, tuple[int, int]] = {}
         self.evaluated_ns = 0  # the last sign of an evaluation since the last step
 
-    def end_call(self, function: Function, start_ns: int = 0) -> None:
+    def end_call(self, function: Function, output: object, start_ns: int = 0) -> None:
         """The start is known for a call that went through Python, as a first one does."""
         if function.is_training:
             self._end_training_call(function, start_ns)
@@ -54,10 +55,19 @@ class JaxLoop:
             self._end_other_call(function)
         elif self._may_infer:
             self._end_inference_call(function, start_ns)
+        if self._turns.leader is function:
+            self._queue.watch(output)
 
-    def extend_evaluation(self) -> None:
-        """The job has read a result, and so waited for the evaluation's work."""
-        self.evaluated_ns = monotonic_ns()
+    def begin_wait(self) -> int | None:
+        return self._queue.begin_wait() if self._period else None
+
+    def end_wait(self, start_ns: int) -> None:
+        """The job has read a result, and so waited for the work before it."""
+        self._queue.report_wait(start_ns, monotonic_ns())
+        if self._period:
+            self._queue.look(self._period)
+        if self.evaluated_ns:
+            self.evaluated_ns = monotonic_ns()
 
     def _end_training_call(self, function: Function, start_ns: int) -> None:
         if not self._is_training or not self._period:
@@ -78,7 +88,8 @@ class JaxLoop:
             is_first_round = self._steps == 1 and not self.evaluated_ns
             function.is_occasional = function.last_step < self._steps - 1 and not is_first_round
             function.last_step = self._steps
-        if function.is_occasional:
+        if function.is_occasional and self._period:
+            self._queue.look(self._period)
             self.evaluated_ns = monotonic_ns()
 
     def _end_inference_call(self, function: Function, start_ns: int) -> None:
@@ -111,13 +122,13 @@ class JaxLoop:
         return not self._may_infer
 
     def _end_step(self, period: marks.Period, name: str) -> None:
-        period.go_on(name)
+        self._queue.end_step(period, name)
         self._steps += 1
 
     def _restart(self, start_ns: int) -> marks.Period:
         with_loaders.this_thread.loop.is_led = True  # a loader then only says how long it took
         self._stop()
-        self._period, self._steps = marks.Period(), 0
+        self._period, self._steps, self._queue = marks.Period(), 0, Queue()
         self._period.start_ns = start_ns or self._period.start_ns
         return self._period
 

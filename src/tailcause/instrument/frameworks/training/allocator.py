@@ -1,0 +1,43 @@
+"""Notices when PyTorch's CUDA allocator ran out of memory, freed its cache and tried again.
+
+It then waits for the GPU, and has to ask the driver anew for all that the job allocates.
+"""
+
+from __future__ import annotations
+
+from time import monotonic_ns
+
+from .. import marks
+from . import loop
+from .wrapping import Hook
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_PERIOD_NS = 100 * 10**6  # the counters take tens of microseconds to read
+
+
+def hook(cuda: Any) -> None:
+    loop.after_step.append(Flushes(cuda).end_step)
+
+
+class Flushes:
+    def __init__(self, cuda: Any) -> None:
+        self._cuda, self._hook = cuda, Hook("allocator", "torch")
+        self._read_ns = 0
+        self._retries: int | None = None
+
+    def end_step(self) -> None:
+        if (now_ns := monotonic_ns()) - self._read_ns > _PERIOD_NS:
+            self._hook.call(self._read, now_ns)
+
+    def _read(self, now_ns: int) -> None:
+        cuda, since_ns, self._read_ns = self._cuda, self._read_ns, now_ns
+        if not cuda.is_initialized() or cuda.get_allocator_backend() != "native":
+            return
+        # These counters are the host's, and reading them makes no call to the driver.
+        stats = map(cuda.memory_stats_as_nested_dict, range(cuda.device_count()))
+        before, self._retries = self._retries, sum(one["num_alloc_retries"] for one in stats)
+        if before is not None and self._retries > before:
+            marks.report_flushes(since_ns, now_ns, self._retries - before)
