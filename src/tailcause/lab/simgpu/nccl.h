@@ -3,17 +3,15 @@
 #pragma once
 #include "driver.h"
 
-enum { SYSTEM_ERROR = 2, INVALID_USAGE = 5, FABRIC_BYTES_PER_NS = 10, LATENCY_NS = 20000 };
-typedef struct { char text[128]; } unique_id;
+enum { SYSTEM_ERROR = 2, FABRIC_BYTES_PER_NS = 10, LATENCY_NS = 20000 };
 typedef struct communicator *group;
 
 API int ncclGetVersion(int *version) { return *version = 22809, 0; }
-API const char *ncclGetErrorString(int error) { return "not done by the simulated NCCL"; }
+API const char *ncclGetErrorString(int error) { return "an error in the simulated NCCL"; }
 API const char *ncclGetLastError(group group) { return ""; }
 API int ncclCommGetAsyncError(group group, int *error) { return *error = 0; }
 API int ncclCommCount(group group, int *size) { return *size = group->size, 0; }
 API int ncclCommUserRank(group group, int *rank) { return *rank = group->rank, 0; }
-API int ncclCommSplit(void) { return INVALID_USAGE; }
 
 API int ncclGetUniqueId(unique_id *id) {
     return snprintf(id->text, sizeof(*id), "%d-%ld", getpid(), now_ns()), 0;
@@ -28,10 +26,27 @@ API int ncclCommInitRank(group *out, int size, unique_id id, int rank) {
     if (size > MOST_RANKS || fd < 0 || ftruncate(fd, bytes))
         return SYSTEM_ERROR;
     void *shared = mmap(0, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    *out = malloc(sizeof(**out)), **out = (struct communicator){shared, rank, size};
+    *out = malloc(sizeof(**out)), **out = (struct communicator){shared, rank, size, id};
     return context(), close(fd);
 }
 API typeof(ncclCommInitRank) ncclCommInitRankConfig __attribute__((alias("ncclCommInitRank")));
+
+// The ranks with one color make a group, in the order of their keys. A negative color joins none.
+API int ncclCommSplit(group parent, int color, int key, group *out) {
+    struct arrivals *all = parent->arrivals, *own = &all[parent->rank];
+    int number = own->splits + 1, round = number % ROUNDS, size = 0, rank = 0;
+    own->color[round] = color, own->key[round] = key;
+    __atomic_store_n(&own->splits, number, __ATOMIC_RELEASE);
+    for (struct arrivals *one = all; one < all + parent->size; one++) {
+        while (__atomic_load_n(&one->splits, __ATOMIC_ACQUIRE) < number)
+            usleep(1000);
+        if (one->color[round] == color)
+            size++, rank += one->key[round] < key || (one->key[round] == key && one < own);
+    }
+    unique_id id;
+    snprintf(id.text, sizeof(id), "%.100s-%d-%d", parent->id.text, number, color);
+    return color < 0 ? (*out = 0, 0) : ncclCommInitRank(out, size, id, rank);
+}
 
 // For a replayed trace, which knows how long each took. With 0, the bytes decide again.
 API void simgpu_fix_collectives(group group, int64_t length_ns) { group->fixed_ns = length_ns; }

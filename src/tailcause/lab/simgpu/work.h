@@ -11,11 +11,15 @@ enum { MOST_RANKS = 64, ROUNDS = 4 };
 // Shared by the ranks. None gets more than a collective ahead, so a few rounds are enough.
 struct arrivals {
     int64_t count, at_ns[ROUNDS];
+    int splits, color[ROUNDS], key[ROUNDS];
 };
+
+typedef struct { char text[128]; } unique_id;
 
 struct communicator {
     struct arrivals *arrivals;
     int rank, size;
+    unique_id id;
     int64_t queued, booked, fixed_ns;
     int64_t waited_until_ns; // when a rank was last seen to be missing
 };
