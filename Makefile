@@ -3,7 +3,7 @@ BIN := .venv/bin
 C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
 
 .PHONY: demo test test-slow lint lab kernels wheel check-wheel check-sources offline-lab-gpu benchmark-probes
-.PHONY: wheel-arm64 kernels-arm64 image daemonset check-unit check-chart
+.PHONY: wheel-arm64 kernels-arm64 image daemonset check-unit check-chart cuda-python
 
 demo: .venv/installed system
 	$(BIN)/tailcause demo
@@ -56,9 +56,12 @@ PYTHONS ?= python3.10 python3.13
 check-sources: wheel
 	scripts/check-sources dist/*.tar.gz $(PYTHONS)
 
-GPU_PYTHON ?= 3.12
 offline-lab-gpu: wheel
-	scripts/pack-lab-gpu $(BIN)/python dist/*.whl $(GPU_PYTHON) dist/lab-gpu
+	scripts/pack-lab-gpu $(BIN)/python dist/*.whl dist/lab-gpu $(GPU_PYTHON)
+
+# PyTorch's CUDA build for the simulated GPU. The imports leave compiled files for the tests.
+cuda-python: .venv/installed
+	$(BIN)/tailcause lab stand-in -- python -c 'import accelerate, torch._dynamo'
 
 benchmark-probes: .venv/installed system
 	$(BIN)/python benchmarks/probes.py

@@ -166,7 +166,7 @@ def loops(
     from tailcause.lab.gpu_stage import Device
     from tailcause.lab.simgpu import pytorch
 
-    _check(loop, gpu_campaign.LOOPS)
+    _check(loop, gpu_campaign.LOOPS + gpu_campaign.OTHER_LOOPS)
     device, names = Device(pytorch.python(say)), list(dict.fromkeys(loop or gpu_campaign.LOOPS))
     folder = _new_folder(output)
     gpu_campaign.run(folder, device, names, seed, faults, control_minutes * 60, say)

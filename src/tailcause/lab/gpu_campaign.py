@@ -8,13 +8,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tailcause.lab import runner
-from tailcause.lab.gpu_stage import Device, GpuStage, Loop
+from tailcause.lab.gpu_stage import WITH_RANKS, Device, GpuStage, Loop
 from tailcause.lab.rig import Unavailable, open_rig
 from tailcause.lab.stage import start_recorder, stop_recorder
 from tailcause.lab.trials import Trial, inject
 
 LABELS = "gpu-labels.json"
 LOOPS = ("every1", "every50", "accelerate", "graph", "trainer", "lightning", "ddp2", "ddp4")
+OTHER_LOOPS = ("fsdp2", "deepspeed2")  # only on request. The number is of ranks
 _FAULTS = ["slow_loader", "longer_kernel", "long_kernel", "gpu_tenant", "gpu_heat", "more_sleep"]
 # A host that is many steps ahead of its GPU loses nothing to a hog, and ranks share their CPUs.
 _STARVED_BY_A_HOG = ("every1", "accelerate", "trainer")
@@ -36,10 +37,9 @@ def _draw(name: str, count: int, chance: random.Random) -> list[Trial]:
 
 
 def _loop(name: str, chance: random.Random) -> Loop:
-    if not name.startswith("ddp"):
+    if name[:-1] not in WITH_RANKS:
         return Loop(name)
-    ranks = int(name.removeprefix("ddp"))
-    return Loop("ddp", ranks, chance.randrange(ranks))
+    return Loop(name[:-1], int(name[-1]), chance.randrange(int(name[-1])))
 
 
 def run(

@@ -18,6 +18,7 @@ from tailcause.lab.stage import Stage
 
 _START_S, _STOP_S, _WARM_UP_STEPS = 120, 60, 20
 OUTPUT = "output.txt"
+WITH_RANKS = ("ddp", "fsdp", "deepspeed")
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class GpuStage(Stage):
         variables["LAB_KNOBS"] = rig.scratch if rank == loop.late_rank else rig.folder
         if self._device.logs_events:
             variables["LAB_EVENT_LOG"] = gpu_truth.path(self.folder, 0)
-        if loop.name == "ddp":
+        if loop.name in WITH_RANKS:
             variables |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": loop.ranks}
             variables["LAB_STORE"] = f"file://{rig.scratch}/store"
         if self._device.is_simulated:

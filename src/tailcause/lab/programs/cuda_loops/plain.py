@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -55,14 +56,41 @@ def accelerate() -> None:
     _train(job, model, optimizer, loader, backward=accelerator.backward)
 
 
-def ddp() -> None:
+def _join_ranks() -> int:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.cuda.set_device(rank)
     torch.distributed.init_process_group(
         "nccl", os.environ["LAB_STORE"], rank=rank, world_size=size
     )
+    return rank
+
+
+def ddp() -> None:
+    rank = _join_ranks()
     model = torch.nn.parallel.DistributedDataParallel(Model(job := Job()), [rank])
     _train(job, model, _optimizer(model), job.loader(), sync_every=1)
+
+
+def fsdp() -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    _join_ranks()
+    model = Model(job := Job())
+    for module in (*model.layers[::2], model):
+        fully_shard(module)
+    _train(job, model, _optimizer(model), job.loader(), sync_every=1)
+
+
+def deepspeed() -> None:
+    """ZeRO-2 with two groups of parameters, for each of which it steps its optimizer."""
+    _join_ranks()
+    model = Model(job := Job())
+    groups = [{"params": [x for x in model.parameters() if x.ndim == ndim]} for ndim in (1, 2)]
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2}}
+    engine, *_ = import_module("deepspeed").initialize(
+        model=model, optimizer=torch.optim.AdamW(groups), config=config
+    )
+    _train(job, engine, engine, job.loader(), sync_every=1, backward=engine.backward)
 
 
 def graph() -> None:
