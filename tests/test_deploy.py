@@ -19,6 +19,7 @@ from support import ROOT, TAILCAUSE, cannot_run, free_port, wait_for
 
 from tailcause.lab.faults import FAULTS
 from tailcause.lab.stage import Stage
+from tailcause.sources.procfs import cgroups, tasks
 
 DEPLOY = ROOT / "deploy"
 DAEMON_SET = yaml.safe_load((DEPLOY / "kubernetes/daemonset.yaml").read_text())
@@ -37,6 +38,11 @@ def filled_in(panel, interval_s):
 
 def test_the_daemon_set_fits_the_kubernetes_schema():
     kubernetes_validate.validate(DAEMON_SET, "1.31", strict=True)
+
+
+def test_the_daemon_set_shows_no_names_to_the_cluster():
+    (container,) = DAEMON_SET["spec"]["template"]["spec"]["containers"]
+    assert "--anonymous-metrics" in container["args"]
 
 
 def test_systemd_accepts_the_unit(tmp_path):
@@ -69,40 +75,70 @@ def test_the_dashboard_shows_each_loss_once(tmp_path, agent, lost_s, share):
     subprocess.run([need("promtool"), "test", "rules", tmp_path / "t.yml"], check=True)
 
 
-def with_stand_ins(tmp_path, script, *arguments, **outputs):
-    """Runs a recipe with commands that print what they are told, and returns their calls."""
-    for name, output in outputs.items():
-        (tmp_path / f"{name}.out").write_text(output)
-        body = f'echo "{name} $*" >> {tmp_path}/calls; cat {tmp_path}/{name}.out'
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURMD_NODENAME": "n1"}
-    subprocess.run([DEPLOY / script, *arguments], env=environment, check=True)
-    return (tmp_path / "calls").read_text()
+def stand_in(folder, name, body):
+    (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+    (folder / name).chmod(0o755)
+
+
+def check_health(folder, level, reasons, *, meanwhile=""):
+    """Runs it for n5, with no PATH as under Slurm, and returns the states that it set."""
+    (folder / "nodes").write_text("".join(f"{n} {why}\n" * 2 for n, why in reasons.items()))
+    stand_in(folder, "curl", f"echo tailcause_node_interference {level}")
+    stand_in(folder, "sinfo", f"cat {folder}/nodes")
+    drain = f"sed -i -E 's/^(n5{meanwhile}) none/\\1 tailcause: x/' {folder}/nodes"
+    stand_in(folder, "scontrol", f'echo "$*"; {drain}')
+    script = shutil.copy(DEPLOY / "slurm/health-check", folder)
+    (folder / "health-check.conf").write_text(f"PATH={folder}:$PATH TAILCAUSE_SETTLE_S=0")
+    calls = subprocess.check_output([script], env={"SLURMD_NODENAME": "n5", "PATH": ""}, text=True)
+    return re.findall(r"update NodeName=n5 State=(\w+)", calls)
+
+
+IN_USE, OURS = {f"n{n}": "none" for n in range(40)}, "tailcause: interference 0.2"
 
 
 @pytest.mark.parametrize(
-    ("level", "reason", "state"),
+    ("level", "reasons", "states"),
     [
-        (0.2, "none", ["DRAIN"]),
-        (0.2, "bad fan", []),
-        (1e-05, "tailcause: interference 0.2", ["RESUME"]),
-        (0, "bad fan", []),
+        (0.2, IN_USE, ["DRAIN"]),
+        (0.2, IN_USE | {"n5": "bad fan"}, []),
+        (1e-05, IN_USE | {"n5": OURS}, ["RESUME"]),
+        (0, IN_USE | {"n5": "bad fan"}, []),
+        (0.2, IN_USE | {"n5": OURS, "n6": OURS}, []),
+        (0.2, IN_USE | {"n6": OURS}, ["DRAIN"]),
+        (0.2, IN_USE | {"n6": OURS, "n7": OURS}, []),
+        (0.2, {"n5": "none"}, []),
     ],
 )
-def test_the_slurm_check_touches_only_its_own_drains(tmp_path, level, reason, state):
-    page = f"tailcause_node_interference {level}\n"
-    calls = with_stand_ins(tmp_path, "slurm/health-check", curl=page, sinfo=reason, scontrol="")
-    assert re.findall(r"scontrol update NodeName=n1 State=(\w+)", calls) == state
+def test_the_slurm_check_drains_few_and_resumes_only_its_own(tmp_path, level, reasons, states):
+    assert check_health(tmp_path, level, reasons) == states
 
 
-def test_the_kubernetes_recipe_taints_and_frees_nodes(tmp_path):
+def test_of_slurm_nodes_that_drain_at_one_moment_the_surplus_resumes(tmp_path):
+    assert check_health(tmp_path, 0.2, IN_USE, meanwhile="|n1|n2") == ["DRAIN", "RESUME"]
+
+
+@pytest.mark.parametrize(
+    ("levels", "changes"),
+    [
+        ([0.1, 0.3, 0.2] + [0.06] * 37, ["n0 -", "gone -", "n1 =high", "n2 =high"]),
+        ([0.1, 0], ["gone -", "n0 =high"]),
+        ([0.1], ["n0 -", "gone -"]),
+        ([], ["n0 -", "gone -"]),
+    ],
+)
+def test_the_kubernetes_recipe_taints_the_few_worst_nodes(tmp_path, levels, changes):
     need("jq")
-    levels = [{"metric": {"node": n}, "value": [0, v]} for n, v in (("a", "1"), ("b", "0"))]
-    answer = json.dumps({"data": {"result": levels}})
-    calls = with_stand_ins(tmp_path, "kubernetes/taint-nodes", "url", curl=answer, kubectl="")
-    assert "node a tailcause/interference=high:PreferNoSchedule" in calls
-    assert "node b tailcause/interference-" in calls
+    result = [{"metric": {"node": f"n{n}"}, "value": [0, str(x)]} for n, x in enumerate(levels)]
+    ours = {"taints": [{"key": "tailcause/interference"}]}
+    specs = {"n0": ours, "n1": {}, "gone": ours}
+    nodes = [{"metadata": {"name": name}, "spec": spec} for name, spec in specs.items()]
+    stand_in(tmp_path, "curl", f"echo '{json.dumps({'data': {'result': result}})}'")
+    listing = json.dumps({"items": nodes})
+    stand_in(tmp_path, "kubectl", f"if [ $1 = get ]; then echo '{listing}'; else echo $*; fi")
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    calls = subprocess.check_output([DEPLOY / "kubernetes/taint-nodes", "url"], env=environment)
+    found = re.findall(r"node (\w+) tailcause/interference(-|=high)", calls.decode())
+    assert list(map(" ".join, found)) == changes
 
 
 @pytest.mark.live
@@ -141,11 +177,15 @@ def test_prometheus_fires_an_alert_with_only_the_daemon_sets_capabilities(ebpf, 
     hog = FAULTS["cpu_hog"].arm(stage, 0.8, "")
     hog.switch(True)
     wait_for(lambda: query(firing))
+    # In one login session or container, the hog is part of the job.
+    is_neighbour = tasks.place(cgroups.memberships(stage.job.pid).values())[1] is None
+    if is_neighbour:
+        wait_for(lambda: query("tailcause_node_interference > 0"))
     hog.end()
     wait_for(lambda: query('tailcause_lost_seconds_total{cause="cpu_contention"}'))
     for panel in json.loads((DEPLOY / "grafana.json").read_text())["panels"]:
         over_time = f"max_over_time((({filled_in(panel, 3)}) > 0)[1m:250ms])"
-        if "GPU" not in panel["title"]:
+        if "GPU" not in panel["title"] and (is_neighbour or "Interference" not in panel["title"]):
             wait_for(partial(query, over_time), 5)
     assert "No eBPF" not in agent.errors.read_text()
     agent.signal(signal.SIGTERM)

@@ -92,6 +92,7 @@ def test_the_middleware_names_only_paths_that_many_asked_for():
     middleware = tailcause.ExplainMiddleware(app, log=lines.append)
     asyncio.run(load())
     assert {json.loads(line)["name"] for line in lines} == {"(no route)", "GET /keys/{id}"}
+    assert '"_' not in "".join(lines)
 
 
 def test_a_scrapes_login_is_sent_and_not_stored():

@@ -14,6 +14,10 @@ extraEnv: []
 
 # For /metrics and /healthz.
 port: 9477
+# Any pod can read /metrics, so it names no job and no route. With namespaces here, such as
+# [monitoring], it names them, and a NetworkPolicy admits only those. Your network plugin must
+# enforce such policies.
+showNamesTo: []
 # A PodMonitor for the Prometheus Operator. It puts the node's name in `node`.
 podMonitor:
   enabled: false

@@ -33,6 +33,7 @@ spec:
             - watch
             - --json
             - --listen=0.0.0.0:9477
+            - --anonymous-metrics
             - --output=/var/lib/tailcause
             - --max-disk-mb=1000
           env:

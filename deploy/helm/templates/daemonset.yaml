@@ -26,6 +26,9 @@ spec:
             - watch
             - --json
             - --listen=0.0.0.0:{{ .Values.port }}
+            {{- if not .Values.showNamesTo }}
+            - --anonymous-metrics
+            {{- end }}
             {{- if .Values.recordings.hostPath }}
             - --output=/var/lib/tailcause
             - --max-disk-mb={{ int .Values.recordings.maxDiskMb }}

@@ -41,6 +41,10 @@ class Following:
         return sorted(still, key=lambda known: known.incident.start)
 
     @property
+    def open_incidents(self) -> list[Incident]:
+        return [known.incident for known in self._open]
+
+    @property
     def unsettled_since_unix(self) -> float | None:
         """The earliest time that an open incident still needs diagnosed."""
         starts = (k.settled.end if k.settled else k.incident.start for k in self._open)
@@ -162,7 +166,11 @@ def _continued(earlier: Incident, later: Incident) -> Incident:
     for cause in (*earlier.causes, *later.causes):
         before = causes.get(key := (cause.cause, cause.culprit and cause.culprit.comm))
         if before and before.excess_ms and cause.excess_ms is not None:
-            cause = replace(cause, excess_ms=round(before.excess_ms + cause.excess_ms, 1))
+            cause = replace(
+                cause,
+                excess_ms=round(before.excess_ms + cause.excess_ms, 1),
+                _interference_ms=before._interference_ms + cause._interference_ms,
+            )
         causes[key] = cause
     worst = sorted(causes.values(), key=lambda one: (-(one.excess_ms or 0), -one.confidence))
     intervals = later.slow_intervals and later.slow_intervals + (earlier.slow_intervals or 0)

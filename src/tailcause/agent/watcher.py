@@ -50,6 +50,7 @@ class Settings:
     min_loss_ms: float = thresholds.MIN_LOSS_MS
     sources: Options = field(default_factory=Options)
     show_status: Callable[[list[Status]], None] | None = None
+    shows_metric_names: bool = True
 
 
 class Watcher:
@@ -66,7 +67,7 @@ class Watcher:
     ) -> None:
         self._finds_targets, self._cleanup, self._leave_s = targets is None, cleanup, 0.0
         self._live = Live(settings.slo_ms, self._failed, settings.min_loss_ms, time.thread_time_ns)
-        self._metrics = metrics.Metrics()
+        self._metrics = metrics.Metrics(shows_names=settings.shows_metric_names)
         self.say = self._outlet("messages", say).put
         self._shown = self._outlet("output lines", show)
         self._outlets = [self._shown]
@@ -214,6 +215,9 @@ class Watcher:
             self._metrics.publish(update)
             for outlet in self._outlets:
                 outlet.put(update)
+        for name, job in self._live.jobs.items():
+            for incident in job.incidents.open_incidents:
+                self._metrics.interference.note(name, incident)
 
     def _finish(self) -> None:
         self._take(time.monotonic_ns(), self._collector.close())

@@ -32,6 +32,7 @@ def allocate(
     has_probes: bool,
     lost_events: bool = False,
     locate: Callable[[Claim], Place | None] = lambda _: None,
+    is_interference: Callable[[Claim], bool] = lambda _: False,
 ) -> list[Part]:
     """Worst first. No part exceeds its claims, but for its share of the queue that it caused."""
     lost_ns, by_cause = losses.ns, defaultdict(list)
@@ -44,11 +45,13 @@ def allocate(
     }
     rest_ns = max(lost_ns - sum(map(_total_ns, kept.values())), 0)
     kept.setdefault("unknown", []).append(_Grant(unknown(Losses(), Fact("small_parts")), rest_ns))
-    parts = [
-        _located(_part(cause, grants, lost_ns, has_probes, lost_events), grants, locate)
-        for cause, grants in kept.items()
-        if _total_ns(grants) >= min(T.MIN_PART_NS, T.MOST_SHARE * lost_ns)
-    ]
+    parts = []
+    for cause, grants in kept.items():
+        if _total_ns(grants) >= min(T.MIN_PART_NS, T.MOST_SHARE * lost_ns):
+            part = _part(cause, grants, lost_ns, has_probes, lost_events)
+            place = locate(max(grants, key=lambda grant: _total_ns([grant])).claim)
+            taken_ns = _total_ns([grant for grant in grants if is_interference(grant.claim)])
+            parts.append(replace(part, place=place, interference_ns=taken_ns))
     return sorted(parts, key=lambda part: -(part.excess_ns or 0))
 
 
@@ -100,10 +103,6 @@ def _part(
         for loss, ns in grant.claim.losses.items():
             by_state_ns.update({loss.state: ns * grant.direct_ns / grant.claim.losses.ns})
     return confidence.measured(replace(part, by_state_ns=dict(by_state_ns)))
-
-
-def _located(part: Part, grants: list[_Grant], locate: Callable[[Claim], Place | None]) -> Part:
-    return replace(part, place=locate(max(grants, key=lambda grant: _total_ns([grant])).claim))
 
 
 def _culprit(grants: list[_Grant]) -> Task | None:

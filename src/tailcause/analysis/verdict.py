@@ -11,6 +11,7 @@ from tailcause.analysis import thresholds as T
 from tailcause.analysis.allocator import allocate
 from tailcause.analysis.claims import Claim
 from tailcause.analysis.comparison import Comparison
+from tailcause.analysis.interference import is_interference
 from tailcause.analysis.losses import Losses, losses
 from tailcause.analysis.sampled import Focus, View
 from tailcause.analysis.series import Series, requests, span_keys
@@ -36,8 +37,14 @@ def explain(c: Comparison) -> tuple[list[Part], tuple[CauseName, ...]]:
     """The parts, worst first, and what was ruled out."""
     lost, lost_events = losses(c), c.scope.lost_events(c.slow.window)
     claims = [claim for rule in _RULES for claim in rule.claims(c, lost)]
-    has_probes, locate = c.scope.has_probes, partial(_place, c, lost)
-    parts = allocate(lost, claims, has_probes=has_probes, lost_events=lost_events, locate=locate)
+    parts = allocate(
+        lost,
+        claims,
+        has_probes=c.scope.has_probes,
+        lost_events=lost_events,
+        locate=partial(_place, c, lost),
+        is_interference=partial(is_interference, c),
+    )
     return parts, () if lost_events or not c.slow.tids else _ruled_out(c, lost, parts)
 
 

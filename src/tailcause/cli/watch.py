@@ -45,6 +45,9 @@ def watch(
     listen: Annotated[
         str | None, Option(metavar="[HOST:]PORT", help="Serve /metrics and /healthz.")
     ] = None,
+    anonymous_metrics: Annotated[
+        bool, Option("--anonymous-metrics", help="Leave jobs' and spans' names out of /metrics.")
+    ] = False,
     webhook: Annotated[
         str | None, Option(metavar="URL", help="Post each line there, as JSON.")
     ] = None,
@@ -80,6 +83,7 @@ def watch(
     settings = watcher.Settings(
         listen, webhook, otlp_logs, output, max_disk_mb * 10**6, slo_ms, min_loss_ms, sources
     )
+    settings = replace(settings, shows_metric_names=not anonymous_metrics)
     sys.stdout, sys.stderr = map(_unbuffered, (sys.stdout, sys.stderr))
     if as_json or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
         line = lines.as_json if as_json else lines.as_text

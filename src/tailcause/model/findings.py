@@ -44,6 +44,7 @@ class Cause:
     advice: str = ""
     gpu_uuid: str | None = None
     site: Site | None = None
+    _interference_ms: float = field(default=0, repr=False, compare=False)  # this node's doing
 
 
 @dataclass(frozen=True, kw_only=True)

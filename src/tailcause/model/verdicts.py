@@ -65,6 +65,7 @@ class Part:
     confidence: float = 0
     place: Place | None = None
     by_state_ns: dict[State, float] = field(default_factory=dict, compare=False)
+    interference_ns: float = 0  # what of it a neighbour or the node's hardware took
 
 
 @dataclass(frozen=True)

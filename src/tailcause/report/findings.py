@@ -168,6 +168,7 @@ def _cause(part: Part) -> Cause:
         advice=advice or (say(part.advice) if part.advice else CAUSES[part.cause].advice),
         gpu_uuid=part.gpu_uuid,
         site=sites.public(part.place),
+        _interference_ms=part.interference_ns / MS,
     )
 
 

@@ -1,7 +1,6 @@
 """Prometheus metrics and a health check. Every label has a bounded set of values."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import product
@@ -21,14 +20,16 @@ from tailcause._http import Handler, Server
 from tailcause.model.causes import CAUSES
 from tailcause.model.tables import SECOND, Floats
 from tailcause.model.updates import Update
+from tailcause.report.interference import Interference
 
-_MAX_JOBS, _MAX_SERIES, _OTHER = 100, 200, "(other)"
+_MAX_JOBS, _MAX_SERIES, _MAX_SERIES_A_JOB, _OTHER = 100, 200, 50, "(other)"
 _BUCKETS_S = np.array([0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, np.inf])
-_RECENT_S, _IDLE_S = 300, 900
+_IDLE_S, _HIDDEN = 900, "(hidden)"
 
 
 class Metrics(Collector):
-    def __init__(self) -> None:
+    def __init__(self, *, shows_names: bool = True) -> None:
+        self._shows_names = shows_names
         self.registry = registry = CollectorRegistry()
         ProcessCollector(namespace="tailcause", registry=registry)
         labels = ["workload", "cause"]  # Prometheus keeps `job` for the scrape target
@@ -44,11 +45,13 @@ class Metrics(Collector):
         self.gpus: list[str] = []
         self._jobs: dict[str, float] = {}  # when each was last heard of
         self._histograms: dict[tuple[str, str], tuple[Floats, float]] = {}
-        self._recent: deque[tuple[float, str | None, float]] = deque(maxlen=10_000)
+        self.interference = Interference()
         self._open: dict[str, tuple[str, str]] = {}
         registry.register(self)
 
     def _job(self, job: str) -> str:
+        if not self._shows_names:
+            return _HIDDEN
         if job not in self._jobs and len(self._jobs) >= _MAX_JOBS:
             return _OTHER
         self._jobs[job] = time.monotonic()
@@ -64,9 +67,12 @@ class Metrics(Collector):
                     counter.remove(job, cause)
 
     def observe(self, job: str, name: str, dur_ns: Floats) -> None:
-        key = (self._job(job), name)
-        if key not in self._histograms and len(self._histograms) >= _MAX_SERIES:
-            key = (_OTHER, _OTHER)
+        key = (self._job(job), name if self._shows_names else _HIDDEN)
+        if key not in self._histograms:
+            if sum(known == key[0] for known, _ in self._histograms) >= _MAX_SERIES_A_JOB:
+                key = (key[0], _OTHER)
+            if key not in self._histograms and len(self._histograms) >= _MAX_SERIES:
+                key = (_OTHER, _OTHER)
         counts, total_s = self._histograms.get(key, (np.zeros(len(_BUCKETS_S)), 0))
         added = np.bincount(np.searchsorted(_BUCKETS_S, dur_ns / SECOND), minlength=len(_BUCKETS_S))
         self._histograms[key] = (counts + added, total_s + float(dur_ns.sum()) / SECOND)
@@ -78,11 +84,10 @@ class Metrics(Collector):
             self._open[update.incident.id] = (job, causes[0].cause)
             return
         self._open.pop(update.incident.id, None)
+        self.interference.note(update.job, update.incident)
         for cause in causes:
             lost_s = max(cause.excess_ms or 0, 0) / 1000
             self._lost.labels(job, cause.cause).inc(lost_s)
-            if CAUSES[cause.cause].is_interference:
-                self._recent.append((time.monotonic(), cause.gpu_uuid, lost_s))
 
     def collect(self) -> Iterable[Metric]:
         latency = HistogramMetricFamily(
@@ -102,16 +107,11 @@ class Metrics(Collector):
         return [latency, ongoing, *self._interference()]
 
     def _interference(self) -> Iterator[Metric]:
-        recent = [entry for entry in self._recent.copy() if time.monotonic() - entry[0] < _RECENT_S]
-        text = "Seconds lost to neighbours or hardware, per second, over five minutes."
-        yield GaugeMetricFamily(
-            "tailcause_node_interference", text, sum(entry[2] for entry in recent) / _RECENT_S
-        )
+        text = "The share of five minutes that the worst-hit job lost to neighbours or hardware."
+        yield GaugeMetricFamily("tailcause_node_interference", text, self.interference.level())
         by_gpu = GaugeMetricFamily("tailcause_gpu_interference", text, labels=["gpu_uuid"])
         for uuid in self.gpus:
-            by_gpu.add_metric(
-                [uuid], sum(lost_s for _, gpu, lost_s in recent if gpu == uuid) / _RECENT_S
-            )
+            by_gpu.add_metric([uuid], self.interference.level(uuid))
         yield by_gpu
 
 

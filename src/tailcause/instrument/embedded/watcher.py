@@ -135,7 +135,8 @@ class Watcher:
             "method": "embedded",
             "cause": causes[0].cause,
             "causes": [
-                {k: v for k, v in asdict(cause).items() if k != "gpu_uuid"} for cause in causes
+                {k: v for k, v in asdict(cause).items() if k != "gpu_uuid" and k[0] != "_"}
+                for cause in causes
             ],
             "unobserved": unobserved,
         }
