@@ -38,7 +38,7 @@ def compare(
         raise InputError(f"--fail-above is {fail_above:g}; give a percentage, such as 10.")
     hints = Hints(dict(text.partition("=")[::2] for text in column or ()), unit)
     if html:
-        check_writable(html, b"<!doctype html")
+        check_writable(html)
     with progress() as report:
         report("Comparing...")
         found = runs.compare(before, after, hints)

@@ -48,7 +48,7 @@ def progress() -> Iterator[Callable[[str], None]]:
         show("")
 
 
-def check_writable(path: Path, _: bytes = b"") -> None:
+def check_writable(path: Path) -> None:
     """Before the work of a report is done."""
     if path.is_dir():
         raise InputError(f"Cannot write {path}, which is a folder; give a new file's name there.")
