@@ -41,17 +41,32 @@ class Tally:
 
     def __init__(self) -> None:
         self.counts, self.ns = np.zeros((2, len(SpanSource)))
+        self.queue_ns = np.zeros(len(SpanSource))
 
     def add(self, spans: Table, counts: Table) -> None:
         known = spans["source"] < len(SpanSource)
         sources, counts = spans["source"][known], counts[known]
         self.counts += np.bincount(sources, counts, len(SpanSource))
         self.ns += np.bincount(sources, lengths_ns(spans)[known] * counts, len(SpanSource))
+        self.queue_ns += np.bincount(sources, spans["queue_ns"][known] * counts, len(SpanSource))
 
     def count_once(self) -> int:
         return int(sum(n for source, n in enumerate(self.counts) if not self.is_hidden(source)))
 
     def is_hidden(self, source: int) -> bool:
+        return self._is_covered(source) or self.marks_lack_queues(source)
+
+    def marks_lack_queues(self, source: int) -> bool:
+        """Whether marks are around these same requests, but miss a long wait before them, such as
+        for a worker that restarts."""
+        if source not in (SpanSource.REQUEST_HOOK, SpanSource.SOCKET) or self._is_covered(source):
+            return False
+        fewer, more = sorted((self.counts[SpanSource.MARKED], self.counts[source]))
+        work_ns = self.ns[source] - self.queue_ns[source]
+        is_most_work = self.ns[SpanSource.MARKED] >= T.MOST_SHARE * work_ns
+        return bool(fewer > T.MOST_SHARE * more and is_most_work)
+
+    def _is_covered(self, source: int) -> bool:
         """Marks may be around a small part of the work, and traces only a sample of it."""
         amounts = (
             (one, self.ns if one in _BY_TIME else self.counts) for one in _RICHER.get(source, ())
@@ -103,6 +118,9 @@ def _richest(seen: Telemetry) -> Telemetry:
             is_kept[rows] = is_sighted[sightings.get((pid, source), [])] = False
     _drop_samples(spans, is_kept)
     kept = np.asarray(spans.compress(is_kept))
+    for (pid, source), rows in found.items():
+        if tallies[pid].marks_lack_queues(source):
+            _add_queues(kept, np.asarray(spans.take(rows)))
     for source in (SpanSource.REQUEST_HOOK, SpanSource.SOCKET):
         _add_detail(kept, hidden := np.asarray(spans[~is_kept & (spans["source"] == source)]))
         if hidden["failed"].any():
@@ -140,6 +158,19 @@ def _drop_samples(spans: Table, is_kept: Mask) -> None:
     is_other = is_kept & is_in(spans["source"], (SpanSource.REQUEST_HOOK, SpanSource.SOCKET))
     if len(traced) and is_other.any():
         is_kept[traced] = ~_twins(spans[traced], spans.compress(is_other))[1]
+
+
+def _add_queues(kept: Table, requests: Table) -> None:
+    """Gives the first mark within each of one process's requests that request's wait."""
+    is_own = (kept["pid"] == requests["pid"][0]) & (kept["source"] == SpanSource.MARKED)
+    if not len(rows := np.flatnonzero(is_own & (kept["queue_ns"] == 0))):
+        return
+    rows = rows[np.argsort(kept["start_ns"][rows], kind="stable")]
+    taken_ns = requests["start_ns"] + requests["queue_ns"]
+    rows = rows[np.searchsorted(kept["start_ns"][rows], taken_ns).clip(0, len(rows) - 1)]
+    start_ns = kept["start_ns"][rows]
+    is_within = (start_ns >= taken_ns) & (start_ns <= requests["end_ns"])
+    _start_with(kept, rows[is_within], (start_ns - requests["queue_ns"])[is_within])
 
 
 def _add_detail(kept: Table, others: Table) -> None:
