@@ -78,8 +78,8 @@ class Seen:
         return sorted((note.rank, note.size) for note in self.telemetry.all(Rank))
 
 
-def _command(arguments):
-    return [sys.executable, *map(str, arguments)]
+def _command(arguments, python=sys.executable):
+    return [python, *map(str, arguments)]
 
 
 def _last_line(output):
@@ -92,13 +92,13 @@ def plain(*arguments, cwd):
     return _last_line(done.stdout)
 
 
-def hooked(*arguments, cwd, **variables):
+def hooked(*arguments, cwd, python=sys.executable, **variables):
     sink, mailbox, readers = Sink(), Mailbox(), []
     paths = os.pathsep.join(filter(None, [INJECT, variables.pop("PYTHONPATH", "")]))
     env = os.environ | variables | {ring.SOCKET_VARIABLE: mailbox.name, "PYTHONPATH": paths}
     deadline_s, output = time.monotonic() + 300, None
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(_command(arguments), cwd=cwd, env=env, **pipes) as job:
+    with subprocess.Popen(_command(arguments, python), cwd=cwd, env=env, **pipes) as job:
         try:
             while output is None:
                 assert time.monotonic() < deadline_s, "the job did not end"

@@ -47,6 +47,7 @@ COUNTS = {
         "optimizer_changed": steps(10),
         "nested_optimizers": steps(6),
         "lbfgs": steps(4),
+        "sharded_groups": steps(6),
         "skipped_by_the_scaler": steps(8),
         "no_optimizer": steps(6),
         "inference": {"inference_step": 7},

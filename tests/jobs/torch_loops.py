@@ -5,6 +5,7 @@ import gc
 import itertools
 import pickle
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -338,12 +339,32 @@ def errors():
     return found
 
 
+def sharded_groups():
+    """As DeepSpeed's ZeRO, which steps the job's optimizer once for each group."""
+    Path("deepspeed/runtime").mkdir(parents=True)
+    Path("deepspeed/runtime/engine.py").write_text(
+        "class DeepSpeedEngine:\n"
+        "    def _take_model_step(self, lr_kwargs):\n"
+        "        for _ in range(3):\n"
+        "            self.optimizer.step()\n"
+    )
+    sys.path.insert(0, str(Path.cwd()))
+    from deepspeed.runtime.engine import DeepSpeedEngine
+
+    job, engine = Job(), DeepSpeedEngine()
+    engine.optimizer = job.optimizer
+    for batch in loader(6):
+        job.loss(batch).backward()
+        engine._take_model_step(None)
+    return job.result()
+
+
 if __name__ == "__main__":
     run(
         *(epochs, workers, persistent_workers, nested_loaders, two_loaders, prefetching_thread),
         *(loader_in_a_worker, accumulation, accumulation_read_ahead),
         *(gan, gan_without_loader, gan_with_a_rare_generator, optimizer_changed),
-        *(nested_optimizers, lbfgs, skipped_by_the_scaler),
+        *(nested_optimizers, lbfgs, skipped_by_the_scaler, sharded_groups),
         *(no_optimizer, inference, inference_left_early),
         *(validation, validation_left_early, validation_from_an_endless_loader),
         *(validation_without_loader, frozen_layer, checkpoints, stall),

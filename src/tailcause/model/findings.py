@@ -8,7 +8,15 @@ from tailcause.model.causes import CauseName
 from tailcause.model.kinds import Interval, Outcome, SourceName
 from tailcause.model.sites import SiteState
 
-_ONLY_IF_SET = ("gpu_uuid", "slow_intervals", "counted", "intervals", "gpu_time", "failed_spans")
+_ONLY_IF_SET = (
+    "gpu_uuid",
+    "slow_intervals",
+    "counted",
+    "intervals",
+    "gpu_time",
+    "failed_spans",
+    "phases",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +108,17 @@ class TypicalPart:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StepPhase:
+    """Some of a median step, on the GPU's clock. `cause` is the part of `typical` that kept the GPU
+    idle longest in it."""
+
+    phase: str
+    ms: float
+    gpu_idle_ms: float | None
+    cause: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class TailCause(Cause):
     """`excess_ms` is what one of the slowest spans loses to it, on average."""
 
@@ -123,6 +142,8 @@ class Profile:
     typical: tuple[TypicalPart, ...] = ()
     tail: tuple[TailCause, ...] = ()
     gpu_time: tuple[TypicalPart, ...] | None = None  # of a mean step in a profiler's trace
+    phases: tuple[StepPhase, ...] | None = None  # where the GPU's events timed the steps
+    gpu_idle_ms: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tailcause.model.kinds import Interval, Outcome, SourceName
 from tailcause.model.sites import Place
-from tailcause.model.tables import Ints
+from tailcause.model.tables import Ints, Phase
 from tailcause.model.verdicts import JobId, Part, Slowdown
 
 
@@ -32,6 +32,16 @@ class Share:
 
 
 @dataclass(frozen=True)
+class PhaseShare:
+    """Of a median step. `cause` is the part that kept the GPU idle longest."""
+
+    phase: Phase
+    ns: float
+    idle_ns: float | None
+    cause: str | None
+
+
+@dataclass(frozen=True)
 class TailPart:
     """Its excess is that of one of the slowest spans, on average."""
 
@@ -52,6 +62,7 @@ class SpanProfile:
     typical: tuple[Share, ...] = ()
     tail: tuple[TailPart, ...] = ()
     gpu_time: tuple[Share, ...] = ()
+    phases: tuple[PhaseShare, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,13 @@ from tailcause.model.findings import (
     PartChange,
     Profile,
     SlowSpan,
+    StepPhase,
     Straggler,
     TailCause,
     TypicalPart,
 )
 from tailcause.model.notes import Task
-from tailcause.model.profiles import Difference, Share, Single, SpanProfile
+from tailcause.model.profiles import Difference, PhaseShare, Share, Single, SpanProfile
 from tailcause.model.result import Result
 from tailcause.model.servers import counted_in
 from tailcause.model.tables import HIDDEN_ID, MS, SECOND
@@ -63,7 +64,17 @@ def _typical(share: Share) -> TypicalPart:
     )
 
 
+def _phase(share: PhaseShare) -> StepPhase:
+    return StepPhase(
+        phase=share.phase.name.lower(),
+        ms=round(float(share.ns) / MS, 3),
+        gpu_idle_ms=_ms(share.idle_ns),
+        cause=share.cause,
+    )
+
+
 def _profile(found: SpanProfile) -> Profile:
+    idle_ns = [one.idle_ns for one in found.phases]
     p50_ms, p90_ms, p99_ms, max_ms = map(_ms, found.percentiles or [None] * 4)
     return Profile(
         name=found.name,
@@ -78,6 +89,8 @@ def _profile(found: SpanProfile) -> Profile:
         max_ms=max_ms,
         typical=tuple(map(_typical, found.typical)),
         gpu_time=tuple(map(_typical, found.gpu_time)) or None,
+        phases=tuple(map(_phase, found.phases)) or None,
+        gpu_idle_ms=_ms(sum(filter(None, idle_ns))) if idle_ns and None not in idle_ns else None,
         tail=tuple(
             TailCause(
                 **vars(replace(_cause(one.part), excess_ms=_ms(one.part.excess_ns))),

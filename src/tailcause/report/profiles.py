@@ -23,6 +23,7 @@ _TITLES = {
 }
 _WORK = ("cpu", "gpu", "unknown", "sleep")  # the job may well mean to spend these
 _LEAST_SHARE, _BOUND_SHARE, _MAX_CAUSES = 0.05, 0.3, 3
+_LEAST_PHASE_SHARE = 0.01
 
 
 def ms(value_ms: float | None, sign: str = "") -> str:
@@ -102,6 +103,23 @@ def gpu_shares(profile: Profile) -> str:
     return "   ".join(f"{one.ms / whole_ms:.0%} {one.part}" for one in parts)
 
 
+def phase_times(profile: Profile) -> str:
+    least_ms = _LEAST_PHASE_SHARE * (profile.p50_ms or 0)
+    return "   ".join(f"{ms(x.ms)} {x.phase}" for x in profile.phases or () if x.ms >= least_ms)
+
+
+def gpu_idling(profile: Profile) -> str:
+    if profile.gpu_idle_ms is None:
+        return "not known without the GPU's utilisation from NVML"
+    whole_ms = profile.p50_ms or 1
+    idle = [(x.gpu_idle_ms or 0, x.phase, x.cause) for x in profile.phases or () if x.cause]
+    reasons = ", ".join(
+        f"{ms(idle_ms)} in {phase} ({title(cause)})"
+        for idle_ms, phase, cause in sorted(idle, reverse=True)[:_MAX_CAUSES]
+    )
+    return f"{profile.gpu_idle_ms / whole_ms:.0%} of a usual step{reasons and ': '}{reasons}"
+
+
 def part_words(part: TypicalPart) -> str:
     gain = f"without it, about {ms(part.p50_without_ms)}" if part.p50_without_ms is not None else ""
     return "; ".join(filter(None, (where(part.site), gain)))
@@ -132,6 +150,9 @@ def show(page: Page, profile: Profile, *, with_host: bool = False, is_brief: boo
         for part in (one for one in large if one is first or _is_long_sleep(one, profile)):
             if words := part_words(part):
                 page.line(f"{title(part.part)}: {words}", indent=18)
+    if profile.phases:
+        page.line(("its phases      ", "dim"), phase_times(profile), indent=2)
+        page.line(("GPU idle        ", "dim"), gpu_idling(profile), indent=2)
     if profile.gpu_time:
         page.line(("on the GPU      ", "dim"), gpu_shares(profile), indent=2)
     for number, cause in enumerate(profile.tail[:_MAX_CAUSES]):

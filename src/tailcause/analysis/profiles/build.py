@@ -6,10 +6,11 @@ from dataclasses import replace
 from tailcause.analysis import stuck
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.job import Job
-from tailcause.analysis.profiles import figures, traced, typical
+from tailcause.analysis.profiles import figures, phases, traced, typical
+from tailcause.analysis.profiles.stretch import Stretch, representative
 from tailcause.analysis.profiles.tail import Tail
 from tailcause.analysis.series import Series
-from tailcause.model.profiles import SpanProfile
+from tailcause.model.profiles import Share, SpanProfile
 from tailcause.model.tables import Table, float_lengths_ns, joined, split, total_ns
 from tailcause.model.verdicts import Slowdown
 
@@ -56,7 +57,11 @@ def of(series: Series, incidents: Sequence[Slowdown], *, reads_ledger: bool) -> 
     scale = profile.percentiles.p50_ns / max(per_line.p50_ns, 1)
     tail = Tail(good, incidents, per_line).parts(reads_ledger=reads_ledger)
     has_parts = good.tids.any() or good.spans["queue_ns"].any()
-    shares = typical.shares(good, per_line.p50_ns) if reads_ledger and has_parts else ()
+    shares: tuple[Share, ...] = ()
+    if reads_ledger and has_parts:
+        stretch = Stretch(good[representative(good.job, good.spans)])
+        shares = typical.shares(stretch, per_line.p50_ns)
+        profile = replace(profile, phases=phases.of(stretch, per_line.p50_ns))
     return replace(
         profile,
         typical=tuple(

@@ -6,8 +6,7 @@ import numpy as np
 
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.profiles import places
-from tailcause.analysis.profiles.stretch import LOADER, PARTS, Stretch, representative
-from tailcause.analysis.series import Series
+from tailcause.analysis.profiles.stretch import LOADER, PARTS, Stretch
 from tailcause.model.profiles import Share
 from tailcause.model.states import State
 from tailcause.model.tables import Floats, groups, sums
@@ -15,9 +14,8 @@ from tailcause.model.tables import Floats, groups, sums
 _NEEDED = ("cpu", "gpu", "unknown")  # no span is left without these
 
 
-def shares(series: Series, p50_ns: float) -> tuple[Share, ...]:
+def shares(stretch: Stretch, p50_ns: float) -> tuple[Share, ...]:
     """Largest first."""
-    stretch = Stretch(series[representative(series.job, series.spans)])
     found = []
     for part, ns in sorted(stretch.typical_ns(p50_ns).items(), key=lambda item: -item[1]):
         if ns >= T.MIN_PART_SHARE * p50_ns:
@@ -57,6 +55,8 @@ def _held_by_others(stretch: Stretch) -> float:
 def _may_overlap_gpu(stretch: Stretch, part: str) -> bool:
     """Time that passes while the GPU works is not gained. Only of a wait for a batch that comes
     right after a wait for the GPU do we know that the GPU was idle."""
+    if stretch.side.is_gpu_timed:
+        return part != LOADER
     waits, scope = stretch.side.in_state(State.GPU), stretch.side.scope
     if not (len(waits) or scope.gpus):
         return False
