@@ -38,7 +38,7 @@ def python(say: Callable[[str], None]) -> Path:
     with open(cache / "cuda-python.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not receipt.exists() or receipt.read_text() != wanted:
-            say(f"Installing PyTorch's CUDA build in {folder} (2 GB).")
+            say(f"Installing PyTorch's CUDA build in {folder} (1.4 GB).")
             shutil.rmtree(folder, ignore_errors=True)
             _output(sys.executable, "-m", "venv", folder)
             _output(found, "-m", "pip", "install", "--no-compile", *_OTHERS)
