@@ -31,6 +31,11 @@ def of_path(path: str) -> str:
     """It may be a whole URL, and follow a method."""
     for pattern, replacement in FIRST_STEPS:
         path = re.sub(pattern, replacement, path[: 20 * MAX_CHARS])
+    return with_only_names(path)
+
+
+def with_only_names(path: str) -> str:
+    """What follows FIRST_STEPS."""
     start, *levels = path.split("/")
     return "/".join([start, *(x if _is_name(x) else ID for x in levels)])[:MAX_CHARS]
 

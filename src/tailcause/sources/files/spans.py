@@ -192,7 +192,7 @@ def _names(sheet: Sheet, roles: dict[str, str]) -> tuple[list[str], Ints]:
     for pattern, replacement in routes.FIRST_STEPS:  # which leave far fewer for Python
         texts = pc.replace_substring_regex(texts, pattern, replacement)
     texts, merged = cells.distinct(texts)
-    paths, places = list(map(routes.of_path, texts.to_pylist())), merged[places]
+    paths, places = list(map(routes.with_only_names, texts.to_pylist())), merged[places]
     if "method" not in roles:
         return paths, places
     texts, firsts = cells.distinct(sheet[roles["method"]])
