@@ -11,6 +11,7 @@ import tailcause
 from tailcause import InputError
 from tailcause.analysis import calm, cuda_steps
 from tailcause.cli import output
+from tailcause.lab.generated import Delay, GeneratedJob, save
 from tailcause.model.notes import DROPPED, Loss
 from tailcause.model.states import State
 from tailcause.model.tables import SECOND, lengths_ns
@@ -82,6 +83,20 @@ def test_no_step_is_inferred_across_dropped_time():
         Telemetry(seen.tables | {"gpu_calls": calls[is_kept]}, [*seen.notes, loss])
     )
     assert 0 < lengths_ns(found["spans"]).max() < SECOND
+
+
+def test_a_late_rank_keeps_its_cause_across_dropped_time(tmp_path):
+    def thinned(node):
+        start_ns, end_ns = node["clock"]["t_ns"][[5, 20]].tolist()
+        kept = {
+            name: node[name][(node[name]["end_ns"] < start_ns) | (node[name]["end_ns"] > end_ns)]
+            for name in ("spans", "ledger")
+        }
+        return Telemetry(node.tables | kept, [*node.notes, Loss(start_ns, end_ns, DROPPED, 1)])
+
+    job = GeneratedJob(4, 300, 2, [Delay(State.RUNNABLE, lambda rank: 8 * (rank == 3))])
+    findings = tailcause.diagnose(save(list(map(thinned, job.nodes())), tmp_path))
+    assert [(one.rank, one.cause) for one in findings.stragglers] == [(3, "cpu_contention")]
 
 
 def test_the_writer_reports_any_error(tmp_path, monkeypatch):

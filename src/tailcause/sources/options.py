@@ -1,5 +1,6 @@
 """Which optional sources to use."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from tailcause.model.errors import InputError
@@ -37,5 +38,9 @@ class Options:
         if self.otlp_http or self.otlp_grpc:
             from tailcause.sources.servers.otlp import Otlp
 
-            sources.append(Otlp(sink, self.otlp_http, self.otlp_grpc, servers))
+            with ExitStack() as undo:  # `run` goes on after a failure here
+                for source in sources:
+                    undo.callback(source.close)
+                sources.append(Otlp(sink, self.otlp_http, self.otlp_grpc, servers))
+                undo.pop_all()
         return sources

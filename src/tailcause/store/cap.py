@@ -1,19 +1,20 @@
 """Keeps a recording within its size, and within a share of the disk's free space.
 
-Whole segments are thinned, the calmest first: they lose their detail, and then their spans too.
-The first segment goes last, and the one being written never. Notes and the clock always stay.
+Whole segments are thinned, the calmest first. They lose their detail, and their spans only while
+spans take more room than detail. The start and the end go last. Notes and the clock always stay.
 """
 
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 from tailcause.model.errors import TailcauseError
 from tailcause.model.notes import DROPPED, Loss, Note, Unobserved
-from tailcause.model.tables import MS, SECOND, SUMMED, TABLES, Table, lengths_ns, split, table
+from tailcause.model.tables import SECOND, SUMMED, TABLES, Table, lengths_ns, split, table
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.units import duration
 from tailcause.store import format
@@ -23,7 +24,7 @@ _SEGMENTS = 16  # at least, in a full recording
 _SPANS = frozenset(("spans", "open_spans", "gpu_calls"))
 _DETAIL = TABLES.keys() - _SPANS - {"clock", "summed"}
 # Against the usual mean of a name's spans in recent chunks. It only ranks the segments.
-_SLOW_TIMES, _USUAL_CHUNKS, _CALM_NS = 1.25, 300, 200 * MS
+_SLOW_TIMES, _USUAL_CHUNKS = 1.25, 300
 
 
 def allowed_bytes(folder: Path, cap_bytes: int, used_bytes: int) -> int:
@@ -41,6 +42,8 @@ class _Segment:
     spans: int = 0
     lost_ns: float = 0
     size_bytes: int = 0
+    span_bytes: int = 0
+    detail_bytes: int = 0
     has_detail: bool = True
     has_spans: bool = True
 
@@ -91,14 +94,12 @@ class Cap:
 
     def make_room(self) -> list[Note]:
         """Returns the notes that say what was dropped. Nothing else may be rewriting segments."""
-        self._measure()  # they have shrunk since they were written
+        for segment in self._closed:
+            if segment.has_detail:  # it may have been summed since
+                self._measure(segment)
         notes: list[Note] = []
-        for segment, with_spans in self._in_order():
-            if not self.is_exceeded:
-                break
-            notes += self._thin(segment, with_spans)
-        if self.is_exceeded:
-            raise TailcauseError(f"it no longer fits in {self._limit()}")
+        while self.is_exceeded:
+            notes += self._thin(*self._least_needed())
         no_detail = sum(s.last_ns - s.first_ns for s in self._closed if not s.has_detail)
         no_spans = sum(s.last_ns - s.first_ns for s in self._closed if not s.has_spans)
         if no_detail:
@@ -114,33 +115,36 @@ class Cap:
         why = "--max-disk-mb" if is_cap else f"{_FREE_SHARE:.0%} of the disk's free space"
         return f"{self._allowed_bytes / 1e6:,.1f} MB ({why})"
 
-    def _measure(self) -> None:
-        sizes: dict[str, int] = defaultdict(int)
-        for file in self._folder.glob(f"*{format.SUFFIX}"):
-            sizes[file.name.partition(".")[0]] += file.lstat().st_size
-        for segment in self._closed:
-            segment.size_bytes = sizes[f"{segment.number:06d}"]
+    def _measure(self, segment: _Segment) -> None:
+        sizes = {}
+        for name in (*TABLES, format.NOTES):
+            with suppress(FileNotFoundError):
+                sizes[name] = (
+                    (self._folder / format.file_name(segment.number, name)).lstat().st_size
+                )
+        segment.size_bytes = sum(sizes.values())
+        segment.span_bytes = sum(sizes.get(name, 0) for name in _SPANS)
+        segment.detail_bytes = sum(sizes.get(name, 0) for name in _DETAIL)
 
-    def _in_order(self) -> Iterator[tuple[_Segment, bool]]:
-        """Segments, each with whether its spans go too."""
+    def _least_needed(self) -> tuple[_Segment, bool]:
+        """A segment, and whether its spans go too."""
         middle = sorted(self._closed[1:-1], key=lambda segment: segment.lost_ns)
-        calm = [segment for segment in middle if segment.lost_ns < _CALM_NS]
-        yield from ((segment, False) for segment in calm)
-        yield from ((segment, True) for segment in calm)
-        for segments in (middle[len(calm) :], self._closed[:1], self._closed[-1:]):
-            for segment in segments:
-                yield from ((segment, False), (segment, True))
+        has_many = sum(one.span_bytes - one.detail_bytes for one in middle) > 0
+        for segments in (middle, self._closed[:1], self._closed[-1:]):
+            detailed = [segment for segment in segments if segment.has_detail]
+            if detailed and not has_many:
+                return detailed[0], False
+            if with_spans := [segment for segment in segments if segment.has_spans]:
+                return with_spans[0], True
+        raise TailcauseError(f"it no longer fits in {self._limit()}")
 
     def _thin(self, segment: _Segment, with_spans: bool) -> list[Note]:
-        if not (segment.has_spans if with_spans else segment.has_detail):
-            return []
-        for name in _SPANS if with_spans else _DETAIL:
+        for name in _SPANS | _DETAIL if with_spans else _DETAIL:
             (self._folder / format.file_name(segment.number, name)).unlink(missing_ok=True)
-        if not with_spans:
+        if segment.has_detail:
             whole = table(SUMMED, 1, start_ns=segment.first_ns, end_ns=segment.last_ns)
             self._mark_summed(segment.number, whole)
         segment.has_detail, segment.has_spans = False, not with_spans
-        files = self._folder.glob(format.file_name(segment.number, "*"))
-        segment.size_bytes = sum(file.lstat().st_size for file in files)
+        self._measure(segment)
         loss = Loss(segment.first_ns, segment.last_ns, DROPPED, segment.spans)
         return [loss] if with_spans else []

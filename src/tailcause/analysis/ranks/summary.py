@@ -15,7 +15,7 @@ from tailcause.analysis.timelines import pace
 from tailcause.analysis.timelines.pieces import phases_of, pieces
 from tailcause.analysis.window import Window
 from tailcause.model.coverage import Topic
-from tailcause.model.notes import Rank, Task
+from tailcause.model.notes import DROPPED, Loss, Rank, Task
 from tailcause.model.ranks import COLLECTIVE_NAMES
 from tailcause.model.states import State
 from tailcause.model.store import LATEST_NS, TIMELINES
@@ -122,6 +122,10 @@ class Steps:
         self.marked = named[name]
         self._waits = joined([spans[:0], *(named[name] for name in waits)])
         start_ns = np.r_[self.marked["start_ns"][0], self.marked["end_ns"][:-1]]
+        for loss in seen.all(Loss):
+            if loss.what == DROPPED:  # other steps came between the two on either side
+                is_across = (start_ns < loss.end_ns) & (self.marked["end_ns"] > loss.start_ns)
+                start_ns[is_across] = self.marked["start_ns"][is_across]
         steps = convert(self.marked, SPANS, start_ns=start_ns, queue_ns=0, is_first=0)
         self._all = Series.of(job, name, steps, named_by=self.marked)
         self.series = self._all[1:]
