@@ -121,6 +121,7 @@ def load(recorder, port, context, *request, **headers):
         sent_ns, first_ns, done_ns = np.concatenate(list(pool.map(one_client, range(CLIENTS)))).T
     spans = recorder.spans(port, len(sent_ns))
     assert len(spans) == len(sent_ns)
+    assert not spans["failed"].any()
     pairs = [(lengths_ns(spans), done_ns - sent_ns)]
     if spans["tokens"].any():
         pairs.append((spans["first_token_ns"], first_ns - sent_ns))

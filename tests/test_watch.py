@@ -143,7 +143,7 @@ def test_metric_labels_are_bounded_and_stay_text():
 
 def test_a_dead_webhook_costs_a_bounded_queue():
     drops, (_, update) = [], one_incident(Live())[0]
-    post = poster(f"http://127.0.0.1:{free_port()}/", as_otlp)
+    post = poster(f"http://127.0.0.1:{free_port()}/", as_otlp, "posts", print)
     webhook = Outlet("posts", post, lambda: drops.append(1), 200)
     for _ in range(1000):
         webhook.put(update)

@@ -89,7 +89,8 @@ class Watcher:
             if url:
                 from tailcause.report.poster import poster  # its library is slow to load
 
-                self._outlets.append(self._outlet(what, poster(url, encode)))
+                self._outlets.append(self._outlet(what, poster(url, encode, what, self.say)))
+                cleanup.callback(self._say_if_unsent, self._outlets[-1], what)
         self._rolling = None
         if settings.folder:
             dropped = self._metrics.dropped.labels("seconds of recording")
@@ -116,6 +117,10 @@ class Watcher:
         outlet = Outlet(what, deliver, self._metrics.dropped.labels(what).inc, room)
         self._cleanup.callback(lambda: outlet.close(max(self._leave_s - time.monotonic(), 0.1)))
         return outlet
+
+    def _say_if_unsent(self, outlet: Outlet[Update], what: str) -> None:
+        if not outlet.close(max(self._leave_s - time.monotonic(), 0.1)):
+            self.say(f"The last {what} were not sent, as their receiver did not answer in time.")
 
     @property
     def is_done(self) -> bool:

@@ -1,44 +1,78 @@
 """Posts updates as JSON."""
 
+import base64
+import re
 import urllib.request
 from collections.abc import Callable
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import urllib3
 
 from tailcause._http import host_of
 from tailcause.model.updates import Update
 
-_TIMEOUT_S = 5
+_TIMEOUT_S, _MOST_REPLY_BYTES = 5, 4096
+_REJECTED = re.compile(rb'"rejectedLogRecords":\s*"?[1-9]')  # OTLP says so with status 200
 _RETRY = urllib3.Retry(
     total=2,
     backoff_factor=2.5,
     allowed_methods=None,
     status_forcelist=(408, 429, 500, 502, 503, 504),
     respect_retry_after_header=False,  # a receiver could ask for hours
+    raise_on_status=False,
 )
 
 
-def poster(url: str, encode: Callable[[Update], str]) -> Callable[[Update], None]:
-    """What it gives waits for the receiver, and raises if that did not take the update."""
-    host = host_of(url)
+def poster(
+    url: str, encode: Callable[[Update], str], what: str, say: Callable[[str], object]
+) -> Callable[[Update], None]:
+    """What it gives waits for the receiver, and raises if that did not take the update.
+
+    Of the URL only the host is ever shown, as the login, the path and the query may be secrets.
+    """
+    host, parts, said = host_of(url), urlsplit(url), ""
+    login, _, address = parts.netloc.rpartition("@")
+    url, headers = parts._replace(netloc=address).geturl(), {"Content-Type": "application/json"}
+    if login:
+        pair = unquote_to_bytes(login if ":" in login else f"{login}:")
+        headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
     proxy = urllib.request.getproxies().get(url.partition(":")[0].lower())
     pool = urllib3.PoolManager()
     if proxy and not urllib.request.proxy_bypass(host):
         proxy = proxy if "://" in proxy else f"http://{proxy}"
-        login = urllib3.make_headers(proxy_basic_auth=urllib3.util.parse_url(proxy).auth)
-        pool = urllib3.ProxyManager(proxy, proxy_headers=login)
+        proxy_login = urllib3.util.parse_url(proxy).auth
+        given = urllib3.make_headers(proxy_basic_auth=proxy_login and unquote(proxy_login))
+        pool = urllib3.ProxyManager(proxy, proxy_headers=given)
+
+    def send(body: bytes) -> str:
+        """Returns what went wrong, if anything did."""
+        try:
+            with pool.request(
+                "POST",
+                url,
+                body=body,
+                headers=headers,
+                retries=_RETRY,
+                timeout=_TIMEOUT_S,
+                preload_content=False,
+            ) as reply:
+                if reply.status >= 300:
+                    return f"it answered {reply.status}"
+                is_json = "json" in reply.headers.get("Content-Type", "")
+                is_rejected = is_json and _REJECTED.search(reply.read(_MOST_REPLY_BYTES))
+                return "it rejected the record" if is_rejected else ""
+        except urllib3.exceptions.HTTPError as error:  # whose own words hold the path
+            return f"no answer: {type(getattr(error, 'reason', error)).__name__}"
 
     def post(update: Update) -> None:
-        with pool.request(
-            "POST",
-            url,
-            body=encode(update).encode(),
-            headers={"Content-Type": "application/json"},
-            retries=_RETRY,
-            timeout=_TIMEOUT_S,
-            preload_content=False,
-        ) as reply:
-            if reply.status >= 300:
-                raise OSError(f"status {reply.status}")
+        nonlocal said
+        problem = send(encode(update).encode())
+        if problem != said and problem:
+            say(f"{host} is not taking our {what} ({problem}); check the URL and its login.")
+        elif problem != said:
+            say(f"{host} is taking our {what} again.")
+        said = problem
+        if problem:
+            raise OSError(problem)
 
     return post
