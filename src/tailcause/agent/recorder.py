@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tailcause.agent import footprint
-from tailcause.agent.headroom import Guard, Limits
+from tailcause.agent.headroom import PLENTY, Guard, Limits
 from tailcause.analysis import calm
 from tailcause.analysis.richest import Tally
 from tailcause.model.errors import TailcauseError
@@ -148,8 +148,9 @@ def record(
     cap_bytes: int = CAP_BYTES,
 ) -> None:
     received: list[int] = []
-    footprint.go_first()
     limits = Limits(shared_with=targets.pids)
+    if limits.free_bytes() < PLENTY:
+        footprint.go_first()
     options = replace(options, ebpf_problem=limits.ebpf_problem())
     with handling((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), received.append) as sleep:
         recorder = Recorder(path, targets, say, options, cap_bytes)

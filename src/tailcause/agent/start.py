@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-import tailcause
 from tailcause.agent import forwarding, launcher
 from tailcause.agent.launcher import Link
 from tailcause.model.errors import TailcauseError
@@ -63,7 +62,7 @@ def beside_recorder(
         for fd in passed_fds:
             os.set_inheritable(fd, True)
         # A new interpreter takes a third of the memory. Our own words stay in it, for `pgrep -f`.
-        root = str(Path(tailcause.__file__).parent.parent)
+        root = str(Path(__file__).parents[2])
         flags = "-SEc" if sys.flags.ignore_environment else "-Sc"
         words = [sys.executable, flags, _LAUNCH, root, json.dumps(plan), "tailcause"]
         os.execve(sys.executable, [*words, *sys.argv[1:]], launcher.with_ours({}))
