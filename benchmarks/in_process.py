@@ -67,7 +67,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         record = [sys.executable, "-m", "tailcause", "record", "--pid", str(os.getpid())]
         with subprocess.Popen([*record, "-o", f"{folder}/r", "--duration", "4"]):
-            while not (_ring.holder.ring and _ring.holder.ring.is_recorded(time.monotonic_ns())):
+            while (
+                not _ring.holder.ring or _ring.holder.ring.header[_ring.LEASE] < time.monotonic_ns()
+            ):
                 time.sleep(0.1)
             compare("span(), recorded", with_span, bare, 2000)
     explained = tailcause.explain(bare, log=len)

@@ -4,31 +4,32 @@ The job's step computes in Python and in C, reads a file and sleeps. Both sides 
 eBPF, and one takes no samples and no stacks.
 """
 
-import mmap
 import os
 import shutil
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from agent import end_lease
 from probes import run_time_ns, timing_programs
 
-from tailcause.agent.recorder import Recorder, wait
+from tailcause.agent.recorder import Recorder, sleep_or_wake
 from tailcause.lab.rig import Rig, open_rig
 from tailcause.lab.runner import hardware
 from tailcause.model.tables import SECOND
 from tailcause.sources import procfs
 from tailcause.sources.options import Options
 from tailcause.sources.procfs.targets import Targets
+from tailcause.sources.pystacks import process
 
 ROUNDS, ROUND_S, PAIRS, BLOCK_S = 6, 6, 80, 0.3
 JOB = """
 import hashlib, os, sys, time, tailcause
-from tailcause.instrument import ring
 switches, log = os.open(sys.argv[1], os.O_RDONLY), open(sys.argv[2], "a", buffering=1)
 data = bytes(4 << 20)
 def work(times):
@@ -38,13 +39,10 @@ def work(times):
         time.sleep(0.004)
 print(flush=True)
 while True:
-    has_sites, is_slow = os.pread(switches, 2, 0)
-    os.environ["TAILCAUSE_STACKS"] = str(has_sites)
+    (is_slow,) = os.pread(switches, 1, 0)
     start_ns = time.monotonic_ns()
     with tailcause.span("step"):
-        ring.holder.ring.header[ring.SLOW_UNTIL] = is_slow << 62
         work(8 if is_slow else 1)
-    if not has_sites: ring.holder.ring.has_sampler = False  # or it would never start again
     print(start_ns, time.monotonic_ns(), file=log)
 """
 
@@ -52,15 +50,15 @@ while True:
 class Bench:
     def __init__(self, rig: Rig, *, is_slow: bool = False) -> None:
         self._rig, path = rig, rig.scratch / "switches"
-        path.write_bytes(bytes([0, is_slow]))
-        self._switches = mmap.mmap(os.open(path, os.O_RDWR), 0)
+        path.write_bytes(bytes([is_slow]))
+        if is_slow:
+            process.SLOW_TIMES = 0  # so every span is
         command = [sys.executable, "-c", JOB, str(path), str(rig.scratch / "log")]
         self.pid = rig.start(command, cpus=[rig.job_cpu]).await_ready().pid
         os.sched_setaffinity(0, [rig.other_cpu])
 
     @contextmanager
     def recorded(self, has_sites: bool) -> Iterator[Recorder]:
-        self._switches[0] = has_sites
         shutil.rmtree(path := self._rig.scratch / "rec", ignore_errors=True)
         recorder = Recorder(path, Targets([self.pid]), print, Options(takes_samples=has_sites))
         recorder.collector.poll(everything=True)
@@ -68,15 +66,16 @@ class Bench:
         recorder.finish()
         end_lease(self.pid)
 
-    def sampler_ns(self) -> int:
-        others = (tid for tid in procfs.threads(self.pid) if tid != self.pid)
-        texts = (procfs.read(f"/proc/{self.pid}/task/{tid}/schedstat") for tid in others)
-        return sum(int(text.split()[0]) for text in texts if text)
+
+def stacks_ns() -> int:
+    """The CPU time of the recorder's thread that reads stacks."""
+    tids = (thread.native_id for thread in threading.enumerate() if thread.name == "stacks")
+    return sum(int(procfs.read(f"/proc/self/task/{tid}/schedstat").split()[0]) for tid in tids)
 
 
 def run_for(recorder: Recorder, seconds: float) -> tuple[int, int]:
     start_ns = time.monotonic_ns()
-    recorder.run(lambda: False, wait, start_ns + int(seconds * SECOND))
+    recorder.run(lambda: False, partial(sleep_or_wake, bell=[]), start_ns + int(seconds * SECOND))
     return start_ns, time.monotonic_ns()
 
 
@@ -86,7 +85,10 @@ def cpu() -> None:
         bench = Bench(rig)
 
         def used_ns() -> np.ndarray:
-            return np.array([run_time_ns(os.getpid()), time.process_time_ns(), bench.sampler_ns()])
+            reader_ns = stacks_ns()
+            return np.array(
+                [run_time_ns(os.getpid()), time.process_time_ns() - reader_ns, reader_ns]
+            )
 
         for has_sites in [False, True, True, False] * (ROUNDS // 2):
             with bench.recorded(has_sites) as recorder:
@@ -94,9 +96,9 @@ def cpu() -> None:
                 before = used_ns()
                 start_ns, end_ns = run_for(recorder, ROUND_S)
                 shares[has_sites].append((used_ns() - before) / (end_ns - start_ns))
-    assert all(share[2] for share in shares[True]), "the job took no stacks"
+    assert all(share[2] for share in shares[True]), "no stacks were read"
     added = np.array(shares[True]) - shares[False]
-    names = ("the probes", "the recorder", "the job's sampling thread", "all")
+    names = ("the probes", "the recorder", "its reading of stacks", "all")
     for name, found in zip(names, (*added.T, added.sum(axis=1)), strict=True):
         low, high = min(found), max(found)
         print(f"{name}: {statistics.median(found):+.3%} of a core ({low:+.3%} to {high:+.3%})")

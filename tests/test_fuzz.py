@@ -149,7 +149,9 @@ def test_a_recording_cut_at_any_byte(tmp_path, recording, which, at):
 NOW_NS = 1000 * SECOND
 INSTANTS = st.sampled_from([-(2**63), -1, 0, 1, NOW_NS - SECOND, NOW_NS - MS, NOW_NS, 2**63 - 1])
 FLOATS = st.sampled_from([0, -1, 1, 5000, 8e4, 3e38, float("inf"), float("nan")])
-NAMES = st.sampled_from([0, 1, _ring.FIRST | 1, _ring.OPEN | 1, _ring.IMPORT, _ring.STACK, 0xFFFF])
+NAMES = st.sampled_from(
+    [0, 1, _ring.FIRST | 1, _ring.OPEN | 1, _ring.IMPORT, _ring.COMPILING, 0xFFFF]
+)
 TIDS, PACES = st.sampled_from([0, JOB, 2**32 - 1]), st.sampled_from([0, 1, 0xFFFF])
 SLOTS = st.tuples(INSTANTS, INSTANTS, FLOATS, FLOATS, TIDS, NAMES, PACES)
 

@@ -147,7 +147,7 @@ def test_a_call_that_raises_is_no_interrupt():
 def test_no_except_clause_in_the_job_can_swallow_one():
     passes_it_on = ("raise", "athrow(error)")
     # No handler is installed that early, and none runs on a thread of ours or as a thread ends.
-    exempt = {"sitecustomize.py", "sampler.py", "loop.py"}
+    exempt = {"sitecustomize.py", "loop.py"}
     swallowing = [
         f"{path.name}:{clause.lineno}"
         for path in Path(interrupts.__file__).parent.rglob("*.py")

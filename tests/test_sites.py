@@ -9,7 +9,6 @@ from made_up import JOB, WORK, Story, diagnosed, drawn_for
 from support import ROOT
 
 import tailcause
-from tailcause.instrument import stacks
 from tailcause.lab import sites as lab
 from tailcause.lab.blind import Aliases
 from tailcause.lab.faults import FAULTS
@@ -20,6 +19,8 @@ from tailcause.model.tables import ACTIVITIES, MS, SAMPLES, Activity, table
 from tailcause.report import html
 from tailcause.sources import texts
 from tailcause.sources.native import Native
+from tailcause.sources.pystacks.code import empty_loops
+from tailcause.sources.pystacks.text import describe
 from tailcause.sources.sink import Sink
 
 MAIN = "main (train.py:9)"
@@ -116,7 +117,7 @@ def test_a_released_recording_has_null_sites(name):
 def test_a_deep_stack_keeps_its_innermost_frames_and_the_users_own():
     library = [(f"f{n}", "/x/site-packages/lib.py", n) for n in range(100)]
     frames = [*library, ("x" * 500, "/home/me/train.py", 7), *library]
-    stack = Stack.of(Label(STACK, 1, *stacks.describe(frames, "main")))
+    stack = Stack.of(Label(STACK, 1, *describe(frames, "main")))
     assert stack.frames[stack.own] == f"{'x' * 120} (train.py:7)"
     assert stack.frames[0] == "f0 (lib.py:0)"
     assert [frame for frame in stack.frames if "more" in frame] == ["(84 more)", "(85 more)"]
@@ -133,7 +134,7 @@ def test_a_deep_stack_keeps_its_innermost_frames_and_the_users_own():
     ],
 )
 def test_only_a_loop_that_waits_for_another_is_a_spin(loop, is_spin):
-    assert any(stacks.empty_loops(compile(loop, "", "exec"))) == is_spin
+    assert any(empty_loops(compile(loop, "", "exec"))) == is_spin
 
 
 def test_a_flood_of_names_is_cut_and_counted():

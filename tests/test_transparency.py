@@ -271,3 +271,19 @@ def test_a_recorder_that_hangs_is_left(monkeypatch):
     with ours, theirs:
         assert launcher._await_findings(launcher.Link(ours), said.append) is None
     assert "does not answer" in said[0]
+
+
+def test_the_job_has_no_thread_of_ours_to_run_its_finalizers(both):
+    code = """
+import gc, os, threading, time, tailcause
+places, end = set(), time.monotonic() + 1
+class Cyclic:
+    def __init__(self): self.itself = self
+    def __del__(self): places.add(threading.get_native_id() == os.getpid())
+gc.set_threshold(10)
+while time.monotonic() < end:
+    with tailcause.span("step"):
+        Cyclic(); time.sleep(0.0005); places.add(len(os.listdir("/proc/self/task")) == 1)
+print(places)
+"""
+    assert both(code, lambda job: job.line()) == "{True}"

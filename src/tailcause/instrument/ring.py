@@ -15,6 +15,7 @@ from _thread import allocate_lock, get_native_id
 from itertools import chain, count, repeat
 from time import monotonic_ns
 
+from . import forks
 from .interrupts import is_interrupt, raise_if_interrupt
 
 TYPE_CHECKING = False
@@ -23,35 +24,37 @@ if TYPE_CHECKING:
     from typing import Any
 
 MEMFD_NAME = "tailcause-spans-v1"
-SOCKET_VARIABLE = "TAILCAUSE_SOCKET"
+SOCKET_VARIABLE, STACKS_VARIABLE = "TAILCAUSE_SOCKET", "TAILCAUSE_STACKS"
 # As numbers, since Pythons built against an old C library lack the names.
 ADD_SEALS, GET_SEALS = 1033, 1034
 SEALS = 7  # against growing, shrinking and more seals
 _CLOSE_ON_EXEC_AND_ALLOW_SEALING = 3
 
 # The header is 64-bit words: the owner's pid, when the lease ends, the last sequence number, the
-# owner's rank among how many, if a hook found that out, whether the recorder checks a stack's sum,
-# and until when a span counts as slow, which forked workers read.
-OWNER, LEASE, HEAD, RANK, RANKS, CHECKS_SUMS, SLOW_UNTIL = range(7)
+# owner's rank among how many, if a hook found that out.
+OWNER, LEASE, HEAD, RANK, RANKS = range(5)
+# For the recorder, which reads stacks and open spans from the job's memory: whether it is not to,
+# whether this is a loader's or a pool's worker, where a span keeps its name, start, size and
+# coroutine, and the address of the open spans. In the last it says that it cannot read them.
+NO_STACKS, IS_WORKER, SPAN_FIELDS, OPEN_SPANS, IS_UNREAD = 16, 17, 18, 22, 23
 SOURCES_AT = 2048  # a byte for each name: what makes its spans
 BY_HAND, BY_STEP_HOOK, BY_REQUEST_HOOK = range(3)
 HEADER_BYTES = 4096
 NAMES, NAME_BYTES = 1024, 128
 OVERFLOW_NAME = "(other names)"
 SLOTS = 1 << 17
-# Lasting texts take the first entries. A stack takes as many of the rest as it needs, and they are
-# used again once they are full.
-STACKS, STACK_BYTES, LASTING_TEXTS, MAX_STACK_BYTES = 4096, 256, 1024, 8192
+# A table of texts takes the first entries, and the note of a fork follows it.
+STACKS, STACK_BYTES, LASTING_TEXTS = 4096, 256, 1024
 # Sequence number, start, end, size, seconds queued, thread, name, pace, and the number again,
 # which exposes a torn copy.
 SLOT = struct.Struct("<qqqffIHHq")
 FIRST = 0x8000  # set in the name of a process's first span of that name
 OPEN = 0x2000  # set in the name of a span that has begun; a negative `queued_s` takes that back
 LONG_OPEN_NS = 200 * 10**6
-# Events, in place of a name. For STACK, COMPILING and NOTICE, `size` is the number of a text in
-# the table of stacks, and for PREEMPTING a count of requests. A STACK has its bytes in place of the
-# queue, negative if it was taken late, and their sum in place of the pace.
-IMPORT, STACK, LOADING, COMPILING, PREEMPTING, NOTICE = range(0x4001, 0x4007)
+# Events, in place of a name. For COMPILING and NOTICE, `size` is the number of a text, and for
+# PREEMPTING a count of requests.
+IMPORT = 0x4001
+LOADING, COMPILING, PREEMPTING, NOTICE = range(0x4003, 0x4007)
 # Comes before the request that has its start. Its end is the reply's first byte, `size` its bytes,
 # and in place of the queue and the thread are a stream's seconds to a first chunk, and its chunks.
 REPLY = 0x4007
@@ -63,6 +66,7 @@ DETAIL_SLOT = struct.Struct(f"<qq{DETAIL_BYTES}sHHq")
 # numbers mark a start.
 GC_STAMP, GC_STAMPS = struct.Struct("<qqII"), 8192
 STACKS_AT = HEADER_BYTES + NAMES * NAME_BYTES
+FORK_AT = STACKS_AT + LASTING_TEXTS * STACK_BYTES
 GC_STAMPS_AT = STACKS_AT + STACKS * STACK_BYTES
 SLOTS_AT = GC_STAMPS_AT + GC_STAMPS * GC_STAMP.size
 RING_BYTES = SLOTS_AT + SLOTS * SLOT.size
@@ -73,10 +77,6 @@ FIRST_LEASE_NS = 5 * 10**9
 _FIXED_WORK, _PACE_PERIOD_NS = range(100), 3 * 10**6
 
 
-def checksum(data: bytes) -> int:
-    return int.from_bytes(data, "little") % 65_521
-
-
 def _create_memfd() -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create(MEMFD_NAME, _CLOSE_ON_EXEC_AND_ALLOW_SEALING)
@@ -85,6 +85,14 @@ def _create_memfd() -> int:
     return int(
         ctypes.CDLL(None).memfd_create(MEMFD_NAME.encode(), _CLOSE_ON_EXEC_AND_ALLOW_SEALING)
     )
+
+
+def _open_own_memory() -> list[int]:
+    try:
+        return [os.open("/proc/self/mem", os.O_RDONLY)]
+    except OSError as error:
+        raise_if_interrupt(error)
+        return []
 
 
 class Ring:
@@ -102,18 +110,15 @@ class Ring:
         self.pace_ns = self.pace_due_ns = 0
         self.name_ids: dict[str, int] = {}
         self.open_spans: dict[Any, tuple[int, int]] = {}  # with their threads' two ids
-        self.has_sampler = False
+        self.swept_ns = 0  # when the open spans were last looked through
         self.is_young = True  # no span has gone unwritten yet
-        self.stack_entries: dict[object, Any] = {}  # the sampler's, for as long as they hold
-        self._name_numbers, self._text_numbers, self._next_stack = count(), count(1), LASTING_TEXTS
+        self._name_numbers, self._text_numbers = count(), count(1)
         self.add_name(OVERFLOW_NAME)
-        self.header[LEASE] = self._first_lease_ns = monotonic_ns() + FIRST_LEASE_NS
+        self.header[NO_STACKS] = os.environ.get(STACKS_VARIABLE) == "0"
+        self.header[LEASE] = monotonic_ns() + FIRST_LEASE_NS
         self.header[OWNER] = os.getpid()
         if name := os.environ.get(SOCKET_VARIABLE):
             self._hand_to(name)
-
-    def is_recorded(self, now_ns: int) -> bool:
-        return now_ns < self.header[LEASE] != self._first_lease_ns
 
     def add_name(self, name: str, source: int = BY_HAND) -> int:
         number = next(self._name_numbers)
@@ -131,20 +136,6 @@ class Ring:
         self._put(STACKS_AT + number * STACK_BYTES, STACK_BYTES, text)
         return number
 
-    def add_stack(self, text: str, detail: str) -> tuple[int, int, int] | None:
-        """Its first entry, its bytes and their sum. For one thread only."""
-        data = f"{text}\0{detail}".encode(errors="replace")[:MAX_STACK_BYTES]
-        entries = len(data) // STACK_BYTES + 1
-        if self._next_stack + entries > STACKS:
-            if not self.header[CHECKS_SUMS]:
-                return None
-            self._next_stack = LASTING_TEXTS
-            self.stack_entries.clear()
-        number, self._next_stack = self._next_stack, self._next_stack + entries
-        at = STACKS_AT + number * STACK_BYTES
-        self.memory[at : at + len(data)] = data
-        return number, len(data), checksum(data)
-
     def _put(self, at: int, room_bytes: int, text: str) -> None:
         data = text.encode(errors="replace")[: room_bytes - 1]
         self.memory[at : at + len(data)] = data
@@ -156,18 +147,6 @@ class Ring:
         return map(
             GC_STAMP.pack_into, repeat(self.memory), places, count(1), now_ns, tid, generations
         )
-
-    def report_stack(
-        self, start_ns: int, end_ns: int, entry: tuple[int, int, int], tid: int, *, is_late: bool
-    ) -> None:
-        number, size, total = entry
-        self.write_event(STACK, start_ns, end_ns, number, tid, -size if is_late else size, total)
-
-    def report_long_open(self, from_ns: int, until_ns: int) -> None:
-        """Reports the spans that grew long between the two times."""
-        for span, (_, tid) in self.open_spans.copy().items():
-            if from_ns < span._start_ns + LONG_OPEN_NS <= until_ns:
-                self.report_open(span, tid)
 
     def report_open(self, span: Any, tid: int, *, is_over: bool = False) -> None:
         if (name_id := self.name_ids.get(span._name)) is not None:
@@ -207,20 +186,26 @@ class Ring:
         self.pace_ns = min(monotonic_ns() - start_ns, 0xFFFF)
 
     def _hand_to(self, name: str) -> None:
-        """Passes the ring to `tailcause run`, so that it outlives a short process."""
+        """Passes the ring to `tailcause run`, so that it outlives a short process.
+
+        With it goes the right to read our memory, which Yama gives only to a process's ancestors.
+        """
         link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
-        rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", self.fd))
+        memory = [] if self.header[NO_STACKS] else _open_own_memory()
+        fds = struct.pack(f"{1 + len(memory)}i", self.fd, *memory)
+        rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fds)
         try:
             link.connect("\0" + name)
             peer = link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
             # Once the recorder is gone, any user can take its socket's name.
             if struct.unpack("iII", peer)[1] == os.geteuid():
                 link.sendmsg([b"r"], [rights], _socket.MSG_NOSIGNAL)
-                self._first_lease_ns = 0  # so someone records
         except OSError as error:
             raise_if_interrupt(error)  # the recorder can still find the ring through /proc
         finally:
             link.close()
+            for fd in memory:
+                os.close(fd)
 
 
 class Holder:
@@ -228,7 +213,8 @@ class Holder:
 
     def __init__(self) -> None:
         self.ring: Ring | None = None
-        self.has_hooks = False
+        self.has_hooks = self._watches_forks = False
+        self.fork_note: Any = None
         self.inherited: list[Ring] = []
         self._first_use = allocate_lock()
         os.register_at_fork(after_in_child=self._forget)
@@ -246,12 +232,22 @@ class Holder:
             raise
         return self.ring
 
+    def publish(self, ring: Ring, field_offsets: list[int]) -> None:
+        """Tells the recorder where the open spans are."""
+        self.fork_note = memoryview(ring.memory)[FORK_AT:]
+        if not self._watches_forks:
+            self._watches_forks = True
+            forks.watch(self)
+        for word, value in enumerate([*field_offsets, id(ring.open_spans)], SPAN_FIELDS):
+            ring.header[word] = value
+
     def report_import(self, start_ns: int, end_ns: int) -> None:
         if self.ring:
             self.ring.write_event(IMPORT, start_ns, end_ns, 0, get_native_id())
 
     def _forget(self) -> None:
         ring, self.ring = self.ring, None
+        self.fork_note = bytearray(forks.NOTE.size)
         self._first_use = allocate_lock()
         if ring is None:
             return

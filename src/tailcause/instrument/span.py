@@ -4,13 +4,27 @@ from __future__ import annotations
 
 from _thread import _local, get_ident, get_native_id
 from os import register_at_fork
-from sys import modules
+from sys import getrefcount, modules
 from time import monotonic_ns
 
 # Relative, as `tailcause run` loads this folder under another name.
-from . import hooks, sampler
+from . import hooks
 from .interrupts import raise_if_interrupt
-from .ring import BY_HAND, FIRST, HEAD, LEASE, SLOT, SLOTS, SLOTS_AT, Ring, holder
+from .ring import (
+    BY_HAND,
+    FIRST,
+    HEAD,
+    IS_UNREAD,
+    LEASE,
+    LONG_OPEN_NS,
+    NO_STACKS,
+    OPEN_SPANS,
+    SLOT,
+    SLOTS,
+    SLOTS_AT,
+    Ring,
+    holder,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,6 +37,11 @@ _pack = SLOT.pack_into
 _SLOT_BYTES, _LAST_SLOT = SLOT.size, SLOTS - 1
 _NOT_GIVEN = float("nan")
 _MAX_OPEN_SPANS = 65_536
+_FIRST_SLOT_AT, _POINTER_BYTES = (
+    16,
+    8,
+)  # in an instance, whose slots are in the order of their names
+_UNHELD = 3  # references to a span that only the ring has, as they are counted
 _ENDS = (StopIteration, StopAsyncIteration)  # of a loader, which is no failure
 
 
@@ -43,11 +62,11 @@ def _first_use() -> Ring | None:
         return None
 
 
-def _current_task() -> object:
+def _current_coroutine() -> object:
     """Its frames say what a span awaits while its thread is idle."""
     try:
         loop = modules["_asyncio"]._get_running_loop()
-        return loop and modules["asyncio"].current_task(loop)
+        return loop and modules["asyncio"].current_task(loop).get_coro()
     except Exception as error:
         raise_if_interrupt(error)
         return None
@@ -56,12 +75,31 @@ def _current_task() -> object:
 def _tend(ring: Ring, now_ns: int, begun: span) -> None:
     """The chores that need not be done for every span."""
     ring.measure_pace(now_ns)
-    # The sampler reports the other long ones, but only if it gets to run.
+    # The recorder finds the other long ones in our memory, if it can.
     ring.report_open(begun, _thread.ids[1])
+    if ring.header[IS_UNREAD]:
+        ring.pace_due_ns = 0  # so each is reported
+    if now_ns > ring.swept_ns + LONG_OPEN_NS:
+        _sweep(ring, now_ns)
+    if not (ring.header[OPEN_SPANS] or ring.header[NO_STACKS]):
+        slots = map(sorted(span.__slots__).index, ("_name", "_start_ns", "size", "_coroutine"))
+        holder.publish(ring, [_FIRST_SLOT_AT + _POINTER_BYTES * slot for slot in slots])
+
+
+def _sweep(ring: Ring, now_ns: int) -> None:
+    """Drops the spans that can no longer end, as after an interrupt, and reports the long ones."""
+    last_ns, ring.swept_ns = ring.swept_ns, now_ns
     if len(ring.open_spans) > _MAX_OPEN_SPANS:  # entered and never left
         ring.open_spans.clear()
-    if not ring.has_sampler and ring.is_recorded(now_ns):
-        sampler.start(ring)
+    spans = list(ring.open_spans)
+    for index, references in enumerate(list(map(getrefcount, spans))):
+        one = spans[index]
+        if references <= _UNHELD:
+            if ring.open_spans.pop(one, None):
+                ring.report_open(one, 0, is_over=True)
+        elif ring.header[IS_UNREAD] and last_ns < one._start_ns + LONG_OPEN_NS <= now_ns:
+            ids = ring.open_spans.get(one)
+            ring.report_open(one, ids[1] if ids else 0, is_over=not ids)
 
 
 def _withdraw(ring: Ring, ended: span) -> None:
@@ -81,7 +119,7 @@ class span:
     it ends. A span that an exception ends counts as failed.
     """
 
-    __slots__ = ("_name", "_start_ns", "_task", "id", "queued_s", "size")
+    __slots__ = ("_coroutine", "_name", "_start_ns", "id", "queued_s", "size")
     _source = BY_HAND
 
     def __init__(
@@ -101,7 +139,7 @@ class span:
         ring = holder.ring or _first_use()
         self._start_ns = now_ns = monotonic_ns()
         if ring is not None and now_ns < ring.header[LEASE]:
-            self._task = _current_task() if "_asyncio" in modules else None
+            self._coroutine = _current_coroutine() if "_asyncio" in modules else None
             ring.open_spans[self] = _thread.ids
             if now_ns > ring.pace_due_ns:
                 try:
@@ -115,7 +153,7 @@ class span:
         ring = holder.ring
         if ring is None:
             return
-        ids, self._task = ring.open_spans.pop(self, None), None
+        ids, self._coroutine = ring.open_spans.pop(self, None), None
         if ids is None and end_ns > ring.header[LEASE]:
             ring.is_young = False
             return
@@ -151,8 +189,8 @@ class span:
             raise_if_interrupt(error)
 
     def __getstate__(self) -> tuple[None, dict[str, object]]:
-        """A task cannot be copied."""
-        names = (name for name in span.__slots__ if name != "_task" and hasattr(self, name))
+        """A coroutine cannot be copied."""
+        names = (name for name in span.__slots__ if name != "_coroutine" and hasattr(self, name))
         return None, {name: getattr(self, name) for name in names}
 
     def __call__(self, function: Function) -> Function:

@@ -17,7 +17,6 @@ from tailcause.sources.bpf.sockets import Sockets
 from tailcause.sources.bpf.uprobes import Uprobes
 from tailcause.sources.nvml import Nvml
 from tailcause.sources.options import Options
-from tailcause.sources.outside_stacks import OutsideStacks
 from tailcause.sources.pathless import Pathless
 from tailcause.sources.procfs.counters import Counters
 from tailcause.sources.procfs.environments import Ranks
@@ -26,6 +25,7 @@ from tailcause.sources.procfs.listeners import Untimed
 from tailcause.sources.procfs.rdma import Rdma
 from tailcause.sources.procfs.sampler import Sampler
 from tailcause.sources.procfs.targets import Targets
+from tailcause.sources.pystacks.source import PythonStacks
 from tailcause.sources.sink import Sink, Source
 from tailcause.sources.slowness import Slowness
 from tailcause.sources.spans.rings import Spans
@@ -77,8 +77,9 @@ class Collector:
         ]
         self._slowness, self._pathless = Slowness(), None if options.keeps_paths else Pathless()
         self._samples = self.probes and Samples(sink, targets, self.probes, self._slowness)
-        self._outside = OutsideStacks(sink, self._slowness, self.spans.has_ring)
-        self._sources += filter(None, (self._samples, self._outside))
+        self._stacks = PythonStacks(sink, self._slowness, self.spans.views, self.spans.open_memory)
+        self._stacks.is_on &= options.takes_samples
+        self._sources += filter(None, (self._samples, self._stacks))
         self.uprobes = None
         if self.probes and loader.GPU_CALLS not in self.probes.loaded.failures:
             self.uprobes = Uprobes(sink, targets, self.probes)
@@ -143,8 +144,6 @@ class Collector:
         if self.targets.pids != self._known_pids or self._is_busy():
             self._known_pids = set(self.targets.pids)
             self.hurry()
-        elif self._outside.is_busy:
-            self.hurry(SECOND)
         has_news = self.probes and self.probes.has_news  # it would end the rest at once
         if self._resting_ns and now_ns > self._brisk_until_ns and not has_news:
             return _next_multiple(now_ns, self._resting_ns)
@@ -165,10 +164,11 @@ class Collector:
         """What was measured since the last call."""
         if self.probes:
             self.probes.snapshot()
+        self._stacks.deliver()
         chunk, now_ns = self._taken(), time.monotonic_ns()
         self._slowness.see(chunk, now_ns)
         if self._slowness.pids(now_ns):  # what is dear to take must not wait for the next poll
-            self._outside.poll(now_ns)
+            self._stacks.poll(now_ns)
             if self._samples:
                 self._samples.look_for_failures(now_ns)
         return chunk

@@ -1,13 +1,10 @@
-"""Samples the stacks of `multiprocessing`'s daemons: the workers of a loader or a pool."""
+"""Points out `multiprocessing`'s daemons, the workers of a loader or a pool, for their stacks."""
 
 from __future__ import annotations
 
 from functools import wraps
-from time import monotonic_ns
 
-from .. import sampler
-from ..interrupts import raise_if_interrupt
-from ..ring import holder
+from ..ring import IS_WORKER, holder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,13 +18,8 @@ def hook(module: Any) -> None:
 
     @wraps(begin)
     def bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            # Any other child may fork or unshare, which a second thread would disturb.
-            ring = holder.ring if process.daemon else None
-            if ring and not ring.has_sampler and ring.is_recorded(monotonic_ns()):
-                sampler.start(ring, is_worker=True)
-        except Exception as error:
-            raise_if_interrupt(error)
+        if holder.ring and getattr(process, "daemon", False):
+            holder.ring.header[IS_WORKER] = 1
         return begin(process, *args, **kwargs)
 
     module.BaseProcess._bootstrap = bootstrap

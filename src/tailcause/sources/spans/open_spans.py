@@ -15,7 +15,7 @@ class OpenSpans:
 
     def __init__(self, dtype: np.dtype[np.void]) -> None:
         self._slots = np.zeros(0, dtype)
-        # The sampler's word that a long span is open may come after the span's own end.
+        # The word that a long span is open may come after the span's own end.
         self._ended_ns: deque[int] = deque(maxlen=_MAX_KEPT)
 
     def update(self, openings: Table, ended: Table) -> None:
@@ -30,10 +30,13 @@ class OpenSpans:
         """Where slots were lost, an end may be among them."""
         self._slots = self._slots[:0]
 
-    def oldest(self, now_ns: int) -> Table:
-        slots = self._slots[self._slots["start_ns"] <= now_ns - ring.LONG_OPEN_NS]
-        if not len(slots):
-            return slots
-        self._slots = self._slots[~np.isin(self._slots["start_ns"], list(self._ended_ns))]
-        slots = self._slots[np.unique(self._slots["start_ns"], return_index=True)[1]]
+    def oldest(self, now_ns: int, sighted: Table) -> Table:
+        """`sighted` were seen open in the job's memory just now, and count only for now."""
+        is_long = self._slots["start_ns"] <= now_ns - ring.LONG_OPEN_NS
+        if not is_long.any() and not len(sighted):
+            return sighted
+        over_ns = [*self._ended_ns, *sighted["start_ns"][sighted["queued_s"] < 0].tolist()]
+        self._slots = self._slots[~np.isin(self._slots["start_ns"], over_ns)]
+        slots = np.concatenate([sighted[~np.isin(sighted["start_ns"], over_ns)], self._slots])
+        slots = slots[np.unique(slots["start_ns"], return_index=True)[1]]
         return slots[slots["start_ns"] <= now_ns - ring.LONG_OPEN_NS][:_MAX_REPORTED]

@@ -7,7 +7,6 @@ its spans get their pid from the process that holds it.
 import os
 import struct
 from contextlib import suppress
-from itertools import islice
 
 import numpy as np
 
@@ -32,6 +31,7 @@ from tailcause.sources.procfs import environments
 from tailcause.sources.sink import Sink
 from tailcause.sources.spans.details import Details
 from tailcause.sources.spans.open_spans import OpenSpans
+from tailcause.sources.spans.ring_view import RingView
 
 _SLOT = np.dtype(
     [
@@ -56,7 +56,6 @@ _SOURCES = np.full(256, SpanSource.MARKED, np.uint8)
 _SOURCES[[ring.BY_STEP_HOOK, ring.BY_REQUEST_HOOK]] = SpanSource.STEP_HOOK, SpanSource.REQUEST_HOOK
 _ACTIVITIES = {
     ring.IMPORT: Activity.IMPORT,
-    ring.STACK: Activity.STACK,
     ring.LOADING: Activity.LOADING,
     ring.COMPILING: Activity.COMPILING,
     ring.PREEMPTING: Activity.PREEMPTING,
@@ -64,7 +63,7 @@ _ACTIVITIES = {
     AWAITING_WORKERS: Activity.AWAITING_WORKERS,
     FLUSHING: Activity.FLUSHING,
 }
-_MAX_STACKS = 1024  # different ones, in one poll
+_SIGHTING_NS = SECOND // 4  # an older one says nothing of now
 _RACING_THREADS = 64  # a thread may publish an older head after another's newer one
 
 
@@ -86,8 +85,7 @@ class RingReader:
         self._polled_ns = 0
         self._replies, self._details = np.zeros(0, _SLOT), Details()
         self._rank = (0, 0)
-        with suppress(OSError):
-            os.pwrite(fd, b"\1", ring.CHECKS_SUMS * 8)
+        self.view, self._name_ids = RingView(fd, self._offset_ns), dict[str, int]()
 
     def waiting(self) -> int:
         """How many slots the next poll would take."""
@@ -104,11 +102,32 @@ class RingReader:
         if len(slots):
             self._read_rank()
             self._add(slots, now_ns)
-        if len(long := self._open.oldest(now_ns)):
+        if len(long := self._open.oldest(now_ns, self._sighted(now_ns))):
             name = self._names(long["name"] ^ ring.OPEN)
             source = self._sources(long["name"] ^ ring.OPEN)
             rows = convert(long, SPANS, name=name, pid=self.pid, end_ns=now_ns, source=source)
             self._sink.add("open_spans", rows)
+
+    def _sighted(self, now_ns: int) -> Table:
+        """The long open spans that were last seen in the job's memory, as slots."""
+        at_ns, sightings = self.view.sighted
+        rows = [
+            (0, one.start_ns, one.start_ns, one.size, -one.is_over, one.tid, ring.OPEN | name, 0, 0)
+            for one in (sightings if now_ns - at_ns < _SIGHTING_NS else ())
+            if one.start_ns >= self._since_ns and (name := self._name_id(one.name))
+        ]
+        with np.errstate(over="ignore"):
+            return np.array(rows, _SLOT)
+
+    def _name_id(self, name: str) -> int:
+        """0 until a span of that name has ended."""
+        if name and name not in self._name_ids:
+            names = os.pread(self._fd, ring.NAMES * ring.NAME_BYTES, ring.HEADER_BYTES)
+            entry = name.encode(errors="replace")[: ring.NAME_BYTES - 1]
+            found = np.flatnonzero(np.frombuffer(names, f"S{ring.NAME_BYTES}") == entry)
+            if len(found) and len(self._name_ids) < ring.NAMES:
+                self._name_ids[name] = int(found[0])
+        return self._name_ids.get(name, 0)
 
     def _add(self, slots: Table, now_ns: int) -> None:
         slots = self._details.take(slots)
@@ -165,13 +184,10 @@ class RingReader:
 
     def _add_activities(self, slots: Table, kind: Activity) -> None:
         rows = convert(slots, ACTIVITIES, kind=kind, pid=self.pid, value=slots["size"])
-        if kind in (Activity.STACK, Activity.COMPILING):
-            sizes = np.nan_to_num(np.abs(slots["queued_s"])).clip(0, ring.MAX_STACK_BYTES)
-            columns = rows["value"], sizes.astype(int), slots["pace_ns"]
-            entries = list(zip(*(column.tolist() for column in columns), strict=True))
-            numbers = {entry: self._stack(*entry) for entry in islice(set(entries), _MAX_STACKS)}
-            rows["value"] = [numbers.get(entry, 0) for entry in entries]
-            rows["is_late"] = slots["queued_s"] < 0
+        if kind == Activity.COMPILING:
+            entries = rows["value"].tolist()
+            numbers = {entry: self._compiled(entry) for entry in set(entries)}
+            rows["value"] = [numbers[entry] for entry in entries]
         self._sink.add("activities", rows)
 
     def _add_phases(self, slots: Table) -> None:
@@ -188,14 +204,9 @@ class RingReader:
             rows[edge] -= rows[edge] % _EVENT_STEP_NS
         self._sink.add("activities", rows.compress(rows["end_ns"] > rows["start_ns"]))
 
-    def _stack(self, number: int, size_bytes: int, checksum: int) -> int:
-        """0 if it has been written over. A text with no size fills at most one entry."""
-        at = ring.STACKS_AT + number * ring.STACK_BYTES
-        data = os.pread(self._fd, size_bytes or ring.STACK_BYTES, at)
-        if size_bytes and ring.checksum(data) != checksum:
-            return 0
-        text, _, detail = data.decode(errors="replace").partition("\0")
-        return self._sink.texts.number(STACK, text, detail if size_bytes else "", self._uid)
+    def _compiled(self, number: int) -> int:
+        text = self._text(ring.STACKS_AT + number * ring.STACK_BYTES, ring.STACK_BYTES)
+        return self._sink.texts.number(STACK, text, "", self._uid)
 
     def _add_notice(self, number: int) -> None:
         """A hook's word that it stepped aside. Every rank may say the same."""
@@ -289,4 +300,5 @@ class RingReader:
         return os.pread(self._fd, room_bytes, at).partition(b"\0")[0].decode(errors="replace")
 
     def close(self) -> None:
+        self.view.close()
         os.close(self._fd)

@@ -1,5 +1,6 @@
 """Finds the span rings of watched processes."""
 
+import errno
 import fcntl
 import os
 import resource
@@ -17,6 +18,7 @@ from tailcause.sources import procfs
 from tailcause.sources.procfs.targets import Targets
 from tailcause.sources.sink import Sink
 from tailcause.sources.spans.ring_reader import RingReader
+from tailcause.sources.spans.ring_view import RingView
 
 _SEARCH_PERIOD_NS = 1400 * MS  # well inside a new ring's first lease
 _BUSY_SLOTS = ring.SLOTS // 16
@@ -32,6 +34,11 @@ def _is_ring(fd: int) -> bool:
         return is_sealed and os.fstat(fd).st_size == ring.RING_BYTES
     except OSError:
         return False
+
+
+def _is_spare(fd: int) -> bool:
+    """Whether enough are left if it is kept. A new descriptor has the lowest free number."""
+    return fd < resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_FILES
 
 
 def _is_ring_link(path: str) -> bool:
@@ -83,13 +90,32 @@ class Spans:
         inject = os.path.join(os.path.dirname(ring.__file__), "inject")
         return {ring.SOCKET_VARIABLE: self._mailbox.name, "PYTHONPATH": inject}
 
-    def has_ring(self, pid: int) -> bool:
-        return any(one.reader.pid == pid for one in self._rings.values())
+    def views(self) -> dict[int, list[RingView]]:
+        """By pid. A ring with no descriptor of its own is not for another thread to read."""
+        found: dict[int, list[RingView]] = {}
+        for one in self._rings.values():
+            found.setdefault(one.reader.pid, []).extend([] if one.path else [one.reader.view])
+        return found
+
+    def open_memory(self, pid: int) -> int:
+        """A descriptor to read it by. Any thread may ask."""
+        try:
+            fd = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+        except PermissionError:
+            if not self._mailbox or (given := self._mailbox.memories.pop(pid, None)) is None:
+                raise
+            fd = given
+        if not _is_spare(fd):
+            os.close(fd)
+            raise OSError(errno.EMFILE, "too few descriptors; raise `ulimit -n`")
+        return fd
 
     def poll(self, now_ns: int) -> None:
         elapsed_ns, self._polled_ns = now_ns - self._polled_ns, now_ns
         for fd, pid in self._mailbox.receive() if self._mailbox else ():
             self._adopt(fd, pid)
+        if self._mailbox:
+            self._mailbox.keep_memories_of(self._targets.pids)
         self._search(now_ns)
         # The quietest go first, so that a flood costs only its sender.
         waiting = sorted(
@@ -176,9 +202,8 @@ class Spans:
             self._read_last(own[0])
         if pid not in self._targets.pids and procfs.is_alive(pid):
             self._targets.add(pid)
-        # A new descriptor has the lowest free number.
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        if fd < most_files - _SPARE_FILES:
+        if _is_spare(fd):
             self._rings[inode] = _Ring(RingReader(fd, pid, self._sink, self._since_ns), None)
             return True
         if (path := path or _held_rings(pid).get(inode)) is None:  # no more will be written
@@ -190,6 +215,7 @@ class Spans:
         os.dup2(fd, self._shared_fd, inheritable=False)
         os.close(fd)
         reader = RingReader(self._shared_fd, pid, self._sink, self._since_ns)
+        reader.view.say_unread()
         self._rings[inode] = _Ring(reader, path)
         self._sink.unobserved(
             "the last spans of some processes",
@@ -226,6 +252,7 @@ class Mailbox:
         self._listener.bind(f"\0{self.name}")
         self._listener.listen(4096)
         self._listener.setblocking(False)
+        self.memories: dict[int, int] = {}  # descriptors, of the senders that we may not inspect
 
     def receive(self) -> Iterator[tuple[int, int]]:
         """Descriptors from our own user, each with its sender's pid."""
@@ -240,8 +267,29 @@ class Mailbox:
                 sender = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
                 pid, uid, _ = struct.unpack("iII", sender)
                 if uid == os.geteuid():
-                    fds = socket.recv_fds(link, 1, 1)[1]
+                    fds = socket.recv_fds(link, 1, 2)[1]
+            if len(fds) > 1:
+                self._keep_memory(pid, fds.pop())
             yield from ((fd, pid) for fd in fds)
 
+    def _keep_memory(self, pid: int, fd: int) -> None:
+        self._drop_memory(pid)  # from before an exec
+        try:
+            os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+        except OSError:
+            if _is_spare(fd):
+                self.memories[pid] = fd
+                return
+        os.close(fd)
+
+    def _drop_memory(self, pid: int) -> None:
+        if (fd := self.memories.pop(pid, None)) is not None:
+            os.close(fd)
+
+    def keep_memories_of(self, pids: set[int]) -> None:
+        for pid in set(self.memories) - pids:
+            self._drop_memory(pid)
+
     def close(self) -> None:
+        self.keep_memories_of(set())
         self._listener.close()
