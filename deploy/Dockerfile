@@ -3,7 +3,7 @@ ARG BASE=python:3.13-slim
 
 FROM $BASE AS build
 COPY . /source
-RUN python -m venv /opt/tailcause && /opt/tailcause/bin/pip install --no-cache-dir '/source[otlp,stacks]'
+RUN python -m venv /opt/tailcause && /opt/tailcause/bin/pip install --no-cache-dir '/source[otlp]'
 
 FROM $BASE
 RUN apt-get update \

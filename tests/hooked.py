@@ -16,7 +16,9 @@ from tailcause.model.coverage import Topic
 from tailcause.model.notes import Rank
 from tailcause.model.tables import Activity
 from tailcause.model.telemetry import Telemetry
+from tailcause.sources.pystacks.source import PythonStacks
 from tailcause.sources.sink import Sink
+from tailcause.sources.slowness import Slowness
 from tailcause.sources.spans.ring_reader import RingReader
 from tailcause.sources.spans.rings import Mailbox
 
@@ -94,6 +96,11 @@ def plain(*arguments, cwd):
 
 def hooked(*arguments, cwd, python=sys.executable, **variables):
     sink, mailbox, readers = Sink(), Mailbox(), []
+
+    def views():
+        return {a.pid: [b.view for b in readers if b.pid == a.pid] for a in readers}
+
+    stacks = PythonStacks(sink, Slowness(), views, lambda pid: os.open(f"/proc/{pid}/mem", 0))
     paths = os.pathsep.join(filter(None, [INJECT, variables.pop("PYTHONPATH", "")]))
     env = os.environ | variables | {ring.SOCKET_VARIABLE: mailbox.name, "PYTHONPATH": paths}
     deadline_s, output = time.monotonic() + 300, None
@@ -105,11 +112,11 @@ def hooked(*arguments, cwd, python=sys.executable, **variables):
                 with suppress(subprocess.TimeoutExpired):
                     output = job.communicate(timeout=0.05)
                 readers += [RingReader(fd, pid, sink, 0) for fd, pid in mailbox.receive()]
-                for reader in readers:
-                    reader.poll(time.monotonic_ns())
+                for source in (*readers, stacks):
+                    source.poll(time.monotonic_ns())
         finally:
             job.kill()
-            for each in (*readers, mailbox):
+            for each in (stacks, *readers, mailbox):
                 each.close()
     assert job.returncode == 0, output[1]
     notice = sink.blind_spots.get(Topic.HOOKS, "")

@@ -145,8 +145,8 @@ def test_a_call_that_raises_is_no_interrupt():
 
 
 def test_no_except_clause_in_the_job_can_swallow_one():
-    passes_it_on = ("raise", "athrow(error)")
-    # No handler is installed that early, and none runs on a thread of ours or as a thread ends.
+    passes_it_on = ("raise", "athrow(error)", "_fail(error)")
+    # No handler is installed that early, and none runs as a thread ends.
     exempt = {"sitecustomize.py", "loop.py"}
     swallowing = [
         f"{path.name}:{clause.lineno}"
