@@ -200,3 +200,6 @@ API typeof(cudaLaunchKernel) __cudaLaunchKernel __attribute__((alias("cudaLaunch
 API int cudaLaunchKernelExC(struct shape *shape, const void *kernel, void **arguments) {
     return cudaLaunchKernel(kernel, shape->grid, shape->block, arguments, 0, shape->stream);
 }
+
+// There is no CUPTI. A profiler that believed it had callbacks would wait for one for ever.
+API int cuptiSubscribe(void) { return 15; } // CUPTI_ERROR_NOT_INITIALIZED
