@@ -31,10 +31,9 @@ _CLOCKS = {Signal.GPU_SM_CLOCK: "clock", Signal.GPU_MEMORY_CLOCK: "memory clock"
 
 def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
     waits, waited, running = lost.of(State.GPU), Fact("gpu_wait"), lost.of(State.RUNNING)
-    # What a rank loses in its collectives is another rank's doing, or the network's.
+    # Unless its own GPU was in trouble, a rank's collectives waited for another or the network.
     if exposed := lost.held(State.GPU, Phase.COMMUNICATION):
         yield unknown(exposed, Fact("in_collectives"), advice=Fact("try_ranks"))
-        waits = waits.without(exposed)
     # A job that polls its GPU, or whose waits we cannot probe, only seems to be computing.
     if may_spin := running.ns > T.SPIN_SHARE * c.lost_ns and gpu_waits.may_spin(c):
         waits, waited = waits.plus(running), Fact("gpu_spin")

@@ -88,7 +88,8 @@ def _in_loader(c: Comparison, lost: Losses) -> Iterator[Claim]:
     """A hook saw when the step was fetching its batch."""
     loading = lost.during(c, Activity.LOADING)
     work, facts = loading.of(State.RUNNING, State.TIMER, State.HELPER), [Fact("loading")]
-    if who := c.suspect(work.by_holder(State.HELPER)):
+    is_helpers = work.of(State.HELPER).ns >= T.MIN_EVIDENCE_SHARE * work.ns
+    if is_helpers and (who := c.suspect(work.by_holder(State.HELPER))):
         facts.append(Fact("loader", who=who))
     yield Claim("input_pipeline", work, Basis.CONFIRMED, facts, order=Order.SPECIFIC)
     waits, facts = loading.of(State.ASLEEP, State.THREAD), [Fact("loading"), Fact("loader_unseen")]
