@@ -12,7 +12,6 @@ from tailcause.lab.faults import FAULTS
 from tailcause.lab.gpu_campaign import LABELS
 from tailcause.lab.gpu_stage import Loop
 from tailcause.lab.trials import Trial
-from tailcause.model.errors import TailcauseError
 from tailcause.model.findings import Findings
 from tailcause.store import reader
 
@@ -20,6 +19,7 @@ Json = dict[str, Any]
 RECORDINGS = {"ebpf": runner.WITH_EBPF, "no_ebpf": runner.WITHOUT_EBPF}
 # A figure is right within a tenth of itself. A small part has a hundredth of the step.
 _WITHIN, _OF_STEP = 0.1, 0.01
+_HIDDEN_COPIES = ("accelerate", "trainer")  # made where the loop can put no event of its own
 _QUEUE_S = 1  # by then the device has done what was queued during a fault
 
 
@@ -45,11 +45,11 @@ def score_session(folder: Path) -> list[Json]:
 
 
 def _diagnose(recording: Path) -> Json:
-    """A refusal, as when no steps were found, gets every question wrong."""
+    """A refusal or a crash gets every question wrong, and the other sessions are still scored."""
     try:
         return pipeline.explain([blind(reader.read(recording))]).findings.to_dict()
-    except TailcauseError as error:
-        return Findings(spans=0, unobserved=(f"everything: {error}",)).to_dict()
+    except Exception as error:
+        return Findings(spans=0).to_dict() | {"error": repr(error)}
 
 
 class _Session:
@@ -68,6 +68,7 @@ class _Session:
             "session": self._name,
             "simulated": self._labels["simulated"],
             "hardware": self._labels["hardware"],
+            "error": findings.get("error"),
             "faults": faults,
             "figures": [
                 x for rank in range(self._loop.ranks) for x in self._figures(rank, findings)
@@ -119,6 +120,8 @@ class _Session:
             found |= dict.fromkeys(steps.parts_ms, 0) | {x["phase"]: x["ms"] for x in phases}
         if "idle" in steps.device_ms:
             true["idle"] = steps.usual(steps.device_ms["idle"])
+        elif self._loop.name in _HIDDEN_COPIES:
+            del true["copy"]
         figures = []
         for name, true_ms in true.items():
             found_ms, room_ms = found.get(name), max(_WITHIN * true_ms, _OF_STEP * true["step"])
@@ -142,6 +145,7 @@ def _totals(sessions: list[Json]) -> Json:
     with_late = [one for one in sessions if one["late_rank"] is not None]
     healthy = [one for one in sessions if one["healthy_s"]]
     return {
+        "failed_diagnoses": sum(bool(one["error"]) for one in sessions),
         "first_cause": count([x["diagnosed"] == x["expected"] for x in faults if x["hurt"]]),
         "harmless_faults": sum(not x["hurt"] for x in faults),
         "median_step": count([x["right"] for x in figures if x["of"] == "step"]),
@@ -157,7 +161,7 @@ def _totals(sessions: list[Json]) -> Json:
 
 
 def describe(session: Json, *, only_wrong: bool) -> list[str]:
-    lines = []
+    lines = [f"the diagnosis failed: {session['error']}"] if session["error"] else []
     for x in session["figures"]:
         if not (only_wrong and x["right"]):
             found = "not given" if x["ms"] is None else f"{x['ms']:.2f} ms"

@@ -10,7 +10,7 @@ from tailcause.lab.programs.cuda_loops import Phase
 from tailcause.model.tables import MS, SECOND
 
 Floats = NDArray[np.float64]
-_USUAL_WITHIN = 0.1
+_USUAL_SHARE = 1 / 3
 _COUNTERS = ("syncs", "contexts", "events_created", "events_recorded", "events_in_capture")
 
 
@@ -38,8 +38,9 @@ class Steps:
         return float(np.median(self.ms))
 
     def usual(self, values: Floats) -> float:
-        """Its median among the steps of about the median length."""
-        return float(np.median(values[abs(self.ms / self.median_ms - 1) <= _USUAL_WITHIN]))
+        """Its mean in the steps nearest to the median, so that the parts add up to one of them."""
+        off_ms = abs(self.ms - self.median_ms)
+        return float(values[off_ms <= np.quantile(off_ms, _USUAL_SHARE)].mean())
 
     def lost_ms(self, start_s: float, end_s: float) -> tuple[float, float]:
         """What the steps that were under way in that time lost, and how long they should take."""
@@ -69,7 +70,7 @@ def read(file: Path) -> Steps:
         np.minimum(log["host_ns"], log["device_ns"])[ends[:-1]] / SECOND,
         log["device_ns"][ends[1:]] / SECOND,
         each_step(np.diff(log["device_ns"])),
-        parts | {name: each_step(ns) for name, ns in apart.items()},
+        parts | {name: parts.get(name, 0) + each_step(ns) for name, ns in apart.items()},
         {x: each_step(np.diff(log[f"{x}_ns"])) for x in ("busy", "idle") if f"{x}_ns" in log},
         {name: log[name][ends[1:]] for name in _COUNTERS if name in log},
     )

@@ -11,7 +11,7 @@ class Phase(IntEnum):
 
     END = 0  # of a step; what follows is OTHER
     DATA = 1
-    COPY = 2
+    COPY = 2  # from having a batch until the forward pass
     FORWARD = 3
     BACKWARD = 4
     OPTIMIZER = 5

@@ -22,15 +22,27 @@ class Job:
         self.is_capturing = False
         self.batch = torch.randn(_BATCH, _WIDTH // 2)
         self._ballast = torch.empty(1 << 28, device="cuda")  # a pass takes about a millisecond
+        self._mark_loading()
+
+    def _mark_loading(self) -> None:
+        """In every loader, as frameworks make their own and have no callback for it."""
+        iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+        fetch = iterator.__next__
+
+        def marked(loader: object) -> object:
+            self.mark(Phase.DATA)
+            batch = fetch(loader)
+            self.mark(Phase.COPY)
+            return batch
+
+        iterator.__next__ = marked
 
     def mark(self, phase: Phase) -> None:
         if not self.is_capturing:
             self._mark(phase)
 
     def collate(self, samples: object) -> dict[str, torch.Tensor]:
-        self.mark(Phase.DATA)
         compute(_LOAD_MS + self._knobs[Knob.LOADER_WORK_MS])
-        self.mark(Phase.OTHER)
         return {"x": self.batch}
 
     def loader(self, *, is_pinned: bool = False) -> Any:

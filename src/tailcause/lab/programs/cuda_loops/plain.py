@@ -24,9 +24,8 @@ def _train(
     backward: Callable[[torch.Tensor], None] = lambda loss: loss.backward(),
 ) -> None:
     for step, batch in enumerate(loader, 1):
-        if not (x := batch["x"]).is_cuda:
-            job.mark(Phase.COPY)
-            x = x.to("cuda", non_blocking=sync_every > 1)
+        x = batch["x"].to("cuda", non_blocking=sync_every > 1)
+        job.mark(Phase.FORWARD)
         loss = model(x)["loss"]
         job.mark(Phase.BACKWARD)
         backward(loss)
@@ -116,7 +115,6 @@ def graph() -> None:
         loss = step()
     job.is_capturing = False
     for number, batch in enumerate(loader, 1):
-        job.mark(Phase.COPY)
         x.copy_(batch["x"], non_blocking=True)
         job.mark(Phase.OTHER)
         job.obey_knobs()
