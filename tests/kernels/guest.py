@@ -233,9 +233,15 @@ def check_sockets(rig: Rig) -> None:
     for path in paths:
         client.request("GET", path)
         client.getresponse().read()
+    client.request("GET", "/late")
+    time.sleep(0.3)
+    client.close()
+    time.sleep(0.3)
     stop_recorder(recorder)
     server.end()
     spans = reader.read(rig.scratch / "sockets")["spans"]
+    expect("a request that was given up has failed", list(spans["failed"]) == [0, 0, 0, 1], spans)
+    spans = spans[:-1]
     seen = [(s["pid"], s["tokens"], s["reply_bytes"] > socket_server.BIG_BYTES) for s in spans]
     wanted = [
         (server.pid, 0, False),

@@ -69,15 +69,18 @@ RING(exchange_ring, 2 << 20);
 // By connection, the requests that are still owed some of their reply.
 MAP(open_requests, MAP_HASH, u64, struct exchange, 8192, 0);
 
-INLINE void remember(struct connection *c) {
+// Linux 6.1 takes keys and values from the stack, but not from a global function's argument.
+NOINLINE void remember(struct connection *c) {
+    struct exchange x = c->exchange;
     c->is_unread = 0;
-    if (c->exchange.start_ns && !c->is_reset)
-        map_update(&open_requests, &c->exchange.connection, &c->exchange, ANY);
+    if (x.start_ns && !c->is_reset)
+        map_update(&open_requests, &x.connection, &x, ANY);
 }
 
 INLINE void forget(struct connection *c) {
+    u64 key = c->exchange.connection;
     c->is_unread = 0;
-    map_delete(&open_requests, &c->exchange.connection);
+    map_delete(&open_requests, &key);
 }
 
 // A client that has only finished sending acknowledges a reply. One that has gone never will.
