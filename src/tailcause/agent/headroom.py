@@ -17,9 +17,9 @@ _MB = 1 << 20
 _NEEDED_BYTES, _LOW_BYTES, _LAST_BYTES = 160 * _MB, 64 * _MB, 48 * _MB
 _NEEDED_TASKS, _LAST_TASKS = 64, 16
 # A job that takes memory fast must not run out while we leave. The kernel frees our own memory
-# at once, and the probes' 32 MB only after about 0.15 s.
-_LEAVING_S, _BURST_BYTES, _PROBES_BURST_BYTES = 0.5, 128 * _MB, 600 * _MB
-_PROBES_BYTES = 768 * _MB
+# at once, and the probes' 32 MB only after 0.15 s, or later on a busy host.
+_LEAVING_S, _BURST_BYTES, _PROBES_BURST_BYTES = 0.5, 128 * _MB, 1024 * _MB
+_PROBES_BYTES = 1536 * _MB
 _MOST_BYTES_PER_S, _MOST_TASKS_PER_S = 8e9, 2000  # a job's, which say how soon to look again
 _PERIOD_S = (0.005, 1.0)
 PLENTY = 1 << 60

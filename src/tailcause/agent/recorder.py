@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from tailcause.agent import footprint
@@ -151,7 +150,6 @@ def record(
     limits = Limits(shared_with=targets.pids)
     if limits.free_bytes() < PLENTY:
         footprint.go_first()
-    options = replace(options, ebpf_problem=limits.ebpf_problem())
     with handling((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), received.append) as sleep:
         recorder = Recorder(path, targets, say, options, cap_bytes)
         guard = Guard(
