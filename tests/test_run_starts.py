@@ -138,6 +138,35 @@ def test_record_finds_the_spans_that_follow_an_exec(rig, tmp_path):
     assert tailcause.diagnose(tmp_path / "r").spans == 2 * 50
 
 
+MANY = f"""
+import os, sys, time, tailcause
+COUNT = int(sys.argv[1])
+def work():
+    exec({SPANS!r})
+for _ in range(COUNT):
+    if not os.fork():
+        work(), time.sleep(0.7), work()
+        os._exit(0)
+for _ in range(COUNT):
+    os.wait()
+"""
+
+
+@pytest.mark.live
+@pytest.mark.parametrize(
+    ("most_files", "count"), [(100, 60), pytest.param(256, 200, marks=pytest.mark.slow)]
+)
+def test_more_processes_than_descriptors_are_all_recorded(tmp_path, most_files, count):
+    limit = ["sh", "-c", f'ulimit -n {most_files}; exec "$@"', "sh"]
+    # With a second recording there, it leaves the diagnosis for later.
+    (tmp_path / "r/other.rec").mkdir(parents=True)
+    job = sys.executable, "-c", MANY, count
+    as_rank = os.environ | {"RANK": "0", "WORLD_SIZE": "2"}
+    result = cli("run", "-o", "r", "--", *job, prefix=limit, cwd=tmp_path, env=as_rank)
+    assert f" {100 * count:,} spans" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
 def test_hooks_need_no_temporary_folder_and_sigkill_leaves_none(rig, tmp_path):
     code = "import sys; print('_tailcause_run' in sys.modules, flush=True); input()"
     command = [*TAILCAUSE, *RUN, "--kernels", "-o", rig.scratch / "r", "--", sys.executable]

@@ -1,7 +1,7 @@
 """Reads one process's span ring.
 
-A ring is untrusted: it is read with pread and never mapped, copied before it is checked, and
-its spans get their pid from the process that holds it.
+A ring is untrusted: it is copied before it is checked, and its spans get their pid from the process
+that holds it.
 """
 
 import os
@@ -31,6 +31,7 @@ from tailcause.sources.procfs import environments
 from tailcause.sources.sink import Sink
 from tailcause.sources.spans.details import Details
 from tailcause.sources.spans.open_spans import OpenSpans
+from tailcause.sources.spans.ring_file import RingFile
 from tailcause.sources.spans.ring_view import RingView
 
 _SLOT = np.dtype(
@@ -75,17 +76,17 @@ def _nanoseconds(seconds: Table) -> Table:
 
 class RingReader:
     def __init__(self, fd: int, pid: int, sink: Sink, since_ns: int) -> None:
-        self._fd, self.pid, self._sink, self._since_ns = fd, pid, sink, since_ns
+        self.file, self.pid, self._sink, self._since_ns = RingFile(fd), pid, sink, since_ns
         self._offset_ns = procfs.monotonic_offset_ns(pid) - procfs.monotonic_offset_ns(os.getpid())
         self._labels: dict[int, int] = {}
         self.has_own_spans = False
-        self._open, self._uid = OpenSpans(_SLOT), os.fstat(fd).st_uid
+        self._open, self._uid = OpenSpans(_SLOT), self.file.uid
         self._next = 1
         self._stuck_at = self._last_collection = 0
         self._polled_ns = 0
         self._replies, self._details = np.zeros(0, _SLOT), Details()
         self._rank = (0, 0)
-        self.view, self._name_ids = RingView(fd, self._offset_ns), dict[str, int]()
+        self.view, self._name_ids = RingView(self.file, self._offset_ns), dict[str, int]()
 
     def waiting(self) -> int:
         """How many slots the next poll would take."""
@@ -93,9 +94,9 @@ class RingReader:
 
     def poll(self, now_ns: int, most_slots: int = ring.SLOTS) -> None:
         """Of more than `most_slots`, it takes the newest and counts the rest as lost."""
-        with suppress(OSError, struct.error):
+        with suppress(struct.error):
             lease = struct.pack("<q", now_ns + self._offset_ns + _LEASE_NS)
-            os.pwrite(self._fd, lease, ring.LEASE * 8)
+            self.file.write_word(lease, ring.LEASE)
         self._read_collections(now_ns)
         slots = self._take(now_ns, most_slots)
         self._polled_ns = now_ns
@@ -122,7 +123,7 @@ class RingReader:
     def _name_id(self, name: str) -> int:
         """0 until a span of that name has ended."""
         if name and name not in self._name_ids:
-            names = os.pread(self._fd, ring.NAMES * ring.NAME_BYTES, ring.HEADER_BYTES)
+            names = self.file.read(ring.NAMES * ring.NAME_BYTES, ring.HEADER_BYTES)
             entry = name.encode(errors="replace")[: ring.NAME_BYTES - 1]
             found = np.flatnonzero(np.frombuffer(names, f"S{ring.NAME_BYTES}") == entry)
             if len(found) and len(self._name_ids) < ring.NAMES:
@@ -179,7 +180,7 @@ class RingReader:
         spans["tokens"][rows] = replies["tid"]
 
     def _sources(self, numbers: Table) -> Table:
-        stated = np.frombuffer(os.pread(self._fd, ring.NAMES, ring.SOURCES_AT), np.uint8)
+        stated = np.frombuffer(self.file.read(ring.NAMES, ring.SOURCES_AT), np.uint8)
         return _SOURCES[stated[numbers]]
 
     def _add_activities(self, slots: Table, kind: Activity) -> None:
@@ -216,7 +217,7 @@ class RingReader:
             self._sink.unobserved(Topic.HOOKS.value, f"{so_far}; {text}" if so_far else text)
 
     def _read_rank(self) -> None:
-        rank, size = found = struct.unpack("<qq", os.pread(self._fd, 16, ring.RANK * 8))
+        rank, size = found = struct.unpack("<qq", self.file.read(16, ring.RANK * 8))
         if found != self._rank and 0 <= rank < size < _MAX_RANKS:
             self._rank = rank, size
             given = environments.read(self.pid)
@@ -226,7 +227,7 @@ class RingReader:
 
     def _read_collections(self, now_ns: int) -> None:
         stamps = np.frombuffer(
-            os.pread(self._fd, ring.GC_STAMPS * _GC_STAMP.itemsize, ring.GC_STAMPS_AT), _GC_STAMP
+            self.file.read(ring.GC_STAMPS * _GC_STAMP.itemsize, ring.GC_STAMPS_AT), _GC_STAMP
         )
         starts, stops = stamps[::2], stamps[1::2]
         is_new = (stops["number"] > self._last_collection) & (
@@ -248,7 +249,7 @@ class RingReader:
         )
 
     def _head(self) -> int:
-        return int.from_bytes(os.pread(self._fd, 8, ring.HEAD * 8), "little", signed=True)
+        return int.from_bytes(self.file.read(8, ring.HEAD * 8), "little", signed=True)
 
     def _take(self, now_ns: int, most_slots: int) -> Table:
         head = self._head()
@@ -281,8 +282,8 @@ class RingReader:
     def _copy(self, first: int, count: int) -> Table:
         at = first % ring.SLOTS
         to_end = min(count, ring.SLOTS - at)
-        data = os.pread(self._fd, to_end * _SLOT.itemsize, ring.SLOTS_AT + at * _SLOT.itemsize)
-        data += os.pread(self._fd, (count - to_end) * _SLOT.itemsize, ring.SLOTS_AT)
+        data = self.file.read(to_end * _SLOT.itemsize, ring.SLOTS_AT + at * _SLOT.itemsize)
+        data += self.file.read((count - to_end) * _SLOT.itemsize, ring.SLOTS_AT)
         return np.frombuffer(data, _SLOT)
 
     def _names(self, numbers: Table) -> Table:
@@ -297,8 +298,7 @@ class RingReader:
         return np.array([self._labels[at] for at in places], np.uint32)[positions]
 
     def _text(self, at: int, room_bytes: int) -> str:
-        return os.pread(self._fd, room_bytes, at).partition(b"\0")[0].decode(errors="replace")
+        return self.file.read(room_bytes, at).partition(b"\0")[0].decode(errors="replace")
 
     def close(self) -> None:
-        self.view.close()
-        os.close(self._fd)
+        self.file.close()

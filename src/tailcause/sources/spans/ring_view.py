@@ -1,12 +1,10 @@
 """The part of a ring that the reader of stacks uses, from its own thread."""
 
-import os
 import struct
-import threading
-from contextlib import suppress
 from typing import NamedTuple
 
 from tailcause.instrument import forks, ring
+from tailcause.sources.spans.ring_file import RingFile
 
 _PUBLISHED = struct.Struct("<7q")
 _MAX_SPAN_BYTES = 1024
@@ -35,15 +33,13 @@ class Sighting(NamedTuple):
 
 
 class RingView:
-    def __init__(self, fd: int, offset_ns: int) -> None:
-        self._fd: int | None = fd
-        self._lock = threading.Lock()  # against reading a number that has become another file's
-        self.offset_ns, self.inode = offset_ns, os.fstat(fd).st_ino
+    def __init__(self, file: RingFile, offset_ns: int) -> None:
+        self._file, self.offset_ns, self.inode = file, offset_ns, file.inode
+        self._is_closed = False
         self.sighted: tuple[int, list[Sighting]] = 0, []  # when, and what
 
     def _read(self, at: int, size: int) -> bytes:
-        with self._lock:
-            return bytes(size) if self._fd is None else os.pread(self._fd, size, at)
+        return bytes(size) if self._is_closed else self._file.read(size, at)
 
     def published(self) -> Published:
         found = Published(*_PUBLISHED.unpack(self._read(ring.NO_STACKS * 8, _PUBLISHED.size)))
@@ -62,11 +58,8 @@ class RingView:
 
     def say_unread(self) -> None:
         """Asks the job to report each span as it begins."""
-        with self._lock, suppress(OSError):
-            if self._fd is not None:
-                os.pwrite(self._fd, b"\1", ring.IS_UNREAD * 8)
+        self._file.write_word(b"\1", ring.IS_UNREAD)
 
     def close(self) -> None:
         """From now on it reads as empty."""
-        with self._lock:
-            self._fd = None
+        self._is_closed = True

@@ -67,7 +67,6 @@ def _open_ring(path: str) -> int | None:
 @dataclass
 class _Ring:
     reader: RingReader
-    path: str | None  # to open it by for each read, if it has no descriptor of its own
     is_active: bool = True  # since the last search
 
 
@@ -81,7 +80,6 @@ class Spans:
         self._first_seen_ns: dict[int, int] = {}
         self._next_search_ns = self._polled_ns = since_ns
         self._mailbox: Mailbox | None = None
-        self._shared_fd: int | None = None  # which the rings with a path take in turn
 
     def open_mailbox(self) -> dict[str, str]:
         """The environment that makes a child report on itself, however briefly it lives."""
@@ -91,10 +89,10 @@ class Spans:
         return {ring.SOCKET_VARIABLE: self._mailbox.name, "PYTHONPATH": inject}
 
     def views(self) -> dict[int, list[RingView]]:
-        """By pid. A ring with no descriptor of its own is not for another thread to read."""
+        """By pid."""
         found: dict[int, list[RingView]] = {}
         for one in self._rings.values():
-            found.setdefault(one.reader.pid, []).extend([] if one.path else [one.reader.view])
+            found.setdefault(one.reader.pid, []).append(one.reader.view)
         return found
 
     def open_memory(self, pid: int) -> int:
@@ -118,14 +116,9 @@ class Spans:
             self._mailbox.keep_memories_of(self._targets.pids)
         self._search(now_ns)
         # The quietest go first, so that a flood costs only its sender.
-        waiting = sorted(
-            (one.reader.waiting(), inode)
-            for inode, one in list(self._rings.items())
-            if self._select(inode)
-        )
+        waiting = sorted((one.reader.waiting(), inode) for inode, one in self._rings.items())
         left = int(self._most_per_s * max(elapsed_ns, self.period_ns) / SECOND)
         self.is_busy = bool(waiting) and waiting[-1][0] > _BUSY_SLOTS
-        self.is_busy |= any(one.path for one in self._rings.values())  # they go with their process
         for done, (count, inode) in enumerate(waiting):
             one, share = self._rings[inode], max(left // (len(waiting) - done), 1)
             # What piled up during a rest is not to come all at once.
@@ -134,26 +127,13 @@ class Spans:
             left -= min(count, share)
             if one.reader.pid not in self._targets.pids:
                 self._read_last(inode, share)
-            elif self._select(inode):
+            else:
                 one.reader.poll(now_ns, share)
 
-    def _select(self, inode: int) -> bool:
-        """Makes a ring ready to be read, or forgets it if it is out of reach."""
-        if (path := self._rings[inode].path) is None or self._shared_fd is None:
-            return True
-        if (fd := _open_ring(path)) is not None:
-            os.dup2(fd, self._shared_fd, inheritable=False)
-            os.close(fd)
-        if fd is None or os.fstat(self._shared_fd).st_ino != inode:
-            del self._rings[inode]
-        return inode in self._rings
-
     def _read_last(self, inode: int, most_slots: int = ring.SLOTS) -> None:
-        if self._select(inode):
-            one = self._rings.pop(inode)
-            one.reader.poll(self._polled_ns, most_slots)
-            if one.path is None:
-                one.reader.close()
+        reader = self._rings.pop(inode).reader
+        reader.poll(self._polled_ns, most_slots)
+        reader.close()
 
     def _search(self, now_ns: int) -> None:
         seen = self._first_seen_ns
@@ -182,15 +162,15 @@ class Spans:
         except OSError:
             return
         for name in names:
-            if (fd := _open_ring(path := f"/proc/{pid}/fd/{name}")) is not None:
+            if (fd := _open_ring(f"/proc/{pid}/fd/{name}")) is not None:
                 # A child forked from C code still holds its parent's ring.
                 owner = int.from_bytes(os.pread(fd, 8, ring.OWNER * 8), "little")
                 if owner != procfs.inner_id(pid, pid):
                     os.close(fd)
-                elif self._adopt(fd, pid, path):
+                elif self._adopt(fd, pid):
                     return
 
-    def _adopt(self, fd: int, pid: int, path: str | None = None) -> bool:
+    def _adopt(self, fd: int, pid: int) -> bool:
         if not _is_ring(fd) or (inode := os.fstat(fd).st_ino) in self._rings:
             os.close(fd)
             return False
@@ -202,43 +182,26 @@ class Spans:
             self._read_last(own[0])
         if pid not in self._targets.pids and procfs.is_alive(pid):
             self._targets.add(pid)
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        if _is_spare(fd):
-            self._rings[inode] = _Ring(RingReader(fd, pid, self._sink, self._since_ns), None)
-            return True
-        if (path := path or _held_rings(pid).get(inode)) is None:  # no more will be written
-            self._rings[inode] = _Ring(RingReader(fd, pid, self._sink, self._since_ns), None)
-            self._read_last(inode)
-            return True
-        if self._shared_fd is None:
-            self._shared_fd = os.dup(fd)
-        os.dup2(fd, self._shared_fd, inheritable=False)
-        os.close(fd)
-        reader = RingReader(self._shared_fd, pid, self._sink, self._since_ns)
-        reader.view.say_unread()
-        self._rings[inode] = _Ring(reader, path)
-        self._sink.unobserved(
-            "the last spans of some processes",
-            f"there were too many for {most_files} descriptors; raise `ulimit -n`",
-        )
+        reader = RingReader(fd, pid, self._sink, self._since_ns)
+        self._rings[inode] = _Ring(reader)
+        if not _is_spare(fd):
+            reader.file.free_descriptor()
         return True
 
     def close(self) -> None:
         for inode in list(self._rings):
             self._read_last(inode)
-        if self._shared_fd is not None:
-            os.close(self._shared_fd)
         if self._mailbox:
             self._mailbox.close()
 
 
-def _held_rings(pid: int) -> dict[int, str]:
-    """Their paths, by inode."""
-    found = {}
+def _held_rings(pid: int) -> set[int]:
+    """Their inodes."""
+    found = set()
     for number in procfs.numbered_entries(f"/proc/{pid}/fd")[:_MOST_FILES]:
         with suppress(OSError):
             if _is_ring_link(path := f"/proc/{pid}/fd/{number}"):
-                found[os.stat(path).st_ino] = path
+                found.add(os.stat(path).st_ino)
     return found
 
 
