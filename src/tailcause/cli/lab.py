@@ -156,7 +156,7 @@ def ranks(
 def loops(
     output: Output = None,
     seed: Annotated[int, Option(help="Draws each fault's kind, length and strength.")] = 1,
-    faults: Annotated[int, Option(min=0, max=1000, help="In all.")] = 64,
+    faults: Annotated[int, Option(min=0, max=1000, help="In all.")] = 66,
     control_minutes: Annotated[float, Option(min=0, max=600, help="With no fault, in all.")] = 0,
     loop: Annotated[list[str] | None, Option(help="Only these loops.")] = None,
     as_json: AsJson = False,

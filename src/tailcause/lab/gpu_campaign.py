@@ -17,8 +17,13 @@ LABELS = "gpu-labels.json"
 LOOPS = ("every1", "every50", "accelerate", "graph", "trainer", "lightning", "ddp2", "ddp4")
 OTHER_LOOPS = ("fsdp2", "deepspeed2")  # only on request. The number is of ranks
 _FAULTS = ["slow_loader", "longer_kernel", "long_kernel", "gpu_tenant", "gpu_heat", "more_sleep"]
-# A host that is many steps ahead of its GPU loses nothing to a hog, and ranks share their CPUs.
-_STARVED_BY_A_HOG = ("every1", "accelerate", "trainer")
+_HOST_STALLS = ("slow_loader", "more_sleep")
+_FAR_AHEAD = (
+    "every50",
+    "graph",
+    "lightning",
+)  # their hosts queue many steps, so no hog starves them
+_STARVED_BY_A_HOG = ("every1", "accelerate", "trainer")  # ranks have no CPU of their own
 _QUIET_S, _BASELINE_S, _SETTLE_S, _SPARE_S = 1.2, 3, 0.5, 180
 
 
@@ -33,7 +38,11 @@ def _draw(name: str, count: int, chance: random.Random) -> list[Trial]:
     faults: list[str] = []
     while len(faults) < count:
         faults += chance.sample(kinds, len(kinds))
-    return [trial(x, chance.uniform(1.2, 1.8), chance.uniform(0.75, 1)) for x in faults[:count]]
+    trials = [trial(x, chance.uniform(1.2, 1.8), chance.uniform(0.85, 1)) for x in faults[:count]]
+    for one in trials:
+        if name in _FAR_AHEAD and one.faults[0] in _HOST_STALLS:  # it must first use up that lead
+            one.length_s, one.strength = one.length_s + 1, 1
+    return trials
 
 
 def _loop(name: str, chance: random.Random) -> Loop:
