@@ -77,6 +77,16 @@ def test_a_failure_that_only_the_socket_saw_is_kept(richer):
     assert counts(found) == {richer.name.lower(): (202, 2), "socket": (1, 1)}
 
 
+def test_requests_that_a_stopped_server_never_read_were_behind_no_crowd():
+    story = served()
+    story.book(JOB, story.now_ns, story.now_ns + 3 * SECOND, State.STOPPED)
+    for start_ns in range(story.now_ns, story.now_ns + 2 * SECOND, 80 * MS):
+        row = {"pid": JOB, "source": SOCKET, "queue_ns": SECOND, "failed": 1}
+        story.sink.add_span("socket", start_ns, start_ns + SECOND, **row)
+    story.now_ns += 3 * SECOND
+    assert story.incident().causes[0].cause != "queueing"
+
+
 def clients_log(path, spans):
     """A client begins a little before its server, and ends a little after."""
     times = np.column_stack([spans["start_ns"] - MS, spans["end_ns"] + MS // 2]) + WALL_NS

@@ -161,6 +161,9 @@ def drive(served):
         served.leave("broken", "/broken", b"12345", 0.05)
     if "django" not in served.command:
         served.phase("later", "/later")
+    if "--threads" in served.command:
+        time.sleep(web_apps.AFTER_S)
+        served.leave("die", "/die", b"never")
 
 
 @pytest.fixture(
@@ -216,7 +219,7 @@ def test_replies_and_errors_are_the_apps_own(served):
 def test_only_errors_and_replies_that_did_not_arrive_whole_have_failed(served):
     phases = [phase for phase, asked in served.asked.items() for _ in asked]
     failed = {phase for phase, span in zip(phases, served.spans, strict=True) if span["failed"]}
-    assert failed == {"fail", "given up", "feed", "broken"} & served.asked.keys()
+    assert failed == {"fail", "given up", "feed", "broken", "die"} & served.asked.keys()
 
 
 def test_sizes_are_those_of_the_request_and_the_reply(served):

@@ -98,6 +98,7 @@ def flask_app():
     app.add_url_rule("/long", "long", lambda: work(0.3))
     app.add_url_rule("/feed", "feed", lambda: Response(long_chunks()))
     app.add_url_rule("/broken", "broken", lambda: Response(broken_chunks()))
+    app.add_url_rule("/die", "die", lambda: os._exit(1))
     app.add_url_rule("/file", "file", lambda: send_file(__file__))
     app.add_url_rule("/fail", "fail", lambda: 1 / 0)
     app.add_url_rule("/later", "later", later)

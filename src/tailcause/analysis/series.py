@@ -134,15 +134,18 @@ def _measures(job: Job, spans: Table, tids: Ints) -> list[Floats]:
 def _past_standstills(spans: Table, tids: Ints, job: Job) -> Table:
     """A request that waited while its process finished none was not behind a crowd. Its thread's
     time says what held it up, so that wait no longer counts as a queue."""
-    is_long = (spans["queue_ns"] > T.STANDSTILL_NS // 2) & (tids > 0)
+    is_long = (spans["queue_ns"] > T.STANDSTILL_NS // 2) & ((tids > 0) | (spans["failed"] > 0))
     if not is_long.any() or spans["source"][0] not in (SpanSource.REQUEST_HOOK, SpanSource.SOCKET):
         return spans
     served_ns = np.median(lengths_ns(spans) - spans["queue_ns"])
+    # A client that gives up is no sign of life, and the standstill may never have ended.
+    done = job.requests.compress((job.requests["failed"] == 0) | (job.requests["reply_bytes"] > 0))
+    last_ns = max(spans["end_ns"].max(), done["end_ns"].max(initial=0))
     least_ns = max(T.STANDSTILL_NS, T.STANDSTILL_TIMES * served_ns)
     queued_ns = spans["queue_ns"].copy()
     long_rows = np.flatnonzero(is_long)
     for pid, at in groups(spans["pid"][long_rows]).items():
-        rows, end_ns = long_rows[at], job.requests["end_ns"][job.requests["pid"] == pid]
+        rows, end_ns = long_rows[at], np.r_[done["end_ns"][done["pid"] == pid], last_ns]
         if len(gaps := np.flatnonzero(np.diff(end_ns) > least_ns)):
             start_ns, queue_ns = spans["start_ns"][rows], spans["queue_ns"][rows]
             still_ns = Window(end_ns[gaps], end_ns[gaps + 1]).overlap_ns(

@@ -74,6 +74,7 @@ RING_BYTES = SLOTS_AT + SLOTS * SLOT.size
 # A new ring is written for long enough that a running recorder finds it with nothing missed.
 FIRST_LEASE_NS = 5 * 10**9
 
+_NOT_GIVEN = float("nan")
 _FIXED_WORK, _PACE_PERIOD_NS = range(100), 3 * 10**6
 
 
@@ -109,6 +110,7 @@ class Ring:
         self.sequence = count(1)
         self.pace_ns = self.pace_due_ns = 0
         self.name_ids: dict[str, int] = {}
+        self._early_ids: dict[str, int] = {}  # of names whose first span has yet to end
         self.open_spans: dict[Any, tuple[int, int]] = {}  # with their threads' two ids
         self.swept_ns = 0  # when the open spans were last looked through
         self.is_young = True  # no span has gone unwritten yet
@@ -121,12 +123,24 @@ class Ring:
             self._hand_to(name)
 
     def add_name(self, name: str, source: int = BY_HAND) -> int:
+        if number := self._early_ids.get(name) or self._write_name(name, source):
+            self.name_ids[name] = number
+        return number
+
+    def announce(self, span: Any, tid: int) -> None:
+        """Says that it has begun, so that it is known even if this process is killed."""
+        number = self.name_ids.get(span._name) or self._early_ids.get(span._name)
+        if number is None:
+            number = self._early_ids[span._name] = self._write_name(span._name, span._source)
+        size = _NOT_GIVEN if span.size is None else span.size
+        self.write_event(OPEN | number, span._start_ns, span._start_ns, size, tid)
+
+    def _write_name(self, name: str, source: int) -> int:
         number = next(self._name_numbers)
         if number >= NAMES:
             return 0
         self.memory[SOURCES_AT + number] = source
         self._put(HEADER_BYTES + number * NAME_BYTES, NAME_BYTES, str(name))
-        self.name_ids[name] = number
         return number
 
     def add_text(self, text: str) -> int:

@@ -30,6 +30,11 @@ class OpenSpans:
         """Where slots were lost, an end may be among them."""
         self._slots = self._slots[:0]
 
+    def all(self) -> Table:
+        """Each as it was last reported, since a request learns its name on the way."""
+        slots = self._slots[~np.isin(self._slots["start_ns"], list(self._ended_ns))][::-1]
+        return np.asarray(slots[np.unique(slots["start_ns"], return_index=True)[1]])
+
     def oldest(self, now_ns: int, sighted: Table) -> Table:
         """`sighted` were seen open in the job's memory just now, and count only for now."""
         is_long = self._slots["start_ns"] <= now_ns - ring.LONG_OPEN_NS
@@ -37,6 +42,6 @@ class OpenSpans:
             return sighted
         over_ns = [*self._ended_ns, *sighted["start_ns"][sighted["queued_s"] < 0].tolist()]
         self._slots = self._slots[~np.isin(self._slots["start_ns"], over_ns)]
-        slots = np.concatenate([sighted[~np.isin(sighted["start_ns"], over_ns)], self._slots])
+        slots = np.concatenate([sighted[~np.isin(sighted["start_ns"], over_ns)], self._slots[::-1]])
         slots = slots[np.unique(slots["start_ns"], return_index=True)[1]]
         return slots[slots["start_ns"] <= now_ns - ring.LONG_OPEN_NS][:_MAX_REPORTED]

@@ -21,10 +21,12 @@ from tailcause.model.tables import (
     SECOND,
     SPANS,
     Activity,
+    Outcome,
     Phase,
     SpanSource,
     Table,
     convert,
+    lengths_ns,
 )
 from tailcause.sources import procfs
 from tailcause.sources.procfs import environments
@@ -83,7 +85,7 @@ class RingReader:
         self._open, self._uid = OpenSpans(_SLOT), self.file.uid
         self._next = 1
         self._stuck_at = self._last_collection = 0
-        self._polled_ns = 0
+        self._polled_ns = self._polled_before_ns = 0
         self._replies, self._details = np.zeros(0, _SLOT), Details()
         self._rank = (0, 0)
         self.view, self._name_ids = RingView(self.file, self._offset_ns), dict[str, int]()
@@ -99,15 +101,30 @@ class RingReader:
             self.file.write_word(lease, ring.LEASE)
         self._read_collections(now_ns)
         slots = self._take(now_ns, most_slots)
-        self._polled_ns = now_ns
+        self._polled_before_ns, self._polled_ns = self._polled_ns, now_ns
         if len(slots):
             self._read_rank()
             self._add(slots, now_ns)
         if len(long := self._open.oldest(now_ns, self._sighted(now_ns))):
-            name = self._names(long["name"] ^ ring.OPEN)
-            source = self._sources(long["name"] ^ ring.OPEN)
-            rows = convert(long, SPANS, name=name, pid=self.pid, end_ns=now_ns, source=source)
-            self._sink.add("open_spans", rows)
+            self._sink.add("open_spans", self._as_spans(long, now_ns))
+
+    def _as_spans(self, openings: Table, end_ns: int) -> Table:
+        numbers = openings["name"] ^ ring.OPEN
+        columns = {"name": self._names(numbers), "source": self._sources(numbers)}
+        ends_ns = np.maximum(openings["start_ns"], end_ns)
+        return convert(openings, SPANS, pid=self.pid, end_ns=ends_ns, **columns)
+
+    def _add_unanswered(self) -> None:
+        """After the last poll. A dead process's requests lasted at least until the one before."""
+        if not len(slots := self._open.all()):
+            return
+        is_alive = procfs.is_alive(self.pid)
+        rows = self._as_spans(slots, self._polled_ns if is_alive else self._polled_before_ns)
+        rows = rows.compress(rows["source"] == SpanSource.REQUEST_HOOK)
+        if is_alive:
+            self._sink.add("open_spans", rows.compress(lengths_ns(rows) >= ring.LONG_OPEN_NS))
+        else:
+            self._sink.add("spans", convert(rows, SPANS, failed=Outcome.FAILED))
 
     def _sighted(self, now_ns: int) -> Table:
         """The long open spans that were last seen in the job's memory, as slots."""
@@ -301,4 +318,5 @@ class RingReader:
         return self.file.read(room_bytes, at).partition(b"\0")[0].decode(errors="replace")
 
     def close(self) -> None:
+        self._add_unanswered()
         self.file.close()

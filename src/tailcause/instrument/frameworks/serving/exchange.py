@@ -83,6 +83,7 @@ class Exchange(Request):
         "status",
     )
     is_async = False
+    _has_routes = False  # in this process: each request is then announced with its route
 
     def __init__(self, method: str, size: int | None, queued_s: float | None) -> None:
         self.size, self.queued_s = size, queued_s
@@ -95,6 +96,8 @@ class Exchange(Request):
         self.status = self.head_ns = 0
         self.reply_length: int | None = None
         self._pool: _PoolTime | None = None
+        if not Exchange._has_routes:
+            self._announce()
 
     def set_unmatched(self) -> None:
         """Unless a route is found after all."""
@@ -109,8 +112,13 @@ class Exchange(Request):
     def set_route(self, template: str) -> None:
         """The first one stands: an endpoint may itself call an app in this process."""
         if not self.has_route:
-            self.has_route = True
+            self.has_route = Exchange._has_routes = True
             self._name = f"{self._method} {self._prefix}{template}"
+            self._announce()
+
+    def _announce(self) -> None:
+        if (ring := holder.ring) and (ids := ring.open_spans.get(self)):
+            ring.announce(self, ids[1])
 
     def sends_head(self, connection: Any, status: object = None) -> None:
         """Before each write. The first one succeeds even if the client has gone."""
