@@ -87,6 +87,16 @@ def test_requests_that_a_stopped_server_never_read_were_behind_no_crowd():
     assert story.incident().causes[0].cause != "queueing"
 
 
+def test_requests_with_no_reply_are_not_excused_by_their_size():
+    story = Story()
+    for number in range(200):
+        if 100 <= number < 110:
+            serve(story, 1000, size=70, failed=1)
+        else:
+            serve(story, 10, size=70, reply_bytes=900)
+    assert story.incident().slow_spans == 10
+
+
 def clients_log(path, spans):
     """A client begins a little before its server, and ends a little after."""
     times = np.column_stack([spans["start_ns"] - MS, spans["end_ns"] + MS // 2]) + WALL_NS

@@ -194,7 +194,21 @@ def by_name(job: Job) -> dict[str, Table]:
     for number, named in split(spans, "name").items():
         is_logged = (LOGGED, number) in job.outline.labels
         found |= _by_kind(job.outline.label("span", number), named, is_logged)
-    return found
+    return {name: _with_usual_sizes(rows) for name, rows in found.items()}
+
+
+def _with_usual_sizes(spans: Table) -> Table:
+    """A size includes the reply. Requests that got none would be a class that is normally slow."""
+    if not spans["failed"].any() or not spans["reply_bytes"].any():
+        return spans
+    is_failed = spans["failed"] > 0
+    if not len(sizes := spans["size"][~is_failed & np.isfinite(spans["size"])]):
+        return spans
+    usual = np.quantile(sizes, T.MOST_SHARE, method="lower")
+    # A larger request is still larger.
+    return convert(
+        spans, SPANS, size=np.where(is_failed, np.fmax(spans["size"], usual), spans["size"])
+    )
 
 
 def _by_kind(name: str, spans: Table, is_logged: bool) -> dict[str, Table]:
