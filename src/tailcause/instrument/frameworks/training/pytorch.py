@@ -1,7 +1,8 @@
 """Hooks PyTorch's optimizers, loaders and checkpoints.
 
 The optimizer's own step hooks will not do: Dynamo traces them into a compiled step, where they
-would either break the graph or never run.
+would either break the graph or never run. And cloudpickle would copy them along with an optimizer
+class of `__main__`.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ def hook(torch: Any) -> None:
     loaders, data = Loaders(_hook, torch), torch.utils.data
     optimizer, add_profiling = torch.optim.Optimizer, torch.optim.Optimizer.profile_hook_step
     scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+    backward, save = torch.autograd.backward, torch.save
     _hook.wrap(
         (optimizer, "__init__", None, lambda *_: this_thread.loop.add_optimizer()),
         (scaler, "step", _begin_scaled_step, Loop.end_optimizing),
@@ -51,10 +53,19 @@ def hook(torch: Any) -> None:
     )
     phases.hook(torch)
     torch.save = torch.serialization.save
+    # TorchScript knows these by their identity, and would try to compile our wrappers.
+    for function, hooked in ((backward, torch.autograd.backward), (save, torch.save)):
+        if name := torch.jit._builtins._find_builtin(function):
+            torch.jit._builtins._register_builtin(hooked, name)
+
+    def hook_step(step: Any) -> Any:
+        hooked = _hook.around(profiled := add_profiling(step), begin_step, Loop.end_optimizing)
+        if str(getattr(step, "__module__", "")).startswith("torch."):
+            return hooked
+        return wrapping.left_out_of_pickles(hooked, profiled, is_tracing)
+
     # Each class of optimizer passes its `step` through this, as its first instance is made.
-    optimizer.profile_hook_step = staticmethod(
-        lambda step: _hook.around(add_profiling(step), begin_step, Loop.end_optimizing)
-    )
+    optimizer.profile_hook_step = staticmethod(hook_step)
     kernels.hook(torch)
 
 

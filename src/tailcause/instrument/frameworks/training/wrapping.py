@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import atexit
-from functools import wraps
+from functools import partial, wraps
 
 from ...interrupts import is_interrupt, raise_if_interrupt
 from .. import marks
@@ -45,10 +45,33 @@ def bypass_for_good() -> None:
 def hide_from_dynamo(skip_code: Handler, set_frame_hook: Handler) -> None:
     """After a graph break, Dynamo would compile each of our frames as if it were the job's."""
     global _set_frame_hook
-    for function in (Hook("", "").around(_never), Hook.call, _always):
+    wrappers = Hook("", "").around(_never), left_out_of_pickles(_never, _never, _never)
+    for function in (*wrappers, Hook.call, _always):
         skip_code(function.__code__)
     set_frame_hook(set_frame_hook(None))
     _set_frame_hook = set_frame_hook
+
+
+class _Detour:
+    """Its `func` is our wrapper, and after pickling the function itself."""
+
+    def __init__(self, hooked: Handler, function: Handler) -> None:
+        self.func, self._function = hooked, function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self._function,)
+
+
+def left_out_of_pickles(hooked: Handler, function: Handler, is_tracing: Handler) -> Handler:
+    """For a method of the job's own class. cloudpickle and dill may copy such a function with all
+    that it refers to, and the copy must load where we are not installed."""
+    detour = _Detour(hooked, function)
+
+    @wraps(function)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return (function if is_tracing() else detour.func)(*args, **kwargs)
+
+    return method
 
 
 class Hook:
