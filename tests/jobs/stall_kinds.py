@@ -301,7 +301,8 @@ def neighbour():
             with suppress(OSError), small.accept()[0] as link:
                 link.send(b"!")
             if is_slow(backlog):
-                connect(SMALL_PORT).close()
+                with suppress(OSError):  # the job may have filled the queue first
+                    socket.create_connection(small.getsockname(), timeout=0.05).close()
                 time.sleep(0.05)
                 small.accept()[0].close()
 
