@@ -26,8 +26,8 @@ from tailcause.sources.sink import Sink
 MAIN = "main (train.py:9)"
 
 
-def add_stack(story, text, at_ns):
-    times = {"start_ns": at_ns - 40 * MS, "end_ns": at_ns + MS // 10}
+def add_stack(story, text, at_ns, period_ms=40):
+    times = {"start_ns": at_ns - period_ms * MS, "end_ns": at_ns + MS // 10}
     number = story.sink.texts.number(STACK, f"{text} < {MAIN}", "0 0 t")
     columns = {"pid": JOB, "tid": JOB, "value": number}
     story.sink.add("activities", table(ACTIVITIES, 1, kind=Activity.STACK, **times, **columns))
@@ -96,6 +96,18 @@ def test_short_waits_get_the_stack_that_grew_and_not_the_one_around_them():
         add_stack(story, "save (io.py:5)" if is_saving else "forward (train.py:3)", start_ns + MS)
     (incident,) = diagnosed(story.telemetry()).incidents
     assert incident.causes[0].site.stack == ("save (io.py:5)", MAIN)
+
+
+def test_brisk_sampling_does_not_make_a_line_count_for_more():
+    story = Story(has_sites=True)
+    for step in range(400):
+        is_slow = 200 <= step < 275
+        story.steps(1, (State.TIMER, 120 if is_slow else 40))
+        for sample in range(6 if is_slow else 1):
+            line, period_ms = ("retry (io.py:5)", 20) if is_slow else ("pace (train.py:3)", 40)
+            add_stack(story, line, story.now_ns - (5 + 20 * sample) * MS, period_ms)
+    (profile,) = diagnosed(story.telemetry()).profiles
+    assert profile.typical[0].site.stack[0] == "pace (train.py:3)"
 
 
 def test_names_from_the_job_stay_text_in_the_page():

@@ -147,9 +147,11 @@ class Sampled:
             rows = self._kept(self._scope.activities(tid, Activity.STACK)[0])
             # From when a stack was due until it could be taken, no other Python code ran.
             due_ns = np.minimum(rows["start_ns"] + T.STACK_PERIOD_NS, rows["end_ns"] - 1)
-            periods = np.maximum((rows["end_ns"] - rows["start_ns"]) / T.STACK_PERIOD_NS, 1)
+            periods = (rows["end_ns"] - rows["start_ns"]) / T.STACK_PERIOD_NS
             times = _density(pieces, due_ns, rows["end_ns"])
-            amounts = np.c_[periods * times, periods * times / max(times.max(initial=0), T.TINY)]
+            # One that was taken at the brisk rate stands for less time, and is still one sample.
+            counts = np.maximum(periods, 1) * times / max(times.max(initial=0), T.TINY)
+            amounts = np.c_[periods * times, counts]
             numbers = np.where(rows["is_late"] & self.is_running, -1, rows["value"].astype(int))
             kinds, at = np.unique(numbers[is_hit := times > 0], return_inverse=True)
             totals = np.transpose([np.bincount(at, column) for column in amounts[is_hit].T])

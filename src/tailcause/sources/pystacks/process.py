@@ -85,7 +85,8 @@ class Process:
         wants_others = is_slow or (wanted and self._rounds % _OTHERS_EVERY == 0)
         if is_worker:
             wanted.setdefault(self._main_tid, [])
-        if wants_others or not wanted.keys() <= self._threads.keys():
+        is_list_old = wants_others and self._rounds % _SETTLED_EVERY == 0
+        if is_list_old or not wanted.keys() <= self._threads.keys():
             self._threads = self._interpreter.threads()
             if not self._is_proven and self._main_tid not in self._threads:
                 self._check_ids(wanted)

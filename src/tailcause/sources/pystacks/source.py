@@ -27,7 +27,7 @@ from tailcause.sources.spans.ring_view import RingView
 TOPIC = "Python stacks"
 # A fixed period would fall in step with the job's own.
 _PERIODS_S = (0.040, 0.023, 0.051, 0.034, 0.057, 0.029, 0.046)
-_PERIOD_NS = 40 * MS  # a row begins this long before its stack was taken
+_PERIOD_NS = 40 * MS  # a row begins a period before its stack was taken, which gives its weight
 _CALM_TICKS = 12  # half periods between a worker's samples, while no span is slow
 _SHARE_OF_ONE, _SHARE_OF_ALL, _BURST_NS = 0.05, 0.2, 100 * MS  # of a core
 _MAX_RINGLESS, _MAX_WAITING, _RETRY_NS = 32, 65_536, 10 * SECOND
@@ -81,7 +81,7 @@ class PythonStacks:
         self.is_on = os.environ.get(ring.STACKS_VARIABLE) != "0"
         self._targets: dict[int, _Target] = {}
         self._slow: set[int] = set()
-        self._samples: deque[tuple[int, int, Sample]] = deque(maxlen=_MAX_WAITING)
+        self._samples: deque[tuple[int, int, int, Sample]] = deque(maxlen=_MAX_WAITING)
         self._problem = ""
         self._thread: threading.Thread | None = None
         self._is_closed, self._cpu_ns = False, 0
@@ -105,9 +105,9 @@ class PythonStacks:
 
     def deliver(self) -> None:
         for _ in range(len(self._samples)):
-            pid, uid, (at_ns, lasting_ns, tid, label) = self._samples.popleft()
+            pid, uid, period_ns, (at_ns, lasting_ns, tid, label) = self._samples.popleft()
             number = self._sink.texts.number(STACK, *label, uid)
-            times = at_ns - _PERIOD_NS, at_ns + lasting_ns
+            times = at_ns - (period_ns if lasting_ns == 1 else _PERIOD_NS), at_ns + lasting_ns
             self._sink.add_row("activities", *times, Activity.STACK, 0, pid, tid, number)
         self._sink.unobserved(TOPIC, self._problem)
 
@@ -177,13 +177,13 @@ class PythonStacks:
         return Process(target.pid, Interpreter(*found))
 
     def _sample(self, target: _Target, is_slow: bool) -> None:
-        problem = ""
+        problem, period_ns = "", _PERIOD_NS // 2 if is_slow else _PERIOD_NS
         try:
             target.process = target.process or self._attach(target)
             for sample in target.process.sample(
                 target.rings, is_slow=is_slow, is_worker=target.is_worker
             ):
-                self._samples.append((target.pid, target.uid, sample))
+                self._samples.append((target.pid, target.uid, period_ns, sample))
             target.slow_until_ns = target.process.slow_until_ns
             return
         except GoneError:
