@@ -65,8 +65,8 @@ class GpuStage(Stage):
             self._parts["GPU"] = gpus
             rig.environment |= session.environment(gpus, self._device.python, self.folder)
         # The shell tells its pid, which is the root of the job.
-        ranks = [shlex.join(self._rank(rank)) for rank in range(self.loop.ranks)]
-        script = f"exec {ranks[0]}" if len(ranks) == 1 else " & ".join([*ranks, "wait"])
+        ranks = [self._rank(rank) for rank in range(self.loop.ranks)]
+        script = ranks[0] if len(ranks) == 1 else " & ".join([*ranks, "wait"])
         output = shlex.quote(str(self.folder / OUTPUT))
         script = f"echo $$; cd {shlex.quote(str(rig.folder))}; exec >>{output} 2>&1; {script}"
         command = ["sh", "-c", script]
@@ -81,7 +81,7 @@ class GpuStage(Stage):
         self.pid = int(line)
         return job
 
-    def _rank(self, rank: int) -> list[str]:
+    def _rank(self, rank: int) -> str:
         """The late rank has GPU 0 and the lab's knobs, so every fault finds it there."""
         rig, loop = self.rig, self.loop
         variables = {"HF_HUB_OFFLINE": 1, "OMP_NUM_THREADS": 1, "NCCL_SOCKET_IFNAME": "lo"}
@@ -96,10 +96,12 @@ class GpuStage(Stage):
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
         else:  # or a trainer would use them all
             variables["CUDA_VISIBLE_DEVICES"] = _first_gpu()
-        command = ["env", *(f"{name}={value}" for name, value in variables.items())]
-        command += [self._python, "-m", "programs.cuda_loops", loop.name]
+        command = [self._python, "-m", "programs.cuda_loops", loop.name]
         cpus = [rig.job_cpu] if loop.ranks == 1 else rig.allowed_cpus
-        return rig.bounded(command, cpus=cpus, groups=self.groups)
+        bounded = shlex.join(rig.bounded(command, cpus=cpus, groups=self.groups))
+        # As under torchrun, a rank has its variables from its first program on.
+        settings = " ".join(f"{name}={shlex.quote(str(x))}" for name, x in variables.items())
+        return f"{settings} exec {bounded}"
 
     def _keep_errors(self, job: Process) -> None:
         with open(self.folder / OUTPUT, "ab") as output:
