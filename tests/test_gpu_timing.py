@@ -216,6 +216,12 @@ def test_a_long_step_that_ended_on_the_device_is_not_stuck(job):
     assert (found.remarks, found.profiles[0].count) == ((), 110)
 
 
+def test_a_few_steps_that_the_host_paced_need_no_measure_of_its_speed(job):
+    holder.ring.pace_ns = 900
+    (incident,) = job.steps(100).steps(1, load_ms=500).steps(100).findings().incidents
+    assert incident.causes[0].cause == "input_pipeline"
+
+
 def test_nothing_is_recorded_or_read_during_a_capture(job, monkeypatch):
     events = job.steps(10, 50).events
     job.has_failed = job.is_capturing = True

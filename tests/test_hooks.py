@@ -161,7 +161,7 @@ def test_events_reach_the_recorder(tmp_path):
 
 def test_a_launchers_rank_stands_and_nonsense_is_no_rank(tmp_path):
     code = MARKS + "marks.report_rank(%d, 4); marks.Step('step').end(); time.sleep(0.3)"
-    assert hooked("-c", code % 2, cwd=tmp_path, RANK="1", WORLD_SIZE="4").ranks == []
+    assert hooked("-c", code % 2, cwd=tmp_path, RANK="1", WORLD_SIZE="4").ranks == [(1, 4)]
     assert hooked("-c", code % 4, cwd=tmp_path).ranks == []
 
 

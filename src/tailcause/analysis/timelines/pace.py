@@ -64,10 +64,11 @@ def runs(end_ns: Ints, length_ns: int) -> Iterator[slice]:
 def slowed_ns(spans: Table, measures: list[Floats]) -> Floats | None:
     """None where the core's speed was not measured."""
     run_ns, queued_ns, pace = measures
-    is_marked = spans["pace_ns"].any()
+    marked = _steady(spans["pace_ns"], np.float32) if spans["pace_ns"].any() else np.zeros(0)
+    is_marked = marked.any()
     if not (is_marked or pace.any()) or np.count_nonzero(run_ns) < 2 * T.PACE_BAND_SPANS:
         return None
-    level = _level(_steady(spans["pace_ns"], np.float32) if is_marked else pace)
+    level = _level(marked if is_marked else pace)
     if is_marked and pace.any():
         np.sqrt(np.multiply(level, _level(pace), level), level)
     curve = SizeCurve(spans["size"], np.maximum(run_ns, 1), constant(False, len(spans)))
@@ -90,7 +91,7 @@ def slowed_ns(spans: Table, measures: list[Floats]) -> Floats | None:
 
 def roughly_slowed_ns(spans: Table) -> Floats:
     """From the spans' own yardstick, for a look that cannot wait for the ledger."""
-    level = _level(_steady(spans["pace_ns"])) if spans["pace_ns"].any() else 1
+    level = _level(marked) if (marked := _steady(spans["pace_ns"])).any() else 1
     stretch = np.minimum(level, T.MAX_STRETCH_TIMES) ** T.USUAL_SENSITIVITY_POWER
     return np.asarray(lengths_ns(spans) * (1 - 1 / stretch))
 

@@ -21,12 +21,13 @@ class Ranks:
     def __init__(self, sink: Sink, targets: Targets) -> None:
         self._sink, self._targets = sink, targets
         self._known: dict[int, tuple[int, Rank | None]] = {}
+        self._polled_ns = 0
 
     def poll(self, now_ns: int) -> None:
-        known = self._known
+        known, last_ns, self._polled_ns = self._known, self._polled_ns, now_ns
         self._known = {pid: known.get(pid, (now_ns, None)) for pid in self._targets.pids}
         for pid, (since_ns, before) in self._known.items():
-            if now_ns - since_ns < _YOUNG_NS:
+            if last_ns - since_ns < _YOUNG_NS:  # polls may be further apart than that
                 rank = launch.rank_of(pid, read(pid))
                 if rank and rank != before:
                     self._known[pid] = since_ns, rank

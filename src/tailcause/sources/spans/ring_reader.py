@@ -238,9 +238,10 @@ class RingReader:
         if found != self._rank and 0 <= rank < size < _MAX_RANKS:
             self._rank = rank, size
             given = environments.read(self.pid)
-            # A launcher's own word stands, and is noted elsewhere.
-            if (launched := launch.rank_of(self.pid, given)) is None or launched.size == 1:
-                self._sink.note(launch.placed(self.pid, rank, size, given))
+            # A launcher's own word stands. It is new if the process was slow to exec.
+            if (place := launch.rank_of(self.pid, given)) is None or place.size == 1:
+                place = launch.placed(self.pid, rank, size, given)
+            self._sink.note(place)
 
     def _read_collections(self, now_ns: int) -> None:
         stamps = np.frombuffer(

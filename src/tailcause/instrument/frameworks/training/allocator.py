@@ -25,7 +25,7 @@ def hook(cuda: Any) -> None:
 class Flushes:
     def __init__(self, cuda: Any) -> None:
         self._cuda, self._hook = cuda, Hook("allocator", "torch")
-        self._read_ns = 0
+        self._read_ns, self._stats = 0, cuda.memory_stats_as_nested_dict
         self._retries: int | None = None
 
     def end_step(self) -> None:
@@ -37,7 +37,7 @@ class Flushes:
         if not cuda.is_initialized() or cuda.get_allocator_backend() != "native":
             return
         # These counters are the host's, and reading them makes no call to the driver.
-        stats = map(cuda.memory_stats_as_nested_dict, range(cuda.device_count()))
+        stats = map(self._stats, range(cuda.device_count()))
         before, self._retries = self._retries, sum(one["num_alloc_retries"] for one in stats)
         if before is not None and self._retries > before:
             marks.report_flushes(since_ns, now_ns, self._retries - before)

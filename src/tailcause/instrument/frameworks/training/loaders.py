@@ -60,6 +60,10 @@ class Loaders:
         if batch is FAILED:
             loop.end_loading()
             loop.end_pass(source, is_exhausted=True)
+            # Python discards what a signal's handler raises in a weak reference's callback.
+            if self._passes.get(source.key) is source:
+                del self._passes[source.key]
+            source.watcher = None
         else:
             loop.end_loading(source, self._elements(batch, _MAX_DEPTH))
 
@@ -95,7 +99,7 @@ class Loaders:
         if earlier := self._passes.get(key):  # persistent workers keep their iterator
             earlier.watcher = None
         source.watcher = ref(iterator, self._hook.around(id, lambda _: leave()))
-        self._passes[key] = source
+        self._passes[key], source.key = source, key
         return source
 
     def _elements(self, batch: Any, depth: int) -> int:

@@ -33,12 +33,13 @@ after_step: list[Callable[[], None]] = []
 class Pass:
     """One pass over a loader. Until a gradient follows its batches, it may be an evaluation."""
 
-    __slots__ = ("fetches", "has_gradients", "is_training", "start_ns", "watcher")
+    __slots__ = ("fetches", "has_gradients", "is_training", "key", "start_ns", "watcher")
 
     def __init__(self) -> None:
         self.start_ns = self.fetches = 0  # since it was last taken for an evaluation
         self.is_training, self.has_gradients = False, True
         self.watcher: object = None
+        self.key = 0  # its iterator's id
 
 
 class Loop:

@@ -109,8 +109,8 @@ class Phases:
             self._in_forward = ref(hook, self.timeline.marker(FORWARD))
 
     def _await_gradients(self, tensors: Any) -> Any:
-        """DDP and FSDP make the stream wait for their collectives in a callback at the end of the
-        backward pass. One that is queued at its start comes before theirs."""
+        """DDP makes the stream wait for its collectives in a callback at the end of the backward
+        pass. One that is queued at its start comes before that."""
         distributed = self._torch.distributed
         if not (distributed.is_available() and distributed.is_initialized()):
             return None
@@ -161,7 +161,9 @@ def of_this_thread() -> Phases | None:
 
 
 def _start() -> None:
-    if is_skipped("gpu") or not (timeline := device.busiest(torch := sys.modules["torch"])):
+    if is_skipped("gpu") or not (torch := sys.modules.get("torch")):
+        return
+    if not (timeline := device.busiest(torch)):
         return
     _threads.phases = Phases(torch, timeline)
     if not _timelines:
