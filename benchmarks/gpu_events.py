@@ -1,61 +1,57 @@
 """What timing steps by the GPU costs a job, on the simulated GPU.
 
-On the host: a tiny loop runs with CPU tensors and with CUDA tensors, alone and under `run`. The
-four share one CPU at the same time, so its changing speed is the same for all, and each counts its
-own CPU time. `run` adds the hooks to both loops, and the events only to the one with CUDA tensors.
+On the host: a tiny loop runs under `run`, with the events on and off in turns of 20 steps.
 On the device: the lab's loops run alone and under `run` in turn, and the device logs its idle time.
 """
 
 import argparse
+import os
+import subprocess
 import sys
 import tempfile
-import time
 from itertools import product
 from pathlib import Path
 from statistics import median
 
 from tailcause.lab import gpu_cost, runner
 from tailcause.lab.gpu_stage import Device, Loop
-from tailcause.lab.rig import open_rig
 from tailcause.lab.simgpu import SimulatedGpus, pytorch
 
 TINY_LOOP = """
-import sys, time, torch
+import statistics, sys, time, torch
 torch.set_num_threads(1)
 torch.autograd.set_multithreading_enabled(False)
-model, x = torch.nn.Linear(4, 4, device=sys.argv[1]), torch.ones(1, 4)
-optimizer, due = torch.optim.SGD(model.parameters()), 0
-for step, batch in enumerate(torch.utils.data.DataLoader(range(10**9), collate_fn=lambda _: x)):
-    model(batch.to(sys.argv[1], non_blocking=True)).sum().backward()
+model, x = torch.nn.Linear(4, 4, device="cuda"), torch.ones(1, 4)
+optimizer = torch.optim.SGD(model.parameters())
+threads = sys.modules["_tailcause_run.frameworks.training.phases"]._threads
+took_us, is_on, last_ns = {False: [], True: []}, True, 0
+for step, batch in enumerate(torch.utils.data.DataLoader(range(10_000), collate_fn=lambda _: x)):
+    model(batch.to("cuda", non_blocking=True)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
-    if step % 100 == 99:
-        print(time.monotonic(), time.process_time(), step, flush=True)
+    if step % 20 > 2:
+        took_us[is_on].append((time.thread_time_ns() - last_ns) / 1000)
+    if step % 20 == 19:
+        threads.phases.timeline.is_on = is_on = not is_on
+    last_ns = time.thread_time_ns()
+print(*map(statistics.median, took_us.values()))
 """
 
 
-def host_us(python, seconds):
-    """Each loop's CPU time a step."""
-    with open_rig(seconds + 240) as rig:
-        rig.environment |= SimulatedGpus(rig.folder, rig.scratch, 1, python).environment
-        jobs = {}
-        for device, how in product(("cpu", "cuda"), ("alone", "run")):
-            command = rig.bounded([str(python), "-c", TINY_LOOP, device], cpus=[rig.job_cpu])
-            if how == "run":
-                run = ["run", "-o", str(rig.scratch / device), "--"]
-                command = [sys.executable, "-m", "tailcause", *run, *command]
-            jobs[device, how] = rig.start(command).await_ready()
-        time.sleep(2)
-        start = time.monotonic()
-        time.sleep(seconds)
-        found = {}
-        for key, job in jobs.items():
-            rows = [
-                list(map(float, x.split())) for x in job.popen.stdout.read1(1 << 20).splitlines()
-            ]
-            first, *_, last = (row for row in rows if row[0] > start)
-            found[key] = (last[1] - first[1]) / (last[2] - first[2]) * 1e6
-        return found
+def host_us(python):
+    """A step's CPU time, without the events and with them."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        gpus = SimulatedGpus(folder, folder, 1, python)
+        run = [sys.executable, "-m", "tailcause", "run", "-o", folder / "rec", "--"]
+        done = subprocess.run(
+            [*run, python, "-c", TINY_LOOP],
+            env=os.environ | gpus.environment,
+            capture_output=True,
+            check=True,
+            timeout=120,
+        )
+    return map(float, done.stdout.split())
 
 
 def main():
@@ -66,11 +62,10 @@ def main():
     args = parser.parse_args()
     python = pytorch.python(print)
     print(f"A simulated GPU; {runner.hardware()}\n")
-    print("| CPU time a step, us | Alone | Hooks add | Events add |\n|---|---|---|---|")
+    print("| CPU time a step, us | Without events | Events add |\n|---|---|---|")
     for number in range(1, args.rounds + 1):
-        us = host_us(python, args.seconds)
-        hooks, both = (us[x, "run"] - us[x, "alone"] for x in ("cpu", "cuda"))
-        print(f"| Round {number} | {us['cuda', 'alone']:.0f} | {hooks:.1f} | {both - hooks:.1f} |")
+        without_us, with_us = host_us(python)
+        print(f"| Round {number} | {without_us:.0f} | {with_us - without_us:.0f} |")
     print("\n| A step | | Median of the runs | Range |\n|---|---|---|---|")
     for name in args.loops:
         with tempfile.TemporaryDirectory() as folder:

@@ -46,11 +46,16 @@ def settle_launches(side: Side, is_usual: Floats) -> None:
         shares[list(KERNEL_PHASES)] = 1
         _move(side, shares, State.UNSEEN)
         return
-    left_ns = use * (gpu_ns.sum() + host_ns.sum()) - gpu_ns.sum()
-    for phases in (list(KERNEL_PHASES), [Phase.COPY, Phase.OTHER]):
+    # The utilisation counts kernels, and no copies.
+    left_ns = use * (gpu_ns.sum() + host_ns.sum()) - gpu_ns.sum() + gpu_ns[Phase.COPY]
+    for phases in (list(KERNEL_PHASES), [Phase.OTHER], [Phase.COPY]):
         shares[phases] = np.clip(left_ns / max(host_ns[phases].sum(), 1), 0, 1)
         left_ns -= host_ns[phases].sum()
     _move(side, shares, State.GPU)
+    if not side.scope.has_probes:  # a thread spins through a blocking copy, which looks like work
+        is_copying = (side.phases == Phase.COPY) & (side.pieces["state"] == State.RUNNING)
+        side.pieces["state"][is_copying] = State.UNSEEN
+        side.replace_pieces(side.pieces)
 
 
 def _usual_use(side: Side) -> float | None:
