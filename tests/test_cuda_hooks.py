@@ -19,6 +19,7 @@ COUNTS = {
     "never_synchronised": {"train_step": 20},
     "read_before_backward": {"train_step": 20},
     "inference": {"inference_step": 20},
+    "inference_with_two_models": {"inference_step": 20},
     "evaluation_and_checkpoint": PAUSED,
     "on_a_thread": PAUSED,
     "on_a_side_stream": {"train_step": 20},

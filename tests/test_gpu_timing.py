@@ -1,6 +1,7 @@
 """The GPU's timeline, from events to verdicts, on a device and a host that run in made-up time."""
 
 import os
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -12,9 +13,11 @@ from tailcause.instrument.frameworks.training import device
 from tailcause.instrument.phase_numbers import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
 from tailcause.instrument.ring import Ring, holder
 from tailcause.model.coverage import Topic
+from tailcause.model.findings import Site
 from tailcause.model.signals import Signal
 from tailcause.model.states import State
 from tailcause.model.tables import MS, SECOND, Phase, SpanSource, Use, lengths_ns
+from tailcause.report import summary
 from tailcause.sources.spans.ring_reader import RingReader
 
 
@@ -198,6 +201,20 @@ def test_the_utilisation_says_whether_the_device_kept_up_with_launches(job, laun
     assert profile.gpu_idle_ms == pytest.approx(idle_ms, abs=0.7)
     data = phases(profile)["data"]
     assert (data.gpu_idle_ms, data.cause) == (pytest.approx(5, abs=0.1), "input_pipeline")
+
+
+def test_a_stall_does_not_make_the_usual_step_look_idle(job):
+    for _ in range(3):
+        job.steps(40, launch_ms=(9, 5)).steps(4, load_ms=200, launch_ms=(9, 5))
+    assert phases(job.findings().profiles[0])["forward"].gpu_idle_ms < 1.5
+
+
+def test_longer_kernels_and_a_sleep_are_told_as_two_causes(job):
+    found = job.steps(100).steps(30, slower=2).steps(100).findings()
+    (kernels,) = found.incidents
+    asleep = replace(kernels.causes[0], site=Site(state="sleep", stack=("main (train.py:9)",)))
+    sleep = replace(kernels, causes=(asleep,), excess_ms=2 * kernels.excess_ms)
+    assert len(summary.costs([sleep, kernels])) == 2
 
 
 def test_without_the_utilisation_idling_is_unknown(job):

@@ -57,6 +57,14 @@ def inference():
             model(batch).cpu()
 
 
+def inference_with_two_models():
+    encoder, decoder = Model(), Model()
+    with torch.no_grad():
+        for batch in batches():
+            encoder(batch)
+            decoder(batch)
+
+
 def evaluation_and_checkpoint():
     model = Model()
 

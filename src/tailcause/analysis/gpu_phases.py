@@ -59,17 +59,17 @@ def settle_launches(side: Side, is_usual: Floats) -> None:
 
 
 def _usual_use(side: Side) -> float | None:
-    """Of the job's busiest GPU, once the sensor's average holds only these spans."""
-    from_ns = side.window.start_ns + T.GPU_USE_PERIOD_NS
-    levels = [
-        rows["value"][(rows["t_ns"] > from_ns) & (rows["t_ns"] < side.window.end_ns)]
-        for rows in side.scope.series(Signal.GPU_UTIL).values()
-    ]
-    percent = max((np.median(some) for some in levels if len(some)), default=None)
-    is_steady = lengths_ns(side.spans).sum() > T.MOST_SHARE * (
-        side.window.end_ns - side.window.start_ns
-    )
-    return float(percent) / T.FULL_PERCENT if percent is not None and is_steady else None
+    """Of the job's busiest GPU. The sensor gives an average, so only those readings count that
+    follow steps of the usual length, with nothing between them."""
+    end_ns, usual_ns, levels = side.spans["end_ns"], np.median(lengths_ns(side.spans)), []
+    for rows in side.scope.series(Signal.GPU_UTIL).values():
+        before = np.searchsorted(end_ns, rows["t_ns"] - T.GPU_USE_PERIOD_NS) - 1
+        last = np.searchsorted(end_ns, rows["t_ns"])
+        each_ns = (end_ns.take(last, mode="clip") - end_ns[before]) / (last - before)
+        is_usual = np.abs(each_ns - usual_ns) < T.USUAL_PACE_SHARE * usual_ns
+        if len(values := rows["value"][is_usual & (before >= 0) & (last < len(end_ns))]):
+            levels.append(float(np.median(values)) / T.FULL_PERCENT)
+    return max(levels, default=None)
 
 
 def _move(side: Side, shares: Floats, state: State) -> None:

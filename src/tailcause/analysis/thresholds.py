@@ -247,6 +247,7 @@ KERNEL_USUAL_TIMES = 1.1  # the other kernels, for one that grew not to be a slo
 SPIN_SHARE = 0.25  # of the loss on the CPU, for an unseen wait to be suspected
 GPU_SENSOR_LAG_NS = 100 * MS  # its clock is read this often
 GPU_USE_PERIOD_NS = SECOND  # NVML averages a process's use over about this long
+USUAL_PACE_SHARE = 0.1  # steps this near the median leave the GPU's use as it usually is
 GPU_FAULT_SLACK_NS = SECOND  # an Xid is reported about when it strikes
 GPU_IN_USE_NS = 30 * SECOND  # a fault is the job's if it had that GPU this recently
 CLOCK_DROP_SHARE = 0.04  # boost moves the clock by a few steps of 15 MHz

@@ -110,7 +110,7 @@ def phase_times(profile: Profile) -> str:
 
 def gpu_idling(profile: Profile) -> str:
     if profile.gpu_idle_ms is None:
-        return "not known without the GPU's utilisation from NVML"
+        return "not known; that needs NVML's utilisation during a second of usual steps"
     whole_ms = profile.p50_ms or 1
     idle = [(x.gpu_idle_ms or 0, x.phase, x.cause) for x in profile.phases or () if x.cause]
     reasons = ", ".join(
@@ -129,7 +129,8 @@ def tail_words(cause: TailCause) -> str:
     who = f"from {named(cause.culprit)}" if cause.culprit else ""
     gain = f"without it, p99 about {ms(cause.p99_without_ms)}" if cause.p99_without_ms else ""
     why = cause.evidence[0] if cause.cause == "unknown" and cause.evidence else ""
-    return "; ".join(filter(None, (who, where(cause.site), gain, why if "ms" not in why else "")))
+    is_total = "ms" in why or why[:1].isdigit()  # of all the spans, beside a figure for each
+    return "; ".join(filter(None, (who, where(cause.site), gain, "" if is_total else why)))
 
 
 def _is_long_sleep(part: TypicalPart, profile: Profile) -> bool:

@@ -39,7 +39,9 @@ def costs(incidents: Sequence[Incident]) -> list[Cost]:
             who = cause.culprit and (cause.culprit.comm, cause.culprit.owner)
             # Compiling again needs another cure than a start-up.
             cure = cause.cause == "cold_start" and cause.advice
-            kind = (cause.cause, who, cure, cause.gpu_uuid, leads and is_urgent(incident))
+            is_kernels = cause.cause == "application" and cause.site and cause.site.state == "gpu"
+            is_first = leads and is_urgent(incident)
+            kind = (cause.cause, who, cure, cause.gpu_uuid, bool(is_kernels), is_first)
             # With a culprit, it matters little where the job was hit.
             site = None if who or cause.cause == "unknown" else cause.site
             key: tuple[object, ...] = (

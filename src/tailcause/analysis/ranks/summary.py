@@ -157,6 +157,11 @@ class Steps:
         def each_ns(mask: Mask) -> Floats:
             return np.bincount(found["span"], found["dur_ns"] * mask, len(series)).astype(float)
 
+        if (
+            phases == Phase.COMMUNICATION
+        ).any() and self._job.outline.origin.ledger_source != "ebpf":
+            # Between steps, a rank may be spinning in a collective of the job's own.
+            is_own &= (phases != Phase.OTHER) | (found["state"] != State.RUNNING)
         own_ns = each_ns(is_own | ((phases == Phase.DATA) & (found["state"] != State.GPU)))
         # Launching delays the GPU by no more than it makes its phase longer than usual.
         for phase in KERNEL_PHASES if phases.any() else ():

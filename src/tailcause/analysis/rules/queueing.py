@@ -20,6 +20,8 @@ _SERVER = {Signal.REQUESTS_WAITING: "waiting", Signal.KV_CACHE_USED: "kv_cache"}
 
 
 def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
+    if c.slow.is_gpu_timed:  # the steps of one loop do not queue
+        return
     queued, serving = lost.of(State.QUEUED), c.slow.tids if c.slow.overlaps else ()
     cpu_ns, usual_cpu_ns = (
         map(demand.cpu_each_ns, (c.slow, c.reference)) if _has_company(c) else (0, 0)

@@ -35,11 +35,7 @@ class Phases:
         self._in_forward: ref[Any] | None = None
 
     def begin(self, phase: int, span: device.Span | None = None) -> None:
-        if self._in_forward:
-            if self._in_forward() is None and self.phase == FORWARD:
-                self.phase = OTHER
-            self._in_forward = None
-        self._has_batch = False
+        self._in_forward, self._has_batch = None, False
         self.timeline.mark(self.phase, span)
         self.phase = phase
 
