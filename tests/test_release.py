@@ -14,7 +14,7 @@ import typer.main
 from support import ROOT, cli
 
 import tailcause
-from tailcause.cli.main import app
+from tailcause.cli.app import app
 from tailcause.lab.stage import start_recorder, stop_recorder
 from tailcause.model.causes import CauseName
 from tailcause.model.tables import Activity

@@ -2,10 +2,12 @@
 
 import errno
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import TAILCAUSE, cli, wait_for
@@ -15,6 +17,7 @@ from tailcause.agent import headroom
 from tailcause.model import launch
 from tailcause.sources import procfs
 from tailcause.sources.procfs import cgroups
+from tailcause.sources.spans import rings
 from tailcause.store import places, reader, writer
 
 RUN = "run", "--no-ebpf"
@@ -72,6 +75,84 @@ def test_after_a_failure_of_ours_the_job_runs_unrecorded(tmp_path, damage):
     command = [sys.executable, "-c", code, *RUN, "--", *JOB]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert "unrecorded" in ran(result)
+
+
+def after(setup):
+    return ["bash", "-c", f'{setup}; exec "$@"', "bash"]
+
+
+def test_a_script_with_no_shebang_runs_and_not_its_namesake_later_on_the_path(tmp_path):
+    (tmp_path / "true").write_text('echo "$1"; exit 7')
+    (tmp_path / "true").chmod(0o755)
+    options = {"cwd": tmp_path, "env": os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}}
+    assert "Saved" in ran(cli(*RUN, "--", "true", "ran", **options))
+    code = "from tailcause.agent.launcher import become; become(['true', 'ran'], {})"
+    ran(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options))
+
+
+def test_the_jobs_modules_hide_none_of_ours_and_its_own_path_is_named(tmp_path):
+    for name in ("typer", "numpy", "random", "dataclasses", "json", "subprocess"):
+        (tmp_path / f"{name}.py").write_text("print('ran'); raise SystemExit(7)")
+    job = "sh", "-c", f"cd /; PYTHONPATH=${{PYTHONPATH##*:}} {sys.executable} -c 'import typer'"
+    said = ran(cli(*RUN, "--", *job, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}))
+    assert "append to PYTHONPATH" in " ".join(said.split())
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_one_python_that_lost_our_path_is_noticed(is_replaced):
+    given = {"TAILCAUSE_SOCKET": "none", "PYTHONPATH": "." if is_replaced else rings._INJECT}
+    command = [sys.executable, "-Sc", "import sys; print(flush=True); sys.stdin.read()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=given) as job:
+        job.stdout.readline()
+        assert rings._is_python_without_our_path(job.pid) == is_replaced
+
+
+def test_output_that_cannot_be_written_is_reported(tmp_path):
+    job = "--step-pattern", "step", "--", "sh", "-c", "echo step 1"
+    result = cli(*RUN, *job, prefix=after("exec >/dev/full"), cwd=tmp_path)
+    assert (result.returncode, result.stderr.count("No space left on device")) == (1, 1)
+
+
+def test_output_and_errors_for_one_place_keep_their_order(tmp_path):
+    job = "sh", "-c", "for n in $(seq 50); do echo o$n; echo e$n >&2; done"
+    result = cli(
+        *RUN, "--step-pattern", "step", "--", *job, prefix=after("exec 2>&1"), cwd=tmp_path
+    )
+    assert result.stdout.startswith("".join(f"o{n}\ne{n}\n" for n in range(1, 51)))
+
+
+def test_a_descriptor_above_the_limit_is_the_jobs_alone(tmp_path):
+    # The reader ends only when no process of ours holds the pipe either.
+    setup = "exec 251> >(cat; touch closed); ulimit -n 100"
+    wait = "for n in $(seq 400); do [ -e closed ] && exit 7; sleep 0.02; done"
+    job = "bash", "-c", f"echo ran >/proc/self/fd/251; exec 251>&-; {wait}"
+    assert "Saved" in ran(cli(*RUN, "--", *job, prefix=after(setup), cwd=tmp_path))
+
+
+def old_pythons():
+    found = [
+        *Path.home().glob(".pyenv/versions/2.7.*/bin/python"),
+        *Path.home().glob(".pyenv/versions/3.[67].*/bin/python"),
+    ]
+    return found or [*filter(None, [shutil.which("python2", path=os.defpath)])]
+
+
+@pytest.mark.parametrize("has_own", [False, True])
+def test_a_python_too_old_for_the_hooks_is_left_as_it_is(tmp_path, has_own):
+    if not (pythons := old_pythons()):
+        pytest.skip("needs a Python before 3.8")
+    if has_own:
+        (tmp_path / "sitecustomize.py").write_text("print('own')")
+    code = "import sys; print(sys.path, sorted(sys.modules), len(sys.meta_path))"
+    for python in pythons:
+        plain, under_run = (
+            subprocess.check_output(
+                [python, "-Bc", code], env={"PYTHONPATH": path}, stderr=subprocess.STDOUT
+            )
+            for path in (str(tmp_path), f"{rings._INJECT}:{tmp_path}")
+        )
+        assert under_run == plain
+        assert plain.startswith(b"own") == has_own
 
 
 def limited(rig, controller, limit, *command):

@@ -58,6 +58,24 @@ def end_helpers(pids: list[int]) -> None:
     signal.sigtimedwait([signal.SIGCHLD], 0)
 
 
+def open_fds() -> list[int]:
+    """Some may lie above `ulimit -n`. The one that lists them is closed again by now."""
+    return list(map(int, os.listdir("/proc/self/fd")))
+
+
+def _close_all(but_fd: int | None = None) -> None:
+    for fd in open_fds():
+        if fd != but_fd:
+            with suppress(OSError):
+                os.close(fd)
+
+
+def is_readable(fd: int, timeout_s: float | None) -> bool:
+    """`select` fails from number 1,024 on, which ours have if the job inherits that many."""
+    (poll := select.poll()).register(fd, select.POLLIN)
+    return bool(poll.poll(None if timeout_s is None else 1000 * timeout_s))
+
+
 def _stat(pid: int) -> list[str]:
     """The fields from the state on."""
     with open(f"/proc/{pid}/stat", errors="replace") as file:
@@ -65,8 +83,7 @@ def _stat(pid: int) -> list[str]:
 
 
 def _bear_witness(command: list[str], reports_fd: int, parent: int) -> None:
-    os.closerange(0, reports_fd)
-    os.closerange(reports_fd + 1, os.sysconf("SC_OPEN_MAX"))
+    _close_all(but_fd=reports_fd)
     # Whoever picks processes by name must not pick this one with ours and without the job.
     with suppress(OSError), open("/proc/self/mem", "r+b", buffering=0) as memory:
         with open("/proc/self/comm", "w") as name:
@@ -83,7 +100,7 @@ def _bear_witness(command: list[str], reports_fd: int, parent: int) -> None:
 def _wake(parent: int, job: int) -> None:
     """Whoever continues the job by its own pid knows nothing of us."""
     os.setsid()
-    os.closerange(0, os.sysconf("SC_OPEN_MAX"))
+    _close_all()
     with suppress(OSError):
         while os.getppid() == parent:
             time.sleep(_LOOK_S)
@@ -117,7 +134,7 @@ class _Witness:
 
     def reports(self, since_s: float) -> Iterator[_Sent]:
         """Up to the ping that it was just sent."""
-        while select.select([self._reports_fd], [], [], _ANSWER_S)[0]:
+        while is_readable(self._reports_fd, _ANSWER_S):
             if not (data := os.read(self._reports_fd, _REPORT.size)):
                 break
             number, sender, at_s = _REPORT.unpack(data)

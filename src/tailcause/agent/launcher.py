@@ -5,9 +5,9 @@ It is started with no site packages, and loads only a little of the standard lib
 """
 
 import ctypes
+import errno
 import json
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -24,6 +24,7 @@ BUSY, SAVED, DONE = "busy", "saved", "done"
 _SAVE_S, _LOOK_S = 5, 0.05
 _SILENCE_S, _DIAGNOSIS_S = 45, 180
 _ENDING = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
+_SHELL = "/bin/sh"  # runs a script with no `#!` line, as it does for `env` and `timeout`
 _PR_SET_NAME, _PR_SET_PTRACER = 15, 0x59616D61
 
 
@@ -40,7 +41,7 @@ class Link:
     def receive(self, timeout_s: float | None) -> Any:
         """None if nothing came in time, or will ever come."""
         while b"\n" not in self._data:
-            if self.is_closed or not select.select([self.end], [], [], timeout_s)[0]:
+            if self.is_closed or not forwarding.is_readable(self.end.fileno(), timeout_s):
                 return None
             self.is_closed = True
             with suppress(ConnectionError):
@@ -54,6 +55,7 @@ class Plan(NamedTuple):
     """What the launcher is told on its command line."""
 
     command_words: int  # the last ones there
+    program: str  # the file that the first of them names
     variables: dict[str, str]  # ours, for the job
     recorder: int
     link_fd: int
@@ -79,7 +81,13 @@ def main() -> NoReturn:
         signal.pthread_sigmask(signal.SIG_SETMASK, plan.blocked)
 
     def start(**how: Any) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(command, close_fds=False, preexec_fn=as_it_was, **how)
+        how |= {"close_fds": False, "preexec_fn": as_it_was}
+        try:
+            return subprocess.Popen(command, executable=plan.program, **how)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+        return subprocess.Popen([_SHELL, plan.program, *command[1:]], **how)
 
     try:
         forwarder = forwarding.Forwarder(command, helpers)
@@ -89,7 +97,7 @@ def main() -> NoReturn:
         job = relays.around(start, environment) if relays else start(env=environment)
     except Exception as error:
         forwarding.end_helpers(helpers)
-        if getattr(error, "filename", None) != command[0]:
+        if getattr(error, "filename", None) != plan.program:
             _say(f"The job runs unrecorded, as starting it beside the recorder failed ({error!r}).")
         as_it_was()
         become(command, {})
@@ -99,6 +107,9 @@ def main() -> NoReturn:
     try:
         if relays:
             relays.wait()
+            if status == 0 and relays.has_lost_output():
+                status = 1  # the job could not see the error, and our message may be lost too
+                _say("The job exited with 0, but some of its output was lost; exiting with 1.")
         link.send(status)
         heard = _await_findings(link, _say)
         forwarder.signal_helper(plan.recorder, signal.SIGKILL)
@@ -125,12 +136,25 @@ def with_ours(ours: Mapping[str, str]) -> dict[str, str]:
     return given | dict(ours) | ({"PYTHONPATH": os.pathsep.join(paths)} if ours else {})
 
 
+def find_program(command: list[str]) -> str:
+    """Python's own search would pass over a script with no `#!` line, and run a namesake."""
+    import shutil  # too large for the launcher to hold
+
+    return shutil.which(command[0]) or command[0]
+
+
 def become(command: list[str], ours: Mapping[str, str]) -> NoReturn:
     """The job takes this process's place, so signals and its exit status need no passing on."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
         signal.signal(number, signal.SIG_DFL)
+    program, environment = find_program(command), with_ours(ours)
     try:
-        os.execvpe(command[0], command, with_ours(ours))
+        try:
+            os.execve(program, command, environment)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+        os.execve(_SHELL, [_SHELL, program, *command[1:]], environment)
     except OSError as error:
         _say(f"Cannot run {command[0]!r} ({error.strerror}); check the file.")
         os._exit(2)
@@ -139,7 +163,7 @@ def become(command: list[str], ours: Mapping[str, str]) -> NoReturn:
 def inherited_fds() -> list[int]:
     """A closed standard stream gets a stand-in, or one of our pipes would take its number."""
     found = []
-    for fd in map(int, os.listdir("/proc/self/fd")):
+    for fd in forwarding.open_fds():
         with suppress(OSError):
             if os.get_inheritable(fd):
                 found.append(fd)
@@ -151,8 +175,11 @@ def inherited_fds() -> list[int]:
 def let_go(inherited: list[int]) -> None:
     """When the job closes a pipe, its other end must learn of it. We keep only standard error."""
     with open(os.devnull, "r+b") as nothing:
-        for fd in set(inherited) - {2}:
-            os.dup2(nothing.fileno(), fd)
+        for fd in inherited:
+            if fd < 2:
+                os.dup2(nothing.fileno(), fd)
+            elif fd > 2:
+                os.close(fd)
 
 
 def _await_findings(link: Link, say: Callable[[str], None]) -> str | None:

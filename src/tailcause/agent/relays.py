@@ -1,4 +1,4 @@
-"""For `--step-pattern`: puts a relay on each of the job's output streams."""
+"""For `--step-pattern`: puts a relay on each place that the job's output goes to."""
 
 import fcntl
 import os
@@ -9,6 +9,7 @@ import tty
 from collections.abc import Callable
 from contextlib import suppress
 
+from tailcause.agent.forwarding import is_readable
 from tailcause.sources.spans import relay
 
 _STREAMS = {"stdout": 1, "stderr": 2}
@@ -24,15 +25,19 @@ class Relays:
         self._pattern, self._marks_in, self._helpers = pattern, marks_fd, helpers
         self._streams = {name: fd for name, fd in _STREAMS.items() if fd in open_fds}
         self._processes: list[Process] = []
+        self._losses_fd, self._losses_in = os.pipe()
 
     def around(self, start: Callable[..., Process], environment: dict[str, str]) -> Process:
         """Starts the job."""
-        ends = {name: self._start(fd) for name, fd in self._streams.items()}
+        if self._streams == _STREAMS and os.path.sameopenfile(1, 2):
+            ends = dict.fromkeys(_STREAMS, self._start(1))  # two would mix up the lines' order
+        else:
+            ends = {name: self._start(fd) for name, fd in self._streams.items()}
         try:
             # A buffered line would come too late.
             return start(env={"PYTHONUNBUFFERED": "1"} | environment, **ends)
         finally:
-            for end in ends.values():
+            for end in set(ends.values()):
                 os.close(end)
 
     def _start(self, our_fd: int) -> int:
@@ -43,10 +48,9 @@ class Relays:
             fcntl.ioctl(
                 job_fd, termios.TIOCSWINSZ, fcntl.ioctl(our_fd, termios.TIOCGWINSZ, bytes(8))
             )
-        command = [sys.executable, "-I", "-S", relay.__file__, self._pattern, str(self._marks_in)]
-        self._processes.append(
-            subprocess.Popen(command, stdin=source, stdout=our_fd, pass_fds=[self._marks_in])
-        )
+        fds = self._marks_in, self._losses_in
+        command = [sys.executable, "-I", "-S", relay.__file__, self._pattern, *map(str, fds)]
+        self._processes.append(subprocess.Popen(command, stdin=source, stdout=our_fd, pass_fds=fds))
         self._helpers.append(self._processes[-1].pid)
         os.close(source)
         return job_fd
@@ -56,3 +60,6 @@ class Relays:
             # A daemon that the job left behind keeps its relay alive, and needs it.
             with suppress(subprocess.TimeoutExpired):
                 process.wait(2)
+
+    def has_lost_output(self) -> bool:
+        return is_readable(self._losses_fd, 0)

@@ -14,9 +14,9 @@ from tailcause.agent.launcher import Link
 from tailcause.model.errors import TailcauseError
 
 _START_S = 60
-# Python puts the working folder first, as "", and the job's modules there could hide ours.
+# The last three entries are the standard library. The others are the job's, and could hide it.
 _LAUNCH = (
-    "import sys; sys.path[:] = *filter(None, sys.path), sys.argv[1]; "
+    "import sys; sys.path[:] = *sys.path[-3:], sys.argv[1]; "
     "from tailcause.agent import launcher; launcher.main()"
 )
 
@@ -50,6 +50,7 @@ def beside_recorder(
             raise TailcauseError(answer["problem"])
         plan = launcher.Plan(
             command_words=len(command),
+            program=launcher.find_program(command),
             variables=answer["environment"],
             recorder=recorder,
             link_fd=ours.fileno(),

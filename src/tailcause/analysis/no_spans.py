@@ -37,10 +37,14 @@ def next_step(seen: Telemetry) -> Fact:
         return Fact("no_period")
     if "framework" in has and "launcher" not in has:
         return Fact("try_run", names=has["framework"])
+    if "Python" in has.get("unhooked", []):
+        return Fact("try_hooks")
     if text := blind.get(Topic.SOCKETS):
         if "launcher" in has:
             return Fact("try_traffic")
         return Fact("try_run_server") if "interpreter" in has else Fact("text", text=text)
     if "port" in has and "framework" not in has:
         return Fact("try_requests", ports=has["port"])
+    if "unhooked" in has:
+        return Fact("try_hooks")
     return Fact("try_pattern" if "launcher" in has else "try_log")

@@ -44,7 +44,8 @@ class Rank:
 @dataclass(frozen=True)
 class Uses:
     """What a process has of one kind. The signals of a "cgroup", "rdma" or "server" bear on it,
-    and a "framework", "interpreter", "port" or our "launcher" says how to find its spans."""
+    and a "framework", "interpreter", "port" or our "launcher" says how to find its spans.
+    So does what stayed "unhooked" under `run`: a "Python" process, or "all" of them."""
 
     pid: int
     kind: str

@@ -150,6 +150,9 @@ PHRASES = {key: text for entry in CAUSES.values() for key, text in entry.phrases
     "try_requests": "no HTTP request was answered on port {ports:some}; record while it is in use",
     "try_pattern": "the job ran no loop or server that the hooks know; if it prints a line for "
     "each step, give `run --step-pattern REGEX`, and if not, mark its steps with tailcause.span()",
+    "try_hooks": "the hooks never got into the job's program; if it is Python 3.8 or later, append "
+    "to PYTHONPATH where the job sets it (PYTHONPATH=$PYTHONPATH:DIR) and leave out -I, -E and -S, "
+    "and if not, give `run --step-pattern REGEX` for a line that it prints at each step",
     "no_period": "the job's CUDA calls repeat with no period, so they give no steps; start it with "
     "`tailcause run -- COMMAND`, or give its log with --latency",
     "try_log": "the job marked none; give its log of steps or requests with --latency",

@@ -1,7 +1,8 @@
 """Python loads this in every process under `tailcause run`, to put the hooks in.
 
 The job may use any interpreter and need not have tailcause installed. Its own sitecustomize
-still runs, and its `sys.path` ends up as it would have been.
+still runs, and its `sys.path` ends up as it would have been. Even Python 2 must be able to
+run this file, so it has no annotations.
 """
 
 import os
@@ -10,7 +11,8 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def _install() -> None:
+def _install():
+    # type: () -> None
     # Under a name of its own, as the job may have another release of tailcause.
     package = sys.modules["_tailcause_run"] = type(sys)("_tailcause_run")
     package.__path__ = [os.path.dirname(_HERE)]
@@ -20,16 +22,13 @@ def _install() -> None:
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-try:  # noqa: SIM105
-    _install()
-except Exception:
-    pass
+sys.path_importer_cache.pop(_HERE, None)
+if sys.version_info >= (3, 8):  # noqa: UP036
+    try:  # noqa: SIM105
+        _install()
+    except Exception:
+        pass
 
+# Python 2 would empty a module that nothing holds. If the job has none, `site` expects the error.
 _self = sys.modules.pop("sitecustomize")
-try:
-    __import__("sitecustomize")
-except ImportError as _error:
-    if getattr(_error, "name", "sitecustomize") != "sitecustomize":
-        raise
-finally:
-    sys.modules.setdefault("sitecustomize", _self)
+__import__("sitecustomize")

@@ -47,8 +47,8 @@ def _match(pattern: re.Pattern[str], pieces_fd: int, marks_fd: int) -> None:
                         os.write(marks_fd, _mark(match, now_ns))
 
 
-def _pass_on(data: bytes) -> None:
-    """Only a reader that has gone ends it. A full disk would not have ended the job."""
+def _pass_on(data: bytes) -> OSError | None:
+    """Only a reader that has gone ends it. A full disk need not have ended the job."""
     while data:
         try:
             data = data[os.write(1, data) :]
@@ -56,17 +56,27 @@ def _pass_on(data: bytes) -> None:
             select.select([], [1], [])
         except BrokenPipeError:
             raise
-        except OSError:
-            return
+        except OSError as error:
+            return error
+    return None
 
 
-def _copy(pieces_fd: int) -> None:
-    has_gap = False
+def _report_loss(error: OSError, losses_fd: int) -> None:
+    line = f"tailcause: The job's output cannot be written ({error.strerror}), and is being lost.\n"
+    for fd in (losses_fd, 2):
+        with suppress(OSError):
+            os.write(fd, line.encode())
+
+
+def _copy(pieces_fd: int, losses_fd: int) -> None:
+    has_gap = has_lost = False
     # A pseudo-terminal ends with an error.
     with suppress(OSError):
         while data := os.read(0, 1 << 16):
             now_ns = time.monotonic_ns()
-            _pass_on(data)
+            if (error := _pass_on(data)) and not has_lost:
+                has_lost = True
+                _report_loss(error, losses_fd)
             for at in range(0, len(data), _PIECE_BYTES):
                 piece = data[at : at + _PIECE_BYTES]
                 try:
@@ -76,14 +86,14 @@ def _copy(pieces_fd: int) -> None:
                     has_gap = True
 
 
-def relay(pattern: re.Pattern[str], marks_fd: int) -> None:
+def relay(pattern: re.Pattern[str], marks_fd: int, losses_fd: int) -> None:
     """A pattern can take any time over a line, so a child matches what it has room for."""
     theirs, ours = os.pipe()
     try:
         matcher = os.fork()
     except OSError:  # the job's output must flow all the same
         os.close(theirs)
-        _copy(ours)
+        _copy(ours, losses_fd)
         return
     if not matcher:
         for fd in (0, 1, ours):
@@ -94,7 +104,7 @@ def relay(pattern: re.Pattern[str], marks_fd: int) -> None:
     os.set_blocking(ours, False)
     with suppress(OSError):
         fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, 1 << 20)
-    _copy(ours)
+    _copy(ours, losses_fd)
     for fd in (0, 1, ours):
         os.close(fd)
     until_s = time.monotonic() + _LAST_LINES_S
@@ -112,4 +122,4 @@ def _resize(*_: object) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGWINCH, _resize)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGWINCH])
-    relay(re.compile(sys.argv[1]), int(sys.argv[2]))
+    relay(re.compile(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

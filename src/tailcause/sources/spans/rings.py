@@ -15,6 +15,7 @@ from tailcause.instrument import ring
 from tailcause.model.notes import Uses
 from tailcause.model.tables import MS, SECOND
 from tailcause.sources import procfs
+from tailcause.sources.procfs import environments
 from tailcause.sources.procfs.targets import Targets
 from tailcause.sources.sink import Sink
 from tailcause.sources.spans.ring_reader import RingReader
@@ -25,6 +26,7 @@ _BUSY_SLOTS = ring.SLOTS // 16
 _EAGER_SEARCH_NS = 5 * SECOND
 _MOST_FILES, _MOST_RINGS = 16_384, 4  # of one process
 _MOST_LETTERS = 512  # in one poll
+_INJECT = os.path.join(os.path.dirname(ring.__file__), "inject")
 _SPARE_FILES = 64  # for the recording and the other sources
 
 
@@ -64,6 +66,14 @@ def _open_ring(path: str) -> int | None:
         os.close(pinned)
 
 
+def _is_python_without_our_path(pid: int) -> bool:
+    with suppress(OSError):
+        if os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python"):
+            given = environments.read(pid)
+            return ring.SOCKET_VARIABLE in given and _INJECT not in given.get("PYTHONPATH", "")
+    return False
+
+
 @dataclass
 class _Ring:
     reader: RingReader
@@ -80,13 +90,13 @@ class Spans:
         self._first_seen_ns: dict[int, int] = {}
         self._next_search_ns = self._polled_ns = since_ns
         self._mailbox: Mailbox | None = None
+        self._has_hooked = self._has_missed_python = False
 
     def open_mailbox(self) -> dict[str, str]:
         """The environment that makes a child report on itself, however briefly it lives."""
         self._mailbox = Mailbox()
         self._sink.note(Uses(0, "launcher", ["run"]))
-        inject = os.path.join(os.path.dirname(ring.__file__), "inject")
-        return {ring.SOCKET_VARIABLE: self._mailbox.name, "PYTHONPATH": inject}
+        return {ring.SOCKET_VARIABLE: self._mailbox.name, "PYTHONPATH": _INJECT}
 
     def views(self) -> dict[int, list[RingView]]:
         """By pid."""
@@ -111,6 +121,7 @@ class Spans:
     def poll(self, now_ns: int) -> None:
         elapsed_ns, self._polled_ns = now_ns - self._polled_ns, now_ns
         for fd, pid in self._mailbox.receive() if self._mailbox else ():
+            self._has_hooked = True
             self._adopt(fd, pid)
         if self._mailbox:
             self._mailbox.keep_memories_of(self._targets.pids)
@@ -146,6 +157,9 @@ class Spans:
             self._next_search_ns = now_ns + _SEARCH_PERIOD_NS
             for one in rings:
                 one.is_active = False
+            if self._mailbox and not self._has_missed_python:
+                ringless = self._targets.pids - {one.reader.pid for one in rings}
+                self._has_missed_python = any(map(_is_python_without_our_path, ringless))
         for pid, seen_ns in self._first_seen_ns.items():
             if pid not in with_ring and (is_due or now_ns - seen_ns < _EAGER_SEARCH_NS):
                 self._search_process(pid)
@@ -192,6 +206,10 @@ class Spans:
         for inode in list(self._rings):
             self._read_last(inode)
         if self._mailbox:
+            if self._has_missed_python or not self._has_hooked:
+                self._sink.note(
+                    Uses(0, "unhooked", ["Python" if self._has_missed_python else "all"])
+                )
             self._mailbox.close()
 
 

@@ -1,0 +1,80 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tailcause.cli import compare, diagnose, lab, record, watch
+from tailcause.cli.options import AsJson
+from tailcause.cli.output import print_json, say
+from tailcause.model.errors import TailcauseError
+
+app = typer.Typer(
+    help="Says why a GPU job's slow steps or requests were slow, and who caused it.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def demo() -> None:
+    """Inject real faults beside a small workload, and show what is diagnosed."""
+    from tailcause.lab.demo import run_demo
+
+    run_demo(say, sys.stdout)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Load the probes, and give the fix for each signal that is missing."""
+    from dataclasses import asdict
+
+    from tailcause.agent.doctor import examine
+    from tailcause.report.page import Page
+
+    checks = examine()
+    if as_json:
+        print_json({"schema": 1, "checks": [asdict(check) for check in checks]})
+        return
+    page = Page(sys.stdout)
+    for check in checks:
+        page.line(
+            ("ok      ", "green") if check.ok else ("missing ", "red"),
+            f"{check.name}: {check.detail}",
+        )
+        if check.fix:
+            page.line(f"fix: {check.fix}", indent=8)
+
+
+def mcp(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Nothing outside it is read.")],
+) -> None:
+    """Let an assistant diagnose and compare the recordings in a folder, over MCP on stdio."""
+    from tailcause.agent.mcp_server import serve
+
+    serve(folder)
+
+
+app.command(context_settings={"allow_interspersed_args": False})(record.run)
+app.command()(record.record)
+app.command()(diagnose.diagnose)
+app.command()(compare.compare)
+app.command(context_settings={"auto_envvar_prefix": "TAILCAUSE"})(watch.watch)
+app.command()(diagnose.export)
+app.command()(mcp)
+app.add_typer(lab.app, name="lab")
+
+
+def run_command() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the locale
+    try:
+        app(prog_name="tailcause")
+    except TailcauseError as error:
+        say(str(error))
+        sys.exit(error.exit_status)
