@@ -143,3 +143,35 @@ def test_a_log_that_overlaps_two_recordings_counts_once(tmp_path):
         paths.append(recording(tmp_path / run, seen, run=run))
     log = clients_log(tmp_path / "client.csv", whole["spans"])
     assert tailcause.diagnose(*paths, latency=log).spans == 300
+
+
+@pytest.mark.parametrize("source", [SpanSource.MARKED, HOOK, SOCKET])
+@pytest.mark.parametrize("is_namesake", [False, True])
+def test_a_log_erases_no_failure_and_no_other_request(tmp_path, source, is_namesake):
+    story, own = Story(), source.name.lower()
+    for number in range(100):
+        serve(story, 150 if number == 50 else 10, [source], failed=number in (10, 50, 90))
+    seen, name = story.telemetry(), own if is_namesake else "client"
+    spans = seen["spans"][:80].copy()
+    spans["end_ns"][50] -= 100 * MS  # its client gave up
+    rows = (
+        f"{start + WALL_NS},{end + WALL_NS},{name},{500 if n in (20, 50) else 200}\n"
+        for n, (start, end) in enumerate(spans[["start_ns", "end_ns"]].tolist())
+    )
+    (log := tmp_path / "log.csv").write_text("start,end,name,status\n" + "".join(rows))
+    found = counts(tailcause.diagnose(recording(tmp_path / "rec", seen), latency=log))
+    assert found == ({own: (100, 4)} if is_namesake else {"client": (80, 3), own: (20, 1)})
+
+
+def test_a_log_in_whole_seconds_counts_each_request_and_failure_once(tmp_path):
+    story = Story()
+    for number in range(300):
+        serve(story, 10, failed=number % 50 == 25)
+    seen = story.telemetry()
+    rows = (
+        f"{(end + WALL_NS) // SECOND + 1},10,{500 if failed else 200}\n"
+        for end, failed in seen["spans"][:250][["end_ns", "failed"]].tolist()
+    )
+    (log := tmp_path / "log.csv").write_text("end,duration_ms,status\n" + "".join(rows))
+    found = counts(tailcause.diagnose(recording(tmp_path / "rec", seen), latency=log))
+    assert np.sum(list(found.values()), axis=0).tolist() == [300, 6]

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tailcause.analysis import same_work
+from tailcause.analysis import same_work, stuck
 from tailcause.analysis import thresholds as T
 from tailcause.analysis.window import Window
 from tailcause.model.columns import Columns, is_constant
 from tailcause.model.notes import LOGGED
 from tailcause.model.servers import whole_requests
 from tailcause.model.tables import (
+    Ints,
     Mask,
     Outcome,
     SpanSource,
@@ -75,25 +76,53 @@ class Tally:
 
 
 def chosen(seen: Telemetry) -> Telemetry:
-    return without_logged(_richest(seen))
+    return without_logged(_richest(seen), are_distinct=True)
 
 
-def without_logged(seen: Telemetry) -> Telemetry:
-    """A log may have too few spans to stand for a source, and those still count only once."""
+def _are_logged(seen: Telemetry) -> Mask:
+    """Recorded requests may have the name that a log gives its own."""
     spans, names = seen["spans"], [number for kind, number in seen.labels if kind == LOGGED]
-    if not names or (is_logged := is_in(spans["name"], names)).all():
+    return is_in(spans["name"], names) & ~is_in(spans["source"], REQUESTS)
+
+
+def without_logged(seen: Telemetry, *, are_distinct: bool = False) -> Telemetry:
+    """A log's row takes the place of the same request, and has failed if either says so."""
+    if all(kind != LOGGED for kind, _ in seen.labels) or (is_logged := _are_logged(seen)).all():
         return seen
-    logged, recorded = (np.asarray(spans.compress(x)) for x in (is_logged, ~is_logged))
+    logged, recorded = (np.asarray(seen["spans"].compress(x)) for x in (is_logged, ~is_logged))
+    overdue, sighted = stuck.overdue(seen), seen["open_spans"]
+    recorded = np.asarray(joined([recorded, overdue.compress(overdue["failed"] > 0)]))
     is_kept = np.ones(len(recorded), bool)
-    for ours, theirs in same_work.pairs(logged, recorded, seen):
+    for ours, theirs in same_work.pairs(logged, recorded, seen, are_distinct=are_distinct):
         is_kept[theirs] = False
-        is_bare = logged["tid"][ours] == 0
-        logged["tid"][ours[is_bare]] = recorded["tid"][theirs[is_bare]]
-        is_unsized = np.isnan(logged["size"][ours])
-        logged["size"][ours[is_unsized]] = recorded["size"][theirs[is_unsized]]
+        _take_over(logged, ours, recorded[theirs])
     if is_kept.all():
         return seen
-    return seen.with_tables(spans=joined([recorded.compress(is_kept), logged]))
+    # A span that is gone would seem never to have ended.
+    is_settled = is_in(sighted["source"], REQUESTS)
+    is_settled |= is_in(
+        sighted["start_ns"], (recorded["start_ns"] + recorded["queue_ns"])[~is_kept]
+    )
+    spans = joined([recorded.compress(is_kept), logged])
+    return seen.with_tables(spans=spans, open_spans=sighted.compress(~is_settled))
+
+
+def _take_over(logged: Table, rows: Ints, twins: Table) -> None:
+    """Gives a log's rows what only the recording knows of them."""
+    own = logged[rows]
+    logged["failed"][rows] = np.where(own["failed"], own["failed"], twins["failed"])
+    logged["tid"][rows] = np.where(own["tid"], own["tid"], twins["tid"])
+    is_unsized = np.isnan(own["size"])
+    for column in ("size", "reply_bytes"):
+        logged[column][rows[is_unsized]] = twins[column][is_unsized]
+    lacks_queue = (own["queue_ns"] == 0) & is_in(twins["source"], REQUESTS)
+    lacks_queue &= np.abs(own["end_ns"] - twins["end_ns"]) < T.TWIN_END_NS
+    before_ns = twins["start_ns"] + twins["queue_ns"] - own["start_ns"]
+    is_clients = lacks_queue & (own["tid"] == 0) & (before_ns > 0)
+    is_clients &= np.abs(lengths_ns(own) - lengths_ns(twins)) < T.TWIN_LENGTH_NS
+    logged["queue_ns"][rows[is_clients]] = np.minimum(before_ns, lengths_ns(own))[is_clients]
+    is_servers = lacks_queue & (own["pid"] == twins["pid"]) & (before_ns <= 0)
+    _start_with(logged, rows[is_servers], (own["start_ns"] - twins["queue_ns"])[is_servers])
 
 
 def _richest(seen: Telemetry) -> Telemetry:
@@ -108,18 +137,22 @@ def _richest(seen: Telemetry) -> Telemetry:
     counts, by_pid = np.maximum(whole_requests(seen), 1), groups(spans["pid"])
     # Spans that name no process may be anyone's, unless the host has many jobs.
     anyones = by_pid.get(0, np.zeros(0, int))[: 0 if seen.origin.has_many_jobs else None]
-    tallies = {}
+    # A log stands for all steps or scraped means, but for requests only one by one.
+    tallies, unlogged = {}, np.where(_are_logged(seen), 0, counts)
     for pid, rows in by_pid.items():
         rivals = np.r_[rows, anyones] if pid else np.arange(len(spans)) if len(anyones) else rows
-        tallies[pid] = Tally()
-        tallies[pid].add(spans.take(rivals), counts[rivals])
+        everyone, recorded, own = Tally(), Tally(), spans.take(rivals)
+        everyone.add(own, counts[rivals])
+        recorded.add(own, unlogged[rivals])
+        for source in np.unique(spans["source"][rows]).tolist():
+            tallies[pid, source] = recorded if source in same_work.REQUESTS else everyone
     for (pid, source), rows in found.items():
-        if tallies[pid].is_hidden(source) or _are_inside_requests(spans, rows, found):
+        if tallies[pid, source].is_hidden(source) or _are_inside_requests(spans, rows, found):
             is_kept[rows] = is_sighted[sightings.get((pid, source), [])] = False
     _drop_samples(spans, is_kept)
     kept = np.asarray(spans.compress(is_kept))
     for (pid, source), rows in found.items():
-        if tallies[pid].marks_lack_queues(source):
+        if tallies[pid, source].marks_lack_queues(source):
             _add_queues(kept, np.asarray(spans.take(rows)))
     for source in (SpanSource.REQUEST_HOOK, SpanSource.SOCKET):
         _add_detail(kept, hidden := np.asarray(spans[~is_kept & (spans["source"] == source)]))

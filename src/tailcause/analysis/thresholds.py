@@ -63,7 +63,9 @@ STAND_IN_TIMES = 1.25  # spans that differ by more were not slow for the same re
 
 # Sources that saw the same request
 TWIN_END_NS = 2 * MS  # from the last byte to the end that a hook, a trace or a client gives
+TWIN_CLOCK_NS = 2 * SECOND  # a log may cut its times to seconds, or be of another host
 TWIN_LENGTH_NS = 25 * MS  # the kernel dates an arrival for a hook in ticks of up to 10 ms
+TWIN_NEIGHBOURS, TWIN_ROUNDS = 2, 16  # a log's row tries so many on each side, so many times
 
 # A server that answers no request
 STANDSTILL_NS, STANDSTILL_TIMES = 100 * MS, 10  # with no reply; of the time that one usually takes

@@ -24,6 +24,7 @@ from tailcause.model.tables import (
     TABLES,
     Ints,
     Mask,
+    SpanSource,
     Table,
     convert,
     joined,
@@ -138,13 +139,34 @@ def _is_taken(spans: Table, clock: Table, taken_ns: tuple[tuple[int, int], ...])
     return is_taken
 
 
+def _without_namesakes(recorded: Table, logged: Table, names: set[int]) -> tuple[Table, Table]:
+    """A row takes the place of the same mark of its name, and has failed if either says so."""
+    if not names:
+        return recorded, logged
+    is_kept, failed = np.ones(len(recorded), bool), np.array(logged["failed"])
+    for name in names:
+        rows = np.flatnonzero(logged["name"] == name)
+        marks = np.flatnonzero(
+            (recorded["name"] == name) & (recorded["source"] == SpanSource.MARKED)
+        )
+        ours, theirs = same_work.of_one_job(np.asarray(logged[rows]), np.asarray(recorded[marks]))
+        rows, marks = rows[ours], marks[theirs]
+        failed[rows] = np.where(failed[rows], failed[rows], recorded["failed"][marks])
+        is_kept[marks] = False
+    return recorded.compress(is_kept), convert(logged, SPANS, failed=failed)
+
+
 def _from_logs(
     host: Telemetry, logs: tuple[LatencyLog, ...], taken_ns: tuple[tuple[int, int], ...]
 ) -> Telemetry:
-    """Logs' spans join the recorded ones. A name in both is taken from the logs alone."""
+    """Logs' spans join the recorded ones."""
     numbers = {label.text: label.id for label in host.labels.values() if label.kind == "span"}
-    replaced = [numbers[name] for log in logs for name in log.names if name in numbers]
-    parts: list[Table] = [host["spans"][~np.isin(host["spans"]["name"], replaced)]]
+    shared = [numbers[name] for log in logs for name in log.names if name in numbers]
+    recorded = host["spans"]
+    # Requests are matched later, under any name. Steps of a log's name are the log's alone.
+    is_shared = np.isin(recorded["name"], shared) & ~np.isin(recorded["source"], same_work.REQUESTS)
+    is_mark = (recorded["source"] == SpanSource.MARKED) & same_work.are_single(recorded, host)
+    parts: list[Table] = [recorded[~is_shared | is_mark]]
     notes: list[Note] = []
     gaps: list[Table] = []
     for log in logs:
@@ -161,7 +183,9 @@ def _from_logs(
             spans = spans.compress(~is_taken)
         renumbered = np.array([numbers[name] for name in log.names], np.uint32)
         named = renumbered[0] if len(renumbered) == 1 else renumbered[spans["name"]]
-        parts.append(convert(compact(spans), SPANS, name=named))
+        spans = convert(compact(spans), SPANS, name=named)
+        parts[0], spans = _without_namesakes(parts[0], spans, set(shared) & {*renumbered.tolist()})
+        parts.append(spans)
         if log.gaps is not None:
             gaps.append(replace(log, spans=log.gaps).during(host["clock"]))
             gaps[-1] = gaps[-1].compress(~_is_taken(gaps[-1], host["clock"], taken_ns))
