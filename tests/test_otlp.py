@@ -88,3 +88,23 @@ def test_each_refusal_is_counted_and_has_its_reason():
     for words in (*(case[1] for case in cases), "--otlp-grpc", "cut short or over"):
         assert words in seen.unobserved["refused traces"]
     assert "s3cret" not in repr(seen.notes)
+
+
+def test_a_batch_sent_again_counts_once_and_http_failures_fail():
+    sink, port = Sink(), free_port()
+    source = Otlp(sink, str(port), None, Servers(Targets()))
+    with closing(source), closing(HTTPConnection("127.0.0.1", port)) as client:
+        time.sleep(0.01)
+        start_ns, message = time.time_ns(), ExportTraceServiceRequest()
+        spans = message.resource_spans.add().scope_spans.add().spans
+        for number, status in enumerate((200, 404, 499, 503, "500"), 1):
+            span = spans.add(name="get", kind=2, span_id=bytes([number] * 8))
+            span.start_time_unix_nano, span.end_time_unix_nano = start_ns, start_ns + 1000
+            if isinstance(status, str):
+                span.attributes.add(key="http.status_code").value.string_value = status
+            else:
+                span.attributes.add(key="http.response.status_code").value.int_value = status
+        for _ in range(2):
+            assert post(client, message.SerializeToString(), PROTOBUF)[0] == 200
+            source.poll(time.monotonic_ns())
+    assert sink.take()["spans"]["failed"].tolist() == [0, 0, 1, 1, 1]

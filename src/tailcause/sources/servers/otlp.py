@@ -35,7 +35,7 @@ class Otlp:
         self._sink, self._servers, self._senders = sink, servers, Senders(servers)
         self._pending: deque[tuple[traces.Request | traces.Part, int]] = deque()  # with a pid
         self._held: deque[tuple[int, traces.Request, int]] = deque()  # until then, for its parts
-        self._parts = traces.Parts()
+        self._parts, self._received = traces.Parts(), traces.Received()
         self._refusals: deque[str] = deque()
         self._reasons: set[str] = set()
         self._dropped = self._reported = self._offset_ns = 0
@@ -140,6 +140,8 @@ class Otlp:
             found, pid = self._pending.popleft()
             if isinstance(found, traces.Part):
                 self._parts.add(found)
+            elif not self._received.is_new(found):
+                continue
             elif found.root:
                 self._held.append((now_ns + _PARTS_DUE_NS, found, pid))
             else:

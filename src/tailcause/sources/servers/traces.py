@@ -12,6 +12,8 @@ from tailcause.model.tables import ID_BYTES, MS, SECOND
 
 _SERVER, _ERROR = 2, 2  # a span's kind, and its status
 _MAX_NAME_CHARS, _MAX_ID_BYTES, _MAX_PARTS = 127, 8, 50_000
+_HTTP_FAILURE = re.compile(r"(5\d\d|499)(\.0)?")
+_MAX_KEYS = 50_000
 _SGLANG_WAITS = ("prefill_waiting", "decode_waiting")
 _RUST_UNITS_NS = {"ns": 1, "µs": 1000, "ms": MS, "s": SECOND}
 
@@ -30,6 +32,7 @@ class Request:
     columns: dict[str, int]
     root: "Part | None" = None
     ids: tuple[bytes, ...] = ()  # its trace's, and the server's own
+    key: int | None = None  # the same if it is sent again; None with no id to tell by
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +75,24 @@ class Parts:
             total_ns += max(end_ns - max(start_ns, reached_ns), 0)
             reached_ns = max(reached_ns, end_ns)
         return total_ns
+
+
+class Received:
+    """The latest requests. An exporter sends a batch again if our answer was late or lost."""
+
+    def __init__(self) -> None:
+        self._older: set[int] = set()
+        self._newer: set[int] = set()
+
+    def is_new(self, request: Request) -> bool:
+        if request.key is None:
+            return True
+        if request.key in self._newer or request.key in self._older:
+            return False
+        if len(self._newer) >= _MAX_KEYS:
+            self._older, self._newer = self._newer, set()
+        self._newer.add(request.key)
+        return True
 
 
 def _values(attributes: Iterable[Any]) -> dict[str, Any]:
@@ -142,8 +163,9 @@ def _request(name: str, span: Any, values: dict[str, Any], root: Part | None = N
     if match := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([nµm]?s)", str(values.get("queue_time"))):
         queue_ns = float(match[1]) * _RUST_UNITS_NS[match[2]]
     first_token_ns = _number(values, "gen_ai.latency.time_to_first_token") * SECOND
+    statuses = (str(values.get(x)) for x in ("http.response.status_code", "http.status_code"))
     columns = {
-        "failed": int(span.status.code == _ERROR),
+        "failed": int(span.status.code == _ERROR or any(map(_HTTP_FAILURE.fullmatch, statuses))),
         "queue_ns": min(_whole(queue_ns), end_ns - start_ns),
         "first_token_ns": min(_whole(first_token_ns), end_ns - start_ns),
         "tokens": _whole(
@@ -156,4 +178,5 @@ def _request(name: str, span: Any, values: dict[str, Any], root: Part | None = N
         *map(values.get, ("gen_ai.request.id", "rid", "triton.request_id")),
     )
     ids = tuple(str(text).encode()[:ID_BYTES] for text in texts if text)
-    return Request(name[:_MAX_NAME_CHARS], start_ns, end_ns, size, columns, root, ids)
+    key = hash((span.trace_id, span.span_id, start_ns, end_ns)) if span.span_id else None
+    return Request(name[:_MAX_NAME_CHARS], start_ns, end_ns, size, columns, root, ids, key)
