@@ -21,6 +21,7 @@ from tailcause.sources.files.layout import HOME_MADE, Layout
 from tailcause.sources.files.log import LatencyLog
 from tailcause.sources.files.roles import ROLES, TIMES, check_chosen, has_times
 from tailcause.sources.files.sheet import Sheet, Skip
+from tailcause.sources.files.statuses import Statuses
 from tailcause.sources.files.values import Hints
 
 # vLLM's request statistics are on a monotonic clock, so only their differences mean anything.
@@ -71,6 +72,7 @@ class _Gathered:
         self._last = Sheet(Path(), {}, np.zeros(0, np.int64))
         self._headings: dict[str, None] = {}
         self._undated: list[str] = []
+        self._statuses = Statuses()
 
     def add(self, sheet: Sheet) -> None:
         self._headings |= dict.fromkeys(sheet.columns)
@@ -82,7 +84,13 @@ class _Gathered:
             roles = self._with_two_times(sheet, roles)
         if len(sheet) and (has_times(roles) or "duration" in roles):
             self._roles = roles
-            read = partial(spans.read, layout=self._layout, roles=roles, hints=self._hints)
+            read = partial(
+                spans.read,
+                layout=self._layout,
+                roles=roles,
+                hints=self._hints,
+                statuses=self._statuses,
+            )
             sheet = (part := sheets.whole_or_cut(sheet, read)).sheet
             if len(sheet):
                 self._take(part)
@@ -122,7 +130,7 @@ class _Gathered:
         """Whether a bare `duration` agrees with the edges, or they cannot tell."""
         edges = {role: roles[role] for role in ("start", "end")}
         try:
-            found = spans.read(sheet, HOME_MADE, edges, self._hints)
+            found = spans.read(sheet, HOME_MADE, edges, self._hints, self._statuses)
         except InputError:
             return True
         if not len(found.sheet):
@@ -163,6 +171,8 @@ class _Gathered:
             f"or end={name}"
             for name in self._undated[:1]
         ]
+        doubt = "" if "success" in roles else self._statuses.doubt()
+        doubts = [f"In {sheet.path}, {doubt}"] * bool(doubt)
         given = tuple(x for x in ("start", "end") if x in roles)
         return LatencyLog(
             sheet.path,
@@ -172,7 +182,7 @@ class _Gathered:
             losses,
             is_relative and hints.start_time is None,
             extra.get("id"),
-            remarks=(self._summary(rows, is_dated), *sheet.remarks),
+            remarks=(self._summary(rows, is_dated), *sheet.remarks, *doubts),
             gaps=_gaps(rows, extra),
             places=extra.get("step", None if is_dated else np.arange(1, count + 1, dtype=np.int32)),
             place="step" if "step" in extra else "row",

@@ -9,7 +9,7 @@ from tailcause.sources.files.sheet import Sheet, find
 from tailcause.sources.files.values import Hints
 
 NEVER = "(?!)"
-HTTP_FAILURE = r"(5\d\d|408|429|499)\b"
+HTTP_FAILURE = r"(5\d\d|408|429|499|000)\b"
 
 
 @dataclass(frozen=True)
@@ -64,4 +64,4 @@ class Layout:
         return split_unit(name)[1] or (self.unit if is_own else None) or hints.unit
 
 
-HOME_MADE = Layout("a table", ROLES, failure=f"{HTTP_FAILURE}|error|fail|timeout", name=None)
+HOME_MADE = Layout("a table", ROLES, name=None)

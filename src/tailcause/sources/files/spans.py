@@ -16,6 +16,7 @@ from tailcause.sources.files import cells, dates
 from tailcause.sources.files.layout import HOME_MADE, Layout
 from tailcause.sources.files.roles import TIMES, split_unit
 from tailcause.sources.files.sheet import Column, Sheet
+from tailcause.sources.files.statuses import Statuses
 from tailcause.sources.files.values import Hints, durations_ns
 
 NO_TIME = "with no time"
@@ -36,11 +37,13 @@ class Part:
     is_relative: bool = False
 
 
-def read(sheet: Sheet, layout: Layout, roles: dict[str, str], hints: Hints) -> Part:
+def read(
+    sheet: Sheet, layout: Layout, roles: dict[str, str], hints: Hints, statuses: Statuses
+) -> Part:
     sheet = sheet.with_columns(
         **{roles[x]: cells.typed(sheet[roles[x]]) for x in TIMES if x in roles}
     )
-    failed = _failed(sheet, layout, roles)
+    failed = _failed(sheet, layout, roles, statuses)
     has = {x: ~cells.are_missing(sheet[roles[x]]) for x in TIMES if x in roles}
     anchor = next((x for x in ("start", "end") if x in has), None)
     # A failure need not say how long it took.
@@ -158,7 +161,9 @@ def _bare_unit(sheet: Sheet, t_ns: Ints | None, hints: Hints) -> str | None:
     return "s"
 
 
-def _failed(sheet: Sheet, layout: Layout, roles: dict[str, str]) -> NDArray[np.uint8]:
+def _failed(
+    sheet: Sheet, layout: Layout, roles: dict[str, str], statuses: Statuses
+) -> NDArray[np.uint8]:
     """Where a row says whether it succeeded, that decides."""
 
     def of(role: str, function: Any) -> NDArray[np.uint8]:
@@ -170,7 +175,10 @@ def _failed(sheet: Sheet, layout: Layout, roles: dict[str, str]) -> NDArray[np.u
     failed = np.zeros(len(sheet), np.uint8)
     if "error" in roles:
         failed |= of("error", lambda x: is_given(x) and not _NO_ERROR.match(x))
-    if "status" in roles:
+    if "status" in roles and layout is HOME_MADE:
+        texts, places = cells.distinct(sheet[roles["status"]])
+        failed |= np.array(statuses.are_failures(texts.to_pylist()), np.uint8)[places]
+    elif "status" in roles:
         patterns = {Outcome.CUT_SHORT: layout.cut_short, Outcome.FAILED: layout.failure}
         found = of(
             "status", lambda x: next((n for n in patterns if re.match(patterns[n], x, re.I)), 0)
