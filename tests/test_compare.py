@@ -1,18 +1,26 @@
 """`compare`, its gate, and the MCP server."""
 
 import asyncio
+import io
 import json
+import re
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from made_up import NEIGHBOUR, WORK, Story
+from made_up import JOB, NEIGHBOUR, WORK, Story
 from support import cli
 
 import tailcause
 from tailcause.lab.generated import save
+from tailcause.model.notes import Loss
 from tailcause.model.states import State
-from tailcause.report.changes import gate
+from tailcause.model.tables import MS, SPANS, table
+from tailcause.report.changes import gate, show
+from tailcause.report.html import render_comparison
+from tailcause.store import reader
+from tailcause.store.format import FINISHED
 
 
 def recorded(folder, *runs, name="step"):
@@ -166,3 +174,66 @@ def test_mcp_answers_from_its_folder_and_from_nowhere_else(tmp_path):
 
     asyncio.run(ask())
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def told(found):
+    """What the terminal and the page both say."""
+    show(found, text := io.StringIO())
+    page = render_comparison(replace(found, changes=()), [], ("a", "b"))
+    return [x for x in ("incomplete", "hung") if x in text.getvalue() and x in page]
+
+
+@pytest.mark.parametrize("harm", ["cut", "damaged", "left", "lost"])
+def test_an_incomplete_run_does_not_pass(tmp_path, harm):
+    story = Story()
+    story.steps(100, WORK, name="step")
+    if harm == "left":
+        story.sink.unobserved("the end", "recording stopped early")
+    if harm == "lost":
+        story.sink.note(Loss(0, story.now_ns, "spans", 7))
+    whole, part = recorded(tmp_path / "a", (100, WORK)), save([story.telemetry()], tmp_path / "b")
+    (segment,) = reader.find(part)
+    if harm == "cut":
+        (segment / FINISHED).unlink()
+    if harm == "damaged":
+        (segment / FINISHED).write_text("")
+    for found in (tailcause.compare(whole, part), tailcause.compare(part, whole)):
+        assert (gate(found, 0.5)[0], told(found)) == (4, ["incomplete"])
+        assert str(part) in found.to_dict()["incomplete"][0]
+    slower = recorded(tmp_path / "c", (100, WORK, (State.DISK, 50)))
+    assert gate(tailcause.compare(part, slower), 0.5)[0] == 3
+
+
+@pytest.mark.parametrize(("open_ms", "status"), [(20, 0), (900, 4), (5000, 3)])
+def test_a_run_that_hung_does_not_pass(tmp_path, open_ms, status):
+    runs = (50, WORK), (1, WORK, (State.DISK, 800)), (50, WORK)  # with a checkpoint
+    story = Story()
+    for count, *parts in runs:
+        story.steps(count, *parts, name="step")
+    row = {"start_ns": story.now_ns, "end_ns": story.now_ns + open_ms * MS, "pid": JOB, "tid": JOB}
+    story.sink.add("open_spans", table(SPANS, 1, name=story.sink.number("span", "step"), **row))
+    story.now_ns += open_ms * MS
+    good, bad = recorded(tmp_path / "a", *runs), save([story.telemetry()], tmp_path / "b")
+    found = tailcause.compare(good, bad)
+    assert (gate(found, 0.5)[0], told(found)) == (status, ["hung"] * bool(status))
+    assert [x["side"] for x in found.to_dict()["never_ended"]] == ["after"] * bool(status)
+    assert gate(tailcause.compare(bad, good), 0.5)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "unknown"),
+    [
+        ("200 404 101", "0 000 -1 503 DEADLINE_EXCEEDED UNAVAILABLE cancelled", ""),
+        ("OK StatusCode.OK no_error", "StatusCode.NOT_FOUND ResourceExhausted ReadTimeout", ""),
+        ("0", "1 14 137 -9", ""),
+        ("200 purple", "error", "purple"),
+        ("0 0", "", "0"),
+    ],
+)
+def test_which_statuses_are_failures(tmp_path, good, bad, unknown):
+    rows = "".join(f"10,{status}\n" for status in f"{good} {bad}".split())
+    (path := tmp_path / "a.csv").write_text("duration_ms,status\n" + rows)
+    found = tailcause.compare(path, path)
+    assert found.changes[0].after.failed == len(bad.split())
+    doubts = re.findall(r"unknown meaning, such as (\w+)", found.remarks[-1])
+    assert doubts == unknown.split()

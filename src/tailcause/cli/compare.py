@@ -22,8 +22,8 @@ def compare(
         float | None,
         Option(
             metavar="PERCENT",
-            help="Exit with 3 if a median or p99 is worse by more, or more spans fail, "
-            "and 4 if the data cannot tell.",
+            help="Exit with 3 if a median or p99 is worse by more, more spans fail or the job "
+            "hung, and 4 if the data cannot tell or is incomplete.",
         ),
     ] = None,
     column: Columns = None,

@@ -212,10 +212,22 @@ class Change:
 
 
 @dataclass(frozen=True, kw_only=True)
+class NeverEnded:
+    """A run's longest overdue span of one name. A hang far outlasted all of it that ended."""
+
+    side: str  # before or after
+    name: str
+    seconds: float
+    is_hang: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
     schema: int = field(default=1, init=False)
     changes: tuple[Change, ...]
     failed_change: Interval | None = None  # among the spans of all names, also of one run alone
+    incomplete: tuple[str, ...] = ()  # why some of a run's spans may be missing
+    never_ended: tuple[NeverEnded, ...] = ()
     unobserved: tuple[str, ...] = ()
     simulated: bool = False
     remarks: tuple[str, ...] = ()

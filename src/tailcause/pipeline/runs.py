@@ -19,6 +19,7 @@ from tailcause.model.servers import BETWEEN_TOKENS, FIRST_TOKEN, NOT_STREAMED
 from tailcause.model.tables import Floats
 from tailcause.model.verdicts import JobId
 from tailcause.pipeline import inputs
+from tailcause.pipeline.completeness import Completeness, never_ended
 from tailcause.report.findings import change
 from tailcause.sources.files import layouts
 from tailcause.sources.files.values import Hints
@@ -37,7 +38,11 @@ class Compared:
 def compare(before: Path, after: Path, hints: Hints) -> Compared:
     unobserved: list[str] = []
     remarks: list[str] = []
-    old, new = (difference.pools(_jobs(x, hints, unobserved, remarks)) for x in (before, after))
+    runs = (before, Completeness()), (after, Completeness())
+    old, new = (
+        difference.pools(run.noting(_jobs(path, hints, run.gaps, remarks))) for path, run in runs
+    )
+    incomplete = [f"{path} is incomplete: {gap}" for path, run in runs for gap in run.gaps]
     names = [(name, name) for name in new if name in old]
     stems = [{_PARTS.sub("", name) for name in side} for side in (old, new)]
     if all(len(side) == 1 for side in stems):
@@ -61,6 +66,8 @@ def compare(before: Path, after: Path, hints: Hints) -> Compared:
     comparison = Comparison(
         changes=tuple(map(change, found)),
         failed_change=failures.change(_tally(old), _tally(new)),
+        incomplete=tuple(dict.fromkeys(incomplete)),
+        never_ended=tuple(never_ended(*(run for _, run in runs))),
         unobserved=tuple(dict.fromkeys(unobserved)),
         simulated=any(pool.job.outline.is_simulated for pool in pools),
         remarks=tuple(remarks),
@@ -79,12 +86,12 @@ def is_recorded(path: Path) -> bool:
     return any(one.suffix == ".rec" or (one / format.MANIFEST).exists() for one in found)
 
 
-def _jobs(path: Path, hints: Hints, unobserved: list[str], remarks: list[str]) -> Iterator[Job]:
+def _jobs(path: Path, hints: Hints, gaps: list[str], remarks: list[str]) -> Iterator[Job]:
     if not path.exists():
         raise InputError(f"{path} does not exist; give a recording, a folder of them, or a log.")
     if is_recorded(path):
         sources, unread = inputs.recordings([path])
-        unobserved += [f"recording: {error}" for error in unread]
+        gaps += map(str, unread)
     else:
         hints = replace(hints, start_time=_ANY_START, wants_ids=False)
         logs, _, samples = layouts.read([path], hints)

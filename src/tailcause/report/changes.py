@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TextIO
 
-from tailcause.model.findings import Change, Comparison
+from tailcause.model.findings import Change, Comparison, NeverEnded
 from tailcause.model.kinds import Interval
 from tailcause.report import profiles
 from tailcause.report.page import Page
@@ -40,7 +40,26 @@ def title(change: Change) -> str:
     return f"{change.name} fails more often{also}"
 
 
+def _never_ended(one: NeverEnded) -> str:
+    run = "first" if one.side == "before" else "second"
+    what = "hung" if one.is_hang else "may have hung"
+    took = ms(one.seconds * 1000)
+    return f"The {run} run {what}: a span named {one.name} had not ended after {took}."
+
+
+def warnings(comparison: Comparison) -> list[str]:
+    """What the figures leave out."""
+    gaps = (f"{text.removesuffix('.')}." for text in comparison.incomplete)
+    return [*map(_never_ended, comparison.never_ended), *gaps]
+
+
 def headline(comparison: Comparison) -> str:
+    if any(one.side == "after" and one.is_hang for one in comparison.never_ended):
+        return "The second run hung."
+    return _of_figures(comparison) + " A run is incomplete." * bool(comparison.incomplete)
+
+
+def _of_figures(comparison: Comparison) -> str:
     changes = comparison.changes
     if failing := [one for one in changes if _rose(one.failed_change)]:
         return f"{title(failing[0])}."
@@ -88,9 +107,11 @@ def show(comparison: Comparison, stream: TextIO) -> None:
     page = Page(stream)
     if comparison.simulated:
         page.line(("The GPU in these recordings is simulated.", "bold yellow"))
+    for text in warnings(comparison):
+        page.line((text, "bold red"))
     is_told = any(_rose(one.failed_change) for one in comparison.changes)
     if _rose(comparison.failed_change) and not is_told:
-        page.line((headline(comparison), "bold red"))
+        page.line((_of_figures(comparison), "bold red"))
     if not comparison.changes:
         page.line((NOTHING_IN_COMMON, "bold"))
     for change in comparison.changes:
@@ -123,6 +144,10 @@ def show(comparison: Comparison, stream: TextIO) -> None:
 def gate(comparison: Comparison, most_share: float) -> tuple[int, str]:
     """The exit status and its reason. Rare names and a p99's wide interval do not block it."""
     limit, doubts = f"{most_share * 100:g}%", []
+    stuck = [one for one in comparison.never_ended if one.side == "after"]
+    hung_before = {x.name for x in comparison.never_ended if x.side == "before" and x.is_hang}
+    if hangs := [one for one in stuck if one.is_hang and one.name not in hung_before]:
+        return WORSE, _never_ended(hangs[0])
     failed = [(one.name, one.failed_change) for one in comparison.changes]
     for name, interval in [*failed, ("all spans", comparison.failed_change)]:
         if _rose(interval):
@@ -137,6 +162,10 @@ def gate(comparison: Comparison, most_share: float) -> tuple[int, str]:
         has_dwindled = not p50 and 2 * after < before
         if (p50 and p50[1] > most_share) or is_p99_worse or has_dwindled:
             doubts.append(change.name)
+    if comparison.incomplete:
+        return CANNOT_TELL, f"{comparison.incomplete[0].removesuffix('.')}. Record it again."
+    if stuck:
+        return CANNOT_TELL, _never_ended(stuck[0])
     if not comparison.changes:
         return CANNOT_TELL, "Nothing was compared; give two runs of the same job."
     if not any(change.p50_change for change in comparison.changes):
