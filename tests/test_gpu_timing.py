@@ -10,7 +10,7 @@ from made_up import JOB, NEIGHBOUR, Story, diagnosed
 
 from tailcause.instrument.frameworks import marks
 from tailcause.instrument.frameworks.training import device
-from tailcause.instrument.phase_numbers import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
+from tailcause.instrument.phase_numbers import BACKWARD, COPY, DATA, FORWARD, OPTIMIZER, OTHER
 from tailcause.instrument.ring import Ring, holder
 from tailcause.model.coverage import Topic
 from tailcause.model.findings import Site
@@ -73,7 +73,9 @@ class Job:
     def synchronize(self):
         self.host(max(self.free_ns - self.story.now_ns, 0) / MS)
 
-    def steps(self, count, sync_every=1, load_ms=0.1, launch_ms=(1, 1), slower=1, other=None):
+    def steps(
+        self, count, sync_every=1, load_ms=0.1, launch_ms=(1, 1), slower=1, other=None, copy_ms=0
+    ):
         for _ in range(count):
             start_ns = self.story.now_ns
             if other:
@@ -85,6 +87,9 @@ class Job:
                 4, 0, JOB, JOB, 0,
             )  # fmt: skip
             self.timeline.mark(DATA)
+            if copy_ms:
+                self.host(copy_ms)
+                self.timeline.mark(COPY)
             self.launch(FORWARD, launch_ms[0], 10)
             self.launch(BACKWARD, launch_ms[1], 20 * slower)
             self.launch(None, 0.1, 2)
@@ -215,6 +220,13 @@ def test_longer_kernels_and_a_sleep_are_told_as_two_causes(job):
     asleep = replace(kernels.causes[0], site=Site(state="sleep", stack=("main (train.py:9)",)))
     sleep = replace(kernels, causes=(asleep,), excess_ms=2 * kernels.excess_ms)
     assert len(summary.costs([sleep, kernels])) == 2
+
+
+def test_without_probes_a_blocking_copy_is_neither_idle_time_nor_own_code(job):
+    (profile,) = job.steps(200, load_ms=2, copy_ms=4).findings().profiles
+    assert phases(profile)["copy"].gpu_idle_ms is None
+    assert profile.gpu_idle_ms == pytest.approx(2, abs=0.5)
+    assert [one.part for one in profile.typical[:2]] == ["gpu", "unknown"]
 
 
 def test_without_the_utilisation_idling_is_unknown(job):

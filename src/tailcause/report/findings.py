@@ -26,7 +26,7 @@ from tailcause.model.notes import Task
 from tailcause.model.profiles import Difference, PhaseShare, Share, Single, SpanProfile
 from tailcause.model.result import Result
 from tailcause.model.servers import counted_in
-from tailcause.model.tables import HIDDEN_ID, MS, SECOND
+from tailcause.model.tables import HIDDEN_ID, MS, SECOND, Phase
 from tailcause.model.verdicts import Fact, LateRank, Part, Slowdown
 from tailcause.report import sites
 from tailcause.report.phrases import say
@@ -74,7 +74,8 @@ def _phase(share: PhaseShare) -> StepPhase:
 
 
 def _profile(found: SpanProfile) -> Profile:
-    idle_ns = [one.idle_ns for one in found.phases]
+    # A copy that was not seen is left out, as the GPU may have been receiving it.
+    idle_ns = [x.idle_ns for x in found.phases if x.idle_ns is not None or x.phase != Phase.COPY]
     p50_ms, p90_ms, p99_ms, max_ms = map(_ms, found.percentiles or [None] * 4)
     return Profile(
         name=found.name,

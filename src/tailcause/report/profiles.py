@@ -113,11 +113,14 @@ def gpu_idling(profile: Profile) -> str:
         return "not known; that needs NVML's utilisation during a second of usual steps"
     whole_ms = profile.p50_ms or 1
     idle = [(x.gpu_idle_ms or 0, x.phase, x.cause) for x in profile.phases or () if x.cause]
+    is_partial = any(one.gpu_idle_ms is None for one in profile.phases or ())
+    share = f"{'at least ' if is_partial else ''}{profile.gpu_idle_ms / whole_ms:.0%}"
     reasons = ", ".join(
         f"{ms(idle_ms)} in {phase} ({title(cause)})"
         for idle_ms, phase, cause in sorted(idle, reverse=True)[:_MAX_CAUSES]
+        if idle_ms
     )
-    return f"{profile.gpu_idle_ms / whole_ms:.0%} of a usual step{reasons and ': '}{reasons}"
+    return f"{share} of a usual step{reasons and ': '}{reasons}"
 
 
 def part_words(part: TypicalPart) -> str:

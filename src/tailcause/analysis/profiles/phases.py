@@ -19,7 +19,7 @@ def of(stretch: Stretch, p50_ns: float) -> tuple[PhaseShare, ...]:
     dur_ns = pieces["dur_ns"] * stretch.middle(p50_ns)[pieces["span"]]
     dur_ns *= p50_ns / max(dur_ns.sum(), 1)
     phases = np.where(side.phases, side.phases, Phase.OTHER)
-    is_unknown = (pieces["state"] == State.UNSEEN) & is_in(phases, KERNEL_PHASES)
+    is_unknown = (pieces["state"] == State.UNSEEN) & is_in(phases, (*KERNEL_PHASES, Phase.COPY))
     is_idle, found = (pieces["state"] != State.GPU) & ~is_unknown, []
     for number, ns in sums(phases, dur_ns).items():
         is_own, phase = phases == number, Phase(number)
