@@ -243,6 +243,7 @@ for n in range(60):
     assert span["causes"][0]["site"]["stack"] == ["<module> (<string>:6)"]
 
 
+@pytest.mark.slow
 @pytest.mark.live
 @pytest.mark.parametrize(("workers", "flags"), [(1, ["--no-ebpf"]), (0, [])])
 def test_an_input_bound_job_says_so_first_with_its_datasets_line(tmp_path, workers, flags):

@@ -168,6 +168,7 @@ def run(tmp_path, code, *flags):
     return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.live
 def test_kernels_names_the_operator_and_its_own_cost_is_no_incident(tmp_path):
     code = "print(sum(step(600 < number < 640) for number in range(1000)))"

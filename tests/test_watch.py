@@ -391,6 +391,7 @@ def test_a_step_of_the_clock_neither_ends_an_incident_nor_doubles_it(step_s):
     assert len({update.incident.id for _, update in updates}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.live
 def test_blocked_outputs_stall_nothing_else(rig):
     code = """

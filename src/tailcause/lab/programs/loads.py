@@ -58,11 +58,16 @@ def buffered_disk(folder: str, megabytes: int) -> None:
     """It only dirties pages. Kernel threads do the writing, when syncfs asks them to."""
     fd = os.open(f"{folder}/buffered", os.O_WRONLY | os.O_CREAT, 0o600)
     data = random.randbytes(1 << 20)
-    ready_then_pause()
-    while True:
+
+    def dirty() -> None:
         for block in range(megabytes):
             os.pwrite(fd, data, block << 20)
+
+    dirty()  # beforehand, as a VM may take most of a trial to touch new memory
+    ready_then_pause()
+    while True:
         ctypes.CDLL(None).syncfs(fd)
+        dirty()
 
 
 def network(address: str, streams: int, udp: bool) -> None:
