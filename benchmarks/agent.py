@@ -24,7 +24,7 @@ from tailcause.sources.options import Options
 from tailcause.sources.procfs.targets import Targets
 
 TAILCAUSE = [sys.executable, "-m", "tailcause"]
-ROUNDS, BLOCK_S, PAIRS, PAIR_BLOCK_S = 5, 10, 160, 0.4
+ROUNDS, BLOCK_S, PAIRS, PAIR_BLOCK_S = 5, 10, 100, 0.4
 POLLER = """
 import time
 files = "stat diskstats net/dev softirqs pressure/cpu {}/schedstat".split()
