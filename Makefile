@@ -3,7 +3,7 @@ BIN := .venv/bin
 C_SOURCES := $(shell find src -name '*.c' -o -name '*.h')
 
 .PHONY: demo test test-slow lint lab kernels wheel check-wheel check-sources offline-lab-gpu benchmark-probes
-.PHONY: wheel-arm64 kernels-arm64 image daemonset check-unit check-chart cuda-python
+.PHONY: wheel-arm64 kernels-arm64 image daemonset check-unit check-chart cuda-python corpus score
 
 demo: .venv/installed system
 	$(BIN)/tailcause demo
@@ -24,6 +24,13 @@ lint: .venv/for-tests
 
 lab: .venv/for-tests system
 	$(BIN)/tailcause lab run
+
+CORPUS ?= corpus
+corpus: .venv/for-tests system
+	$(BIN)/python benchmarks/corpus/record.py $(CORPUS) $(if $(CASES),--cases $(CASES))
+
+score: .venv/for-tests
+	$(BIN)/python benchmarks/corpus/score.py $(CORPUS) --misses $(if $(CASES),--cases $(CASES))
 
 kernels: .venv/for-releases system
 	$(BIN)/python tests/kernels/boot.py $(KERNELS)

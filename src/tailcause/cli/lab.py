@@ -86,6 +86,9 @@ def real(
     trials: Annotated[int, Option(min=0, max=200, help="For each program.")] = 20,
     control_minutes: Annotated[float, Option(min=0, max=600, help="With no fault, in all.")] = 0,
     program: Annotated[list[str] | None, Option(help="Only these programs.")] = None,
+    load: Annotated[
+        float, Option(min=0.1, max=4, help="Times a server's usual rate of requests.")
+    ] = 1,
     as_json: AsJson = False,
 ) -> None:
     """Install other people's programs, inject faults into them, and score. Needs root."""
@@ -96,9 +99,8 @@ def real(
     if os.geteuid():
         raise InputError("The programs run in a test network, which needs root; use sudo.")
     folder = _new_folder(output)
-    campaign.run(
-        folder, list(dict.fromkeys(program or PROGRAMS)), seed, trials, say, control_minutes * 60
-    )
+    names = list(dict.fromkeys(program or PROGRAMS))
+    campaign.run(folder, names, seed, trials, say, control_minutes * 60, load)
     score([folder], as_json)
 
 

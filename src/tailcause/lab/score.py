@@ -1,6 +1,6 @@
 """Diagnoses saved sessions blind, and only then compares the findings with the labels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -76,7 +76,11 @@ def incident_during(findings: Findings, trial: Trial) -> Incident | None:
     return max(overlapping, key=lambda incident: incident.excess_ms, default=None)
 
 
-def score(folders: list[Path], say: Callable[[str], None] = lambda _: None) -> Results:
+def score(
+    folders: list[Path],
+    say: Callable[[str], None] = lambda _: None,
+    methods: Collection[str] = METHODS,
+) -> Results:
     sessions = sorted(path.parent for folder in folders for path in folder.rglob(runner.LABELS))
     if not sessions:
         raise InputError(
@@ -87,12 +91,12 @@ def score(folders: list[Path], say: Callable[[str], None] = lambda _: None) -> R
         results.skipped += path.read_text().splitlines()
     for number, folder in enumerate(sessions, 1):
         say(f"[{number}/{len(sessions)}] Scoring {folder.name}.")
-        _score_session(folder, results)
+        _score_session(folder, results, methods)
     return results
 
 
 def diagnose_blind(
-    folder: Path, log: Table, aliases: Aliases
+    folder: Path, log: Table, aliases: Aliases, methods: Collection[str] = METHODS
 ) -> tuple[dict[str, Diagnosis], Telemetry]:
     probed = aliases.hide(reader.read(folder / runner.WITH_EBPF))
     inputs: dict[str, tuple[Telemetry, Method]] = {
@@ -108,6 +112,7 @@ def diagnose_blind(
     return {
         name: pipeline.explain([x], Options(how, has_profiles=False))
         for name, (x, how) in inputs.items()
+        if name in methods
     }, probed
 
 
@@ -133,10 +138,10 @@ def _with_spans(telemetry: Telemetry, log: Table) -> Telemetry:
     return Telemetry(telemetry.tables | {"spans": spans}, telemetry.notes)
 
 
-def _score_session(folder: Path, results: Results) -> None:
+def _score_session(folder: Path, results: Results, methods: Collection[str]) -> None:
     log = harm.read_log(next(folder.glob(f"{runner.LOG}*")))
     aliases = Aliases()
-    found, telemetry = diagnose_blind(folder, log, aliases)
+    found, telemetry = diagnose_blind(folder, log, aliases, methods)
 
     labels, trials = runner.read_labels(folder)
     results.skipped += labels["skipped"]

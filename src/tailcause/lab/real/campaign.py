@@ -10,7 +10,7 @@ from pathlib import Path
 from tailcause.lab import plan, runner
 from tailcause.lab.plan import Session
 from tailcause.lab.real import install
-from tailcause.lab.real.catalog import PROGRAMS
+from tailcause.lab.real.catalog import PROGRAMS, Program
 from tailcause.lab.real.stage import RealStage
 from tailcause.lab.rig import Unavailable, open_rig
 
@@ -24,6 +24,7 @@ def run(
     trials: int,
     say: Callable[[str], None],
     control_s: float = 0,
+    load_times: float = 1,
 ) -> None:
     """A program that cannot run is reported in the results, and the others go on."""
     for number, name in enumerate(names, 1):
@@ -32,20 +33,22 @@ def run(
         for control in plan.controls(chance, [name], control_s / len(names)):
             sessions[f"{name}-control"] = control
         try:
-            home = install.environment(name, PROGRAMS[name], say)
+            program = PROGRAMS[name].with_load(load_times)
+            home = install.environment(name, program, say)
             say(f"[{number}/{len(names)}] {name}: {trials} trials.")
             for title, session in sessions.items():
                 if session.trials:
-                    _run_session(session, home, folder / title, say)
+                    _run_session(session, program, home, folder / title, say)
         except Unavailable as error:
             say(f"Skipped {name}: {error}.")
             runner.note_skipped(folder, f"{name}: {error}")
 
 
-def _run_session(session: Session, home: Path, folder: Path, say: Callable[[str], None]) -> None:
+def _run_session(
+    session: Session, program: Program, home: Path, folder: Path, say: Callable[[str], None]
+) -> None:
     with open_rig(2 * runner.length_s(session) + _START_AND_STOP_S) as rig:
-        name = session.workload
-        stage = RealStage(rig, name, PROGRAMS[name], home, rig.scratch / runner.WITH_EBPF)
+        stage = RealStage(rig, session.workload, program, home, rig.scratch / runner.WITH_EBPF)
         start = time.time()
         labels = runner.run_trials(stage, session, say)
         labels["counted"] = start, time.time()

@@ -1,6 +1,6 @@
 """The programs: where each comes from, how it starts, what loads it, and what can befall it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tailcause.lab.network import PEER
 from tailcause.lab.programs.common import SERVER_PORT, UPSTREAM_PORT
@@ -29,6 +29,9 @@ class Program:
     is_attached_late: bool = False  # by `record --pid`, and not started by `run`
     load: Load | None = None
     faults: tuple[str, ...]
+
+    def with_load(self, times: float) -> "Program":
+        return replace(self, load=self.load and replace(self.load, per_s=self.load.per_s * times))
 
 
 _TORCH = ("torch==2.13.0", "numpy")
