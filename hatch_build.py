@@ -18,7 +18,7 @@ def compile_c(source: Path, output: Path, *flags: str) -> None:
 
 def compile_all(root: Path, machine: str = platform.machine()) -> None:
     """The probes are the same on every machine; `machine` is for the stand-ins."""
-    bpf = root / "src/tailcause/sources/bpf"
+    bpf = root / "src/tailcause/collect/bpf"
     flags = ["-target", "bpfel-freestanding", "-mcpu=v3", "-g", "-c"]
     compile_c(bpf / "c/probes.bpf.c", bpf / "probes.bpf.o", *flags)
     simulator = root / "src/tailcause/lab/simgpu"
@@ -41,7 +41,7 @@ class CompileHook(BuildHookInterface):  # type: ignore[misc]
             build_data["pure_python"] = False
             system = "linux"
             if bundle := os.environ.get("TAILCAUSE_BUNDLE"):  # set by scripts/build-wheel
-                build_data["force_include"][bundle] = "tailcause/sources/bpf/bundled"
+                build_data["force_include"][bundle] = "tailcause/collect/bpf/bundled"
                 system = f"manylinux_2_{oldest_glibc(Path(bundle))}"
             build_data["tag"] = f"py3-none-{system}_{machine}"
 

@@ -13,15 +13,15 @@ import numpy as np
 from probes import run_time_ns, timing_programs
 
 from tailcause.agent.recorder import Recorder, sleep_or_wake
+from tailcause.collect import procfs
+from tailcause.collect.options import Options
+from tailcause.collect.procfs.targets import Targets
 from tailcause.instrument import ring as _ring
 from tailcause.lab import harm
 from tailcause.lab.rig import Process, open_rig
 from tailcause.lab.runner import hardware
 from tailcause.lab.stage import Stage
 from tailcause.model.tables import SECOND
-from tailcause.sources import procfs
-from tailcause.sources.options import Options
-from tailcause.sources.procfs.targets import Targets
 
 TAILCAUSE = [sys.executable, "-m", "tailcause"]
 ROUNDS, BLOCK_S, PAIRS, PAIR_BLOCK_S = 5, 10, 100, 0.4

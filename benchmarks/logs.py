@@ -20,8 +20,8 @@ from pathlib import Path
 import pyarrow.csv
 import pyarrow.json
 
-from tailcause.sources.files import latency, opening
-from tailcause.sources.files.values import Hints
+from tailcause.importers import latency, opening
+from tailcause.importers.values import Hints
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from tool_logs import REQUESTS, STEPS, T0, Row

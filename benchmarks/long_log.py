@@ -15,7 +15,7 @@ SIZES = (100_000, 1_000_000, 10_000_000)
 ROWS_APART, SLOW_ROWS, BLOCK_ROWS = 500, 10, 100_000
 _READ = """
 import sys, pathlib
-from tailcause.sources.files import layouts, values
+from tailcause.importers import layouts, values
 print(len(layouts.read([pathlib.Path(sys.argv[1])], values.Hints())[0]))
 """
 

@@ -16,12 +16,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tailcause.collect import procfs
+from tailcause.collect.bpf import loader
+from tailcause.collect.collector import Collector
+from tailcause.collect.procfs.targets import Targets
 from tailcause.lab.rig import Process, Rig, open_rig
 from tailcause.lab.runner import hardware
-from tailcause.sources import procfs
-from tailcause.sources.bpf import loader
-from tailcause.sources.collector import Collector
-from tailcause.sources.procfs.targets import Targets
 
 ROUNDS, ROUND_S = 5, 0.2  # for each load, in each order
 TOOLS = ("runqlat", "biolatency", "softirqs")

@@ -14,9 +14,9 @@ import numpy as np
 import usage
 from distributed import Client, LocalCluster
 
+from tailcause.collect import procfs
 from tailcause.lab.generated import NEIGHBOUR, Delay, GeneratedJob, save
 from tailcause.model.states import State
-from tailcause.sources import procfs
 
 SIZES = ("1024x1000", "10240x1000", "1024x10000", "10240x10000")
 

@@ -5,11 +5,11 @@ import time
 
 from agent import TAILCAUSE, cpu_ns
 
+from tailcause.collect import procfs
 from tailcause.lab.rig import open_rig
 from tailcause.lab.stage import stop_recorder
 from tailcause.model.notes import Loss
 from tailcause.model.tables import SECOND
-from tailcause.sources import procfs
 from tailcause.store import reader
 
 THREADS_PER_TARGET, WARM_S, LENGTH_S = 40, 10, 12

@@ -20,10 +20,10 @@ import urllib.request
 from typing import Any
 
 from tailcause._http import Handler, Server
+from tailcause.collect import procfs
 from tailcause.lab.rig import Rig, open_rig
 from tailcause.lab.stage import Stage
 from tailcause.lab.trials import Trial, inject
-from tailcause.sources import procfs
 
 FAULTS, MAX_RESIDENT_MB, STEP_EVERY_S = ("cpu_hog", "more_work", "quota", "gc"), 150, 131
 FLOOD = """

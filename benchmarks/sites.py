@@ -19,13 +19,13 @@ from agent import end_lease
 from probes import run_time_ns, timing_programs
 
 from tailcause.agent.recorder import Recorder, sleep_or_wake
+from tailcause.collect import procfs
+from tailcause.collect.options import Options
+from tailcause.collect.procfs.targets import Targets
+from tailcause.collect.pystacks import process
 from tailcause.lab.rig import Rig, open_rig
 from tailcause.lab.runner import hardware
 from tailcause.model.tables import SECOND
-from tailcause.sources import procfs
-from tailcause.sources.options import Options
-from tailcause.sources.procfs.targets import Targets
-from tailcause.sources.pystacks import process
 
 ROUNDS, ROUND_S, PAIRS, BLOCK_S = 6, 6, 80, 0.3
 JOB = """

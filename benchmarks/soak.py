@@ -13,10 +13,10 @@ import time
 from pathlib import Path
 
 import tailcause
+from tailcause.collect import procfs
 from tailcause.lab.rig import Rig, open_rig
 from tailcause.lab.stage import Stage
 from tailcause.lab.trials import Trial, inject
-from tailcause.sources import procfs
 
 CAP_MB, TARGETS_PER_MINUTE, MAX_RESIDENT_MB = 10, 40, 150
 FAULTS = ("cpu_hog", "more_work", "bridged_flood", "quota", "disk_reader", "gc")

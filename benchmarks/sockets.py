@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 from probes import Cost, named_programs, timing_programs
 
+from tailcause.collect import procfs
+from tailcause.collect.bpf import loader
+from tailcause.collect.collector import Collector
+from tailcause.collect.procfs.targets import Targets
 from tailcause.lab.rig import Rig, open_rig
 from tailcause.lab.runner import hardware
 from tailcause.model.tables import SECOND
-from tailcause.sources import procfs
-from tailcause.sources.bpf import loader
-from tailcause.sources.collector import Collector
-from tailcause.sources.procfs.targets import Targets
 
 PER_S, RUN_S, POLL_S = 2000, 6, 1  # `watch` polls once a second
 _LEAST_PROBE = "on_softirq_entr"  # one lookup and one clock reading: the floor for a timed run

@@ -3,9 +3,9 @@ import os
 import pytest
 from support import Steal, cannot_run
 
+from tailcause.collect.bpf import loader
+from tailcause.collect.bpf.libbpf import BpfError
 from tailcause.lab.rig import Unavailable, open_rig
-from tailcause.sources.bpf import loader
-from tailcause.sources.bpf.libbpf import BpfError
 
 
 @pytest.fixture(scope="session")

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tailcause.collect.pystacks.source import PythonStacks
+from tailcause.collect.sink import Sink
+from tailcause.collect.slowness import Slowness
+from tailcause.collect.spans.ring_reader import RingReader
+from tailcause.collect.spans.rings import Mailbox
 from tailcause.instrument import ring
 from tailcause.model.coverage import Topic
 from tailcause.model.notes import Rank
 from tailcause.model.tables import Activity
 from tailcause.model.telemetry import Telemetry
-from tailcause.sources.pystacks.source import PythonStacks
-from tailcause.sources.sink import Sink
-from tailcause.sources.slowness import Slowness
-from tailcause.sources.spans.ring_reader import RingReader
-from tailcause.sources.spans.rings import Mailbox
 
 INJECT = os.path.join(os.path.dirname(ring.__file__), "inject")
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from tailcause import pipeline
 from tailcause.analysis.node import Options
+from tailcause.collect.sink import Sink
 from tailcause.model.notes import Origin, Task
 from tailcause.model.states import State
 from tailcause.model.tables import BIN_NS, MS, SECOND
-from tailcause.sources.sink import Sink
 
 JOB, WORKER, NEIGHBOUR = 100, 101, 200
 WALL_NS = 1_800_000_000 * SECOND

@@ -13,11 +13,11 @@ import numpy as np
 import socket_server
 from support import free_port, wait_for
 
+from tailcause.collect.bpf import layout
+from tailcause.collect.collector import Collector
+from tailcause.collect.procfs.targets import Targets
 from tailcause.model.notes import Loss
 from tailcause.model.tables import SPANS
-from tailcause.sources.bpf import layout
-from tailcause.sources.collector import Collector
-from tailcause.sources.procfs.targets import Targets
 
 
 class Timing(NamedTuple):

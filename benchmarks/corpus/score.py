@@ -42,7 +42,9 @@ def right(measure: str, is_right: bool, miss: str) -> Mark:
 
 
 def quiet(suffix: str, causes: list[str], accused: list[str], length_s: float) -> Iterator[Mark]:
-    yield Mark(f"healthy: incidents in minutes{suffix}", len(causes), length_s / 60, " ".join(causes))
+    yield Mark(
+        f"healthy: incidents in minutes{suffix}", len(causes), length_s / 60, " ".join(causes)
+    )
     yield Mark(f"healthy: outsiders named in minutes{suffix}", len(accused), length_s / 60)
 
 

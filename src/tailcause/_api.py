@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tailcause.analysis.node import Method, Options
+from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Comparison, Findings
-from tailcause.pipeline import asking, files, runs
-from tailcause.sources.files.values import Hints
+from tailcause.pipeline import files, runs, span_queries
 
 PathLike = str | os.PathLike[str]
 
@@ -44,7 +44,7 @@ def diagnose(
         _paths(gpu),
         None if baseline is None else Path(baseline),
         Hints(columns or {}, unit, timezone, start_time, gpu_interval, work),
-        Options(method, slo_ms, min_loss_ms=min_loss_ms, wanted=asking.wanted(slowest, id)),
+        Options(method, slo_ms, min_loss_ms=min_loss_ms, wanted=span_queries.wanted(slowest, id)),
         cluster,
         at=None if at is None else str(at),
     )

@@ -14,13 +14,13 @@ from pathlib import Path
 import uring
 from expecting import expect
 
+from tailcause.collect.bpf.probes import Probes
+from tailcause.collect.procfs.neighbours import Neighbours
+from tailcause.collect.procfs.targets import Targets
+from tailcause.collect.sink import Sink
 from tailcause.model.states import State
 from tailcause.model.tables import Use
 from tailcause.model.telemetry import Telemetry
-from tailcause.sources.bpf.probes import Probes
-from tailcause.sources.procfs.neighbours import Neighbours
-from tailcause.sources.procfs.targets import Targets
-from tailcause.sources.sink import Sink
 
 WRITES, WRITE_BYTES = 16, 64 << 10
 QUEUE_PACKETS, PACKET_BYTES, HEADER_BYTES = 200, 1000, 42

@@ -16,6 +16,11 @@ from devices import check_devices
 from expecting import expect, failures, in_child
 
 import tailcause
+from tailcause.collect import procfs
+from tailcause.collect.bpf import canary, layout, libbpf, loader, symbols
+from tailcause.collect.procfs.counters import Counters
+from tailcause.collect.procfs.targets import Targets
+from tailcause.collect.sink import Sink
 from tailcause.lab.rig import Rig, open_rig
 from tailcause.lab.score import incident_during
 from tailcause.lab.stage import start_recorder, stop_recorder
@@ -24,11 +29,6 @@ from tailcause.model.notes import Loss
 from tailcause.model.signals import Signal
 from tailcause.model.states import State
 from tailcause.model.tables import Use, lengths_ns
-from tailcause.sources import procfs
-from tailcause.sources.bpf import canary, layout, libbpf, loader, symbols
-from tailcause.sources.procfs.counters import Counters
-from tailcause.sources.procfs.targets import Targets
-from tailcause.sources.sink import Sink
 from tailcause.store import reader
 
 QUIET_S, FAULT_S = 2.5, 1.5

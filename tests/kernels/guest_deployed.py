@@ -14,11 +14,11 @@ from pathlib import Path
 import tenants
 from expecting import expect, failures
 
+from tailcause.collect import procfs
 from tailcause.lab.simgpu import SimulatedGpus
 from tailcause.model.signals import Signal
 from tailcause.model.tables import lengths_ns
 from tailcause.model.telemetry import Telemetry
-from tailcause.sources import procfs
 from tailcause.store import reader
 
 FAULT_S, BASELINE_SPANS, PATIENCE_S = 2, 150, 120

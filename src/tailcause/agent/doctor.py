@@ -5,12 +5,12 @@ import sys
 import time
 from dataclasses import dataclass
 
+from tailcause.collect.bpf import loader
+from tailcause.collect.collector import Collector
+from tailcause.collect.procfs.targets import Targets
 from tailcause.model.notes import Label
 from tailcause.model.signals import Signal
 from tailcause.model.telemetry import Telemetry
-from tailcause.sources.bpf import loader
-from tailcause.sources.collector import Collector
-from tailcause.sources.procfs.targets import Targets
 
 _PATIENT = """
 import time, tailcause

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tailcause.agent import headroom
-from tailcause.sources import procfs
+from tailcause.collect import procfs
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _ROOM_SHARE = 0.7  # the rest is for our code, and the kernel's own needs

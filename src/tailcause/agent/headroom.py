@@ -9,9 +9,9 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
+from tailcause.collect import procfs
+from tailcause.collect.procfs import cgroups
 from tailcause.model.errors import TailcauseError
-from tailcause.sources import procfs
-from tailcause.sources.procfs import cgroups
 
 _MB = 1 << 20
 _NEEDED_BYTES, _LOW_BYTES, _LAST_BYTES = 160 * _MB, 64 * _MB, 48 * _MB

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tailcause.analysis.node import Options
+from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError, TailcauseError
-from tailcause.pipeline import asking, files, runs
-from tailcause.sources.files.values import Hints
+from tailcause.pipeline import files, runs, span_queries
 from tailcause.store import format
 
 _MAX_LISTED, _MAX_INCIDENTS, _MAX_PROFILES = 500, 20, 20
@@ -64,7 +64,7 @@ class Folder:
     ) -> dict[str, Any]:
         """Why single spans were slow: the one with a request or trace id, the one in progress at
         a time (ISO 8601 or Unix seconds), or the N slowest. With none given, the slowest."""
-        wanted = asking.wanted(slowest or int(id is None and at is None), id)
+        wanted = span_queries.wanted(slowest or int(id is None and at is None), id)
         found = self._findings(path, Options(wanted=wanted, has_profiles=False), at)
         return {key: found[key] for key in ("slowest", "unobserved", "simulated")}
 

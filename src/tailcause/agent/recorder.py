@@ -14,14 +14,14 @@ from tailcause.agent import footprint
 from tailcause.agent.headroom import PLENTY, Guard, Limits
 from tailcause.analysis import calm
 from tailcause.analysis.richest import Tally
+from tailcause.collect.collector import Collector
+from tailcause.collect.options import Options
+from tailcause.collect.procfs.targets import Targets
 from tailcause.model.errors import TailcauseError
 from tailcause.model.notes import Loss, Rank
 from tailcause.model.tables import MS, SECOND, Table
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.units import counted, duration
-from tailcause.sources.collector import Collector
-from tailcause.sources.options import Options
-from tailcause.sources.procfs.targets import Targets
 from tailcause.store.writer import CAP_BYTES, Writer
 
 _SETTLE_NS = 100 * MS

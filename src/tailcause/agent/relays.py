@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tailcause.agent.forwarding import is_readable
-from tailcause.sources.spans import relay
+from tailcause.collect.spans import relay
 
 _STREAMS = {"stdout": 1, "stderr": 2}
 Process = subprocess.Popen[bytes]

@@ -9,11 +9,11 @@ from tailcause.agent.headroom import Guard, Limits
 from tailcause.agent.launcher import BUSY, DONE, SAVED, Link
 from tailcause.agent.recorder import Recorder, Say, gave_way, sleep_or_wake
 from tailcause.agent.rendezvous import Leader
+from tailcause.collect import procfs
+from tailcause.collect.options import Options
+from tailcause.collect.procfs.targets import Targets
+from tailcause.collect.spans.steplines import StepLines
 from tailcause.model.errors import TailcauseError
-from tailcause.sources import procfs
-from tailcause.sources.options import Options
-from tailcause.sources.procfs.targets import Targets
-from tailcause.sources.spans.steplines import StepLines
 
 _LINGER_NS = 10**9
 
@@ -45,7 +45,7 @@ class Sidecar:
         collector = self._recorder.collector
         ours = collector.spans.open_mailbox()
         if options.captures_kernels:
-            from tailcause.sources.captures import Captures  # slow to load
+            from tailcause.collect.captures import Captures  # slow to load
 
             collector.add(captures := Captures(collector.sink, path))
             ours |= captures.environment

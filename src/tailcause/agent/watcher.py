@@ -15,6 +15,10 @@ from tailcause.agent import footprint, status
 from tailcause.agent.live import Live
 from tailcause.agent.recorder import Say, Sleep, allow_many_files, handling
 from tailcause.analysis import thresholds
+from tailcause.collect import procfs
+from tailcause.collect.collector import Collector
+from tailcause.collect.options import Options
+from tailcause.collect.procfs.targets import Targets
 from tailcause.model.notes import Label, Loss, Unobserved
 from tailcause.model.tables import HIDDEN_ID, MS, SECOND, Use
 from tailcause.model.telemetry import Telemetry
@@ -22,10 +26,6 @@ from tailcause.model.updates import Status, Update
 from tailcause.report import metrics
 from tailcause.report.lines import as_json
 from tailcause.report.otlp_logs import as_otlp
-from tailcause.sources import procfs
-from tailcause.sources.collector import Collector
-from tailcause.sources.options import Options
-from tailcause.sources.procfs.targets import Targets
 from tailcause.store.rolling import Rolling
 
 _T = TypeVar("_T")
@@ -151,7 +151,7 @@ class Watcher:
                 now_ns, lambda tid: tid < HIDDEN_ID and procfs.is_alive(tid)
             )
             sink = self._collector.sink
-            self._live.memory.forget_the_unused(sink.series_in_use, sink.texts.in_use)
+            self._live.memory.forget_the_unused(sink.series_in_use, sink.site_labels.in_use)
             self._metrics.forget_idle_jobs()
             footprint.give_back()
         if self._statuses and now_ns >= self._next_status_ns:

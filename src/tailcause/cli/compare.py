@@ -30,9 +30,9 @@ def compare(
     unit: Unit = None,
 ) -> None:
     """Say how the median, the p99 and the failures changed between two runs, and why."""
+    from tailcause.importers.values import Hints
     from tailcause.pipeline import runs
     from tailcause.report import changes
-    from tailcause.sources.files.values import Hints
 
     if fail_above is not None and not 0 <= fail_above < float("inf"):
         raise InputError(f"--fail-above is {fail_above:g}; give a percentage, such as 10.")

@@ -70,9 +70,9 @@ def diagnose(
 ) -> None:
     """Find the slow spans and late ranks, and say why they were slow."""
     from tailcause.analysis.node import Options
-    from tailcause.pipeline import asking, files
+    from tailcause.importers.values import Hints
+    from tailcause.pipeline import files, span_queries
     from tailcause.report.terminal import show
-    from tailcause.sources.files.values import Hints
 
     columns = dict(text.partition("=")[::2] for text in column or ())
     request = files.Request(
@@ -82,7 +82,10 @@ def diagnose(
         baseline,
         Hints(columns, unit, timezone, start_time, gpu_interval, work),
         Options(
-            method.value, slo_ms, min_loss_ms=min_loss_ms, wanted=asking.wanted(slowest, span_id)
+            method.value,
+            slo_ms,
+            min_loss_ms=min_loss_ms,
+            wanted=span_queries.wanted(slowest, span_id),
         ),
         cluster,
         wants_charts=html is not None,

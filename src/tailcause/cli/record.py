@@ -76,7 +76,7 @@ def run(
             ebpf_problem = limits.ebpf_problem()
             footprint.prepare()
             from tailcause.agent.sidecar import Sidecar
-            from tailcause.sources.options import Options
+            from tailcause.collect.options import Options
 
             sources = not no_ebpf, otlp_http, otlp_grpc, scrape, scrape_metric
             options = Options(
@@ -123,7 +123,7 @@ def _checked_pattern(text: str) -> str:
 
 def _place(wanted: Path, is_shared: bool) -> tuple[Path, Path]:
     """The folder to diagnose, and this node's recording."""
-    from tailcause.sources.collector import host_name
+    from tailcause.collect.collector import host_name
     from tailcause.store import places
 
     try:
@@ -182,8 +182,8 @@ def record(
 ) -> None:
     """Record processes that are already running."""
     from tailcause.agent import recorder
-    from tailcause.sources.options import Options
-    from tailcause.sources.procfs.targets import Targets
+    from tailcause.collect.options import Options
+    from tailcause.collect.procfs.targets import Targets
 
     if not pid and not cgroup:
         raise InputError("There is nothing to record; give --pid or --cgroup.")

@@ -74,9 +74,9 @@ def watch(
 
     footprint.prepare()
     from tailcause.agent import watcher
+    from tailcause.collect.options import Options
+    from tailcause.collect.procfs.targets import Targets
     from tailcause.report import lines
-    from tailcause.sources.options import Options
-    from tailcause.sources.procfs.targets import Targets
 
     targets = Targets(pid or (), cgroup or ()) if pid or cgroup else None
     sources = Options(not no_ebpf, otlp_http, otlp_grpc, scrape, scrape_metric, not no_paths)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tailcause.collect import procfs
+from tailcause.collect.procfs import cgroups
 from tailcause.lab import network
 from tailcause.lab.faults import between, weighted_cpu_hog
 from tailcause.lab.programs.common import Knob, open_knobs
@@ -13,8 +15,6 @@ from tailcause.lab.programs.work import BLOCK_BYTES
 from tailcause.lab.rig import Process, Rig, Unavailable
 from tailcause.lab.stage import require, write_datasets
 from tailcause.model.causes import CauseName
-from tailcause.sources import procfs
-from tailcause.sources.procfs import cgroups
 
 RANKS = 4
 Start = Callable[[], object]

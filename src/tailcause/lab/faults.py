@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from tailcause.collect import procfs
+from tailcause.collect.procfs.cgroups import Cgroup
 from tailcause.lab import network, simgpu
 from tailcause.lab.gpu_stage import GpuStage
 from tailcause.lab.programs.common import Knob
@@ -19,8 +21,6 @@ from tailcause.lab.programs.work import DATASET_BYTES
 from tailcause.lab.rig import Process, Rig, Unavailable
 from tailcause.lab.stage import Stage
 from tailcause.model.causes import CauseName
-from tailcause.sources import procfs
-from tailcause.sources.procfs.cgroups import Cgroup
 
 _QUOTA_PERIOD_US = 100_000
 _IPERF_PORT = "7005"

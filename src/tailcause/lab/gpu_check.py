@@ -11,13 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tailcause.collect.gpu import Nvml
+from tailcause.collect.sink import Sink
 from tailcause.lab import gpu_score
 from tailcause.lab.gpu_stage import Device
 from tailcause.lab.rig import Rig, Unavailable, open_rig
 from tailcause.lab.simgpu import pytorch
 from tailcause.lab.stage import require
-from tailcause.sources import nvml
-from tailcause.sources.sink import Sink
 
 RESULTS, OTHERS = "results.json", "others"
 _LOOPS = ("every1", "every50", "accelerate", "graph", "trainer")  # each has an archive of its own
@@ -33,7 +33,7 @@ def find_device(simulated: bool, say: Say) -> Device:
     if simulated:
         return Device(pytorch.python(say), logs_events=True)
     sink = Sink()
-    source = nvml.Nvml(sink)
+    source = Nvml(sink)
     source.started.wait(_NVML_START_S)
     source.close()
     if problem := sink.blind_spots.get("GPU"):

@@ -10,13 +10,13 @@ import numpy as np
 
 import tailcause
 from tailcause.analysis import cuda_steps
+from tailcause.collect.gpu import activity, fields
 from tailcause.lab import gpu_campaign, gpu_cost, gpu_score, gpu_truth, runner
 from tailcause.lab.gpu_stage import Device, Loop
 from tailcause.lab.score import incident_during
 from tailcause.lab.trials import Trial
 from tailcause.model.errors import TailcauseError
 from tailcause.model.tables import GpuFunction, Use
-from tailcause.sources.nvml import activity, fields
 from tailcause.store import reader
 
 Json = dict[str, Any]

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from tailcause.importers import latency
+from tailcause.importers.values import Hints
 from tailcause.lab.trials import Trial
 from tailcause.model.tables import MS, SECOND, Mask, Table
-from tailcause.sources.files import latency
-from tailcause.sources.files.values import Hints
 
 MIN_SLOWDOWN, MIN_LOST_MS = 0.3, 100
 _NEARBY_S, _AFTERMATH_S = 3, 0.5

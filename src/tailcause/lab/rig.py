@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tailcause.collect.procfs import cgroups
 from tailcause.model.errors import TailcauseError
-from tailcause.sources.procfs import cgroups
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

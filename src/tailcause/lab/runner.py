@@ -10,12 +10,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from tailcause.collect import procfs
 from tailcause.lab import live
 from tailcause.lab.plan import Session
 from tailcause.lab.rig import Unavailable, open_rig
 from tailcause.lab.stage import Stage, stop_recorder
 from tailcause.lab.trials import Trial, inject
-from tailcause.sources import procfs
 
 WITH_EBPF, WITHOUT_EBPF, LOG, LABELS = "ebpf.rec", "procfs.rec", "latency.csv", "labels.json"
 SKIPPED = "skipped.txt"

@@ -9,6 +9,7 @@ import numpy as np
 
 from tailcause import pipeline
 from tailcause.analysis.node import Method, Options
+from tailcause.importers.log import LatencyLog
 from tailcause.lab import harm, live, runner, sites
 from tailcause.lab.blind import Aliases
 from tailcause.lab.faults import FAULTS, SIMULATED
@@ -23,7 +24,6 @@ from tailcause.model.telemetry import Telemetry
 from tailcause.model.verdicts import EvidenceKind
 from tailcause.pipeline import Diagnosis
 from tailcause.report.findings import incident_id
-from tailcause.sources.files.log import LatencyLog
 from tailcause.store import reader
 
 METHODS = ("default", "paper", "gpu_only", "no_ebpf")

@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tailcause.collect.procfs.cgroups import Cgroup
 from tailcause.lab import network
 from tailcause.lab.programs.common import USUAL_REQUESTS_PER_S, open_knobs
 from tailcause.lab.programs.work import DATASET_BYTES
 from tailcause.lab.rig import Process, Rig, Unavailable
 from tailcause.lab.simgpu import SimulatedGpus
-from tailcause.sources.procfs.cgroups import Cgroup
 
 _T = TypeVar("_T")
 _MNT_DETACH = 2

@@ -8,17 +8,17 @@ from typing import Any
 
 from tailcause.analysis.node import Options
 from tailcause.analysis.profiles.singles import Wanted
+from tailcause.importers import gpu_log, layouts
+from tailcause.importers.gpu_log import GpuLog
+from tailcause.importers.roles import GPU_ROLES
+from tailcause.importers.values import Hints
 from tailcause.model import units
 from tailcause.model.columns import compact
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Findings
 from tailcause.model.tables import SECOND
-from tailcause.pipeline import Diagnosis, asking, explain, inputs, places
+from tailcause.pipeline import Diagnosis, explain, inputs, places, span_queries
 from tailcause.pipeline.workers import workers
-from tailcause.sources.files import gpu_log, layouts
-from tailcause.sources.files.gpu_log import GpuLog
-from tailcause.sources.files.roles import GPU_ROLES
-from tailcause.sources.files.values import Hints
 
 Report = Callable[[str], None]
 _ON_PAGE, _MAX_SAID = 10, 3
@@ -54,7 +54,7 @@ def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
     sources = inputs.of_traces(samples, gpu_logs)
     if not (are_traces := bool(sources)):
         sources = inputs.with_files(recordings, logs + (samples := samples[:1]), gpu_logs)
-    options = asking.with_time(request.options, request.at, sources, request.hints)
+    options = span_queries.with_time(request.options, request.at, sources, request.hints)
     asked = options.wanted
     if request.wants_charts:  # the page lets one look into each of the slowest
         options = replace(options, wanted=replace(asked, slowest=max(asked.slowest, _ON_PAGE)))
@@ -75,7 +75,7 @@ def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
             wants_charts=request.wants_charts,
             run=reporting,
         )
-    asking.check_found(asked, request.at, found.result, sources)
+    span_queries.check_found(asked, request.at, found.result, sources)
     count = sum(one.is_asked_for for one in found.result.singles)
     slowest = found.findings.slowest[: count + asked.slowest if asked != options.wanted else None]
     findings, has_spans = found.findings, bool(found.result.jobs)

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from tailcause.analysis import same_work
+from tailcause.importers.gpu_log import GpuLog
+from tailcause.importers.log import LatencyLog
 from tailcause.model import units
 from tailcause.model.clock import Clock
 from tailcause.model.columns import compact
@@ -31,8 +33,6 @@ from tailcause.model.tables import (
     table,
 )
 from tailcause.model.telemetry import Telemetry
-from tailcause.sources.files.gpu_log import GpuLog
-from tailcause.sources.files.log import LatencyLog
 from tailcause.store import reader
 from tailcause.store.folder import open_recording
 from tailcause.store.overlay import Overlay

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from tailcause.importers.log import LatencyLog
 from tailcause.model.findings import Incident
 from tailcause.model.tables import SECOND
-from tailcause.sources.files.log import LatencyLog
 
 _ROUNDING_NS, _NEIGHBOURS = 2000, 3
 

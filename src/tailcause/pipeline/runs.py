@@ -10,6 +10,8 @@ from tailcause.analysis import thresholds as T
 from tailcause.analysis.job import Job
 from tailcause.analysis.profiles import difference
 from tailcause.analysis.profiles.difference import Pool
+from tailcause.importers import layouts
+from tailcause.importers.values import Hints
 from tailcause.model import units
 from tailcause.model.columns import compact
 from tailcause.model.errors import InputError
@@ -21,8 +23,6 @@ from tailcause.model.verdicts import JobId
 from tailcause.pipeline import inputs
 from tailcause.pipeline.completeness import Completeness, never_ended
 from tailcause.report.findings import change
-from tailcause.sources.files import layouts
-from tailcause.sources.files.values import Hints
 from tailcause.store import format, reader
 
 _PARTS = re.compile(rf" \(({FIRST_TOKEN}|{BETWEEN_TOKENS}|{NOT_STREAMED})\)$")

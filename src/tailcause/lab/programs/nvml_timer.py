@@ -9,9 +9,9 @@ from typing import Any, TextIO
 
 import pynvml as nv
 
+from tailcause.collect.gpu import Nvml, fields
+from tailcause.collect.sink import Sink
 from tailcause.lab.programs.common import main
-from tailcause.sources.nvml import Nvml, fields
-from tailcause.sources.sink import Sink
 
 _POLLING_S, _REPEATS = 4, 5
 _inside = threading.local()

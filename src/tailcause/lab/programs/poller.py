@@ -2,9 +2,9 @@
 
 import time
 
+from tailcause.collect.gpu import Nvml
+from tailcause.collect.sink import Sink
 from tailcause.lab.programs.common import main, ready_then_pause
-from tailcause.sources.nvml import Nvml
-from tailcause.sources.sink import Sink
 
 
 def nvml() -> None:

@@ -1,0 +1,243 @@
+"""Reads what the probes have gathered, a few times a second and always as arrays."""
+
+import os
+import struct
+import time
+
+import numpy as np
+
+from tailcause.collect import procfs
+from tailcause.collect.bpf import layout, loader
+from tailcause.collect.bpf.libbpf import RingBuffer
+from tailcause.collect.bpf.names import Names
+from tailcause.collect.bpf.outsiders import Outsiders
+from tailcause.collect.procfs import tasks
+from tailcause.collect.procfs.sampler import classify_sleep
+from tailcause.collect.procfs.targets import Targets
+from tailcause.collect.sink import Sink
+from tailcause.model.notes import Loss
+from tailcause.model.signals import Signal
+from tailcause.model.states import State
+from tailcause.model.tables import (
+    BIN_NS,
+    HIDDEN_ID,
+    LEDGER,
+    MS,
+    SECOND,
+    USAGE,
+    Call,
+    Table,
+    Use,
+    convert,
+    table,
+)
+
+_HOST_SIGNALS = {
+    Signal.SWITCHES: ("switches", SECOND / BIN_NS),
+    Signal.RUNQ_DELAY: ("runq_us", 1000 / BIN_NS),
+    Signal.NET_RX_RATE: ("net_rx_count", SECOND / BIN_NS),
+    Signal.NET_RX_SHARE: ("net_rx_ns", 1 / BIN_NS),
+    Signal.STEAL: ("stolen_ns", 1 / BIN_NS),
+}
+_BUSY_ROWS_PER_S, _BUSY_COUNTS_PER_S = 14_000, 2500  # a rest would fill a quarter of the room
+_LEAST_STEAL_NS = BIN_NS // 20  # a healthy guest loses less than this all the time
+_NOTABLE_TURNS = 1000  # between two polls
+_SUMMED = (
+    "two threads handed a CPU back and forth over 10,000 times a second; "
+    "those waits are summed, and few of them have sites"
+)
+_TID = np.dtype("u4")
+
+
+class Probes:
+    period_ns = 250 * MS
+
+    def __init__(self, sink: Sink, targets: Targets, *, takes_samples: bool = True) -> None:
+        self._sink, self._targets = sink, targets
+        self.loaded = loader.load(takes_samples=takes_samples)
+        for group, reason in self.loaded.failures.items():
+            if group != loader.SOCKETS:  # which matters only if a target listens
+                sink.unobserved(group, reason)
+        find = self.loaded.object.map
+        self._threads, self._usage = find("threads"), find("usage")
+        self._cpus, self._host = find("cpus").view(layout.CPU), find("host").view(layout.HOST)
+        self._ledger_ring = RingBuffer(find("ledger_ring"), layout.ROW)
+        self._name_ring = RingBuffer(find("name_ring"), layout.NAME)
+        self._names, self.alarm_fd = Names(sink), find("name_ring").fd
+        self.outsiders, self._host_signals = Outsiders(), dict(_HOST_SIGNALS)
+        if not os.path.exists("/proc/self/schedstat"):  # so the kernel does not time its queues
+            del self._host_signals[Signal.RUNQ_DELAY]
+        self.is_busy = False
+        self._watched_pids: set[int] = set()
+        self._renamed: set[int] = set()
+        self._snapshot_keys = np.zeros(0, np.int64)
+        self._lost = np.zeros(len(layout.LOSSES), np.uint64)
+        # The probes' clock ignores time namespaces.
+        self.clock_offset_ns = procfs.monotonic_offset_ns(os.getpid())
+        self._polled_ns = time.monotonic_ns()
+        self._next_bin = (self._polled_ns - self.clock_offset_ns) // BIN_NS + 1
+
+    @property
+    def has_news(self) -> bool:
+        return not self._name_ring.is_empty
+
+    def poll(self, now_ns: int) -> None:
+        records = self._name_ring.drain()
+        for column in ("at_ns", "started_ns"):
+            records[column] += self.clock_offset_ns
+        for task in self._names.add(records):
+            if task.is_target and task.tid == task.pid:
+                self._renamed.add(task.pid)
+            # The probes see even children that were orphaned before we could look.
+            if task.is_target and task.pid < HIDDEN_ID and task.pid not in self._watched_pids:
+                self._watched_pids.add(task.pid)
+                if task.pid in self._names.alive:
+                    self._targets.pids.add(task.pid)
+        for pid in self._targets.pids - self._watched_pids:
+            self._watch(pid)
+        self._watched_pids = set(self._targets.pids)
+        rows = self._read_ledger()
+        last_bin = (now_ns - self.clock_offset_ns - MS) // BIN_NS - 1
+        self._read_host(last_bin)
+        counts = self._read_usage(last_bin)
+        elapsed_s = max(now_ns - self._polled_ns, self.period_ns) / SECOND
+        self.is_busy = max(len(rows) / _BUSY_ROWS_PER_S, counts / _BUSY_COUNTS_PER_S) > elapsed_s
+        self._read_losses(now_ns)
+        self._polled_ns = now_ns
+
+    def _read_ledger(self) -> Table:
+        rows = self._ledger_ring.drain()
+        self.outsiders.hear(rows)
+        self.add("ledger", convert(rows, LEDGER))
+        return rows
+
+    def take_renamed(self) -> set[int]:
+        """The targets that are new, or may have become another program, since the last call."""
+        renamed, self._renamed = self._renamed, set()
+        return renamed
+
+    def add(self, table_name: str, rows: Table) -> None:
+        """Stores rows whose times are the kernel's."""
+        if self.clock_offset_ns:
+            rows["start_ns"] += self.clock_offset_ns
+            rows["end_ns"] += self.clock_offset_ns
+        self._sink.add(table_name, rows)
+
+    def _watch(self, pid: int) -> None:
+        done: set[int] = set()
+        # A thread that is not watched yet may start another meanwhile.
+        for _ in range(3):
+            for tid in set(procfs.threads(pid)) - done:
+                done.add(tid)
+                self._watch_thread(pid, tid)
+
+    def _watch_thread(self, pid: int, tid: int) -> None:
+        now_ns, key = time.monotonic_ns(), struct.pack("I", tid)
+        task, stat = tasks.describe(pid, tid, now_ns, is_target=True), procfs.stat(pid, tid)
+        if task is None or stat is None or stat.has_exited:
+            return
+        self._sink.note(task)
+        known = self._threads.get(key, layout.THREAD)
+        if known is not None and not known["depth"][0]:
+            return
+        state, call = State.RUNNABLE, Call.OTHER
+        if stat.state != "R":
+            state, call = classify_sleep(stat.state, procfs.read(f"/proc/{pid}/task/{tid}/wchan"))
+        since_ns = time.monotonic_ns() - self.clock_offset_ns
+        fields = {"since_ns": since_ns, "slice_ns": since_ns, "state": state, "what": call}
+        if not self._threads.put(key, table(layout.THREAD, 1, tid=tid, cpu=stat.cpu, **fields)):
+            self._sink.note(Loss(now_ns, now_ns, "threads", 1))
+
+    def _read_host(self, last_bin: int) -> None:
+        first_bin = max(self._next_bin, last_bin - layout.HOST_BINS + 2)
+        if first_bin > self._next_bin:
+            lost = first_bin - self._next_bin
+            self._sink.note(
+                Loss(self._polled_ns, self._polled_ns + lost * BIN_NS, "host samples", lost)
+            )
+        numbers = np.arange(first_bin, last_bin + 1)
+        self._next_bin = max(self._next_bin, last_bin + 1)
+        bins = self._host["bins"][:, numbers % layout.HOST_BINS]
+        is_current = bins["bin"] == numbers.astype(np.uint32)
+        t_ns = (numbers + 1) * BIN_NS + self.clock_offset_ns
+        for signal, (column, scale) in self._host_signals.items():
+            self._sink.gauges(signal, t_ns, (bins[column] * is_current).sum(axis=0) * scale)
+        cpu, at = np.nonzero(is_current & (bins["stolen_ns"] >= _LEAST_STEAL_NS))
+        edges_ns = {"start_ns": t_ns[at] - BIN_NS, "end_ns": t_ns[at]}
+        stolen = {"resource": cpu, "amount": bins["stolen_ns"][cpu, at], "count": 1}
+        self._sink.add("usage", table(USAGE, len(at), kind=Use.STEAL, **edges_ns, **stolen))
+
+    def _read_usage(self, last_bin: int) -> int:
+        """Returns how many counts it took."""
+        keys, values = self._usage.items(layout.USAGE_KEY, layout.USAGE_VALUE)
+        # Bin numbers wrap after 497 days, so ages are taken in 32 bits.
+        age = (np.uint32(last_bin % 2**32) - keys["bin"]).astype(np.int32)
+        # Only bins that are over: deleting a live one would lose counts.
+        keys, values, age = (column.compress(age >= 0) for column in (keys, values, age))
+        if not len(keys):
+            return 0
+        self._usage.delete(keys)
+        start_ns = (last_bin - age.astype(np.int64)) * BIN_NS
+        sums = {name: values[name] for name in ("amount", "count", "peak")}
+        rows = convert(keys, USAGE, start_ns=start_ns, end_ns=start_ns + BIN_NS, **sums)
+        rows["on_cpu"] = keys["cpu"] + 1
+        self.add(
+            "usage", rows.take(np.lexsort((start_ns, rows["pid"], rows["resource"], rows["kind"])))
+        )
+        is_disk = (rows["kind"] == Use.DISK_SUBMIT) | (rows["kind"] == Use.DISK_DONE)
+        self._names.label_disks(set(rows["resource"][is_disk].tolist()))
+        return len(keys)
+
+    def _read_losses(self, now_ns: int) -> None:
+        lost = self._cpus["lost"].sum(axis=0)
+        for what, count in zip(layout.LOSSES, (lost - self._lost).tolist(), strict=True):
+            if what == "samples":  # which costs a site, and no cause
+                self._sink.samples_lost += count
+            elif what == "turns":
+                if count > _NOTABLE_TURNS:
+                    self._sink.unobserved("quick turns", _SUMMED)
+            elif count:
+                self._sink.note(Loss(self._polled_ns, now_ns, what, count))
+        self._lost = lost
+
+    def snapshot(self) -> None:
+        """Stores the time that threads have not sent yet, once for each change."""
+        threads = self._threads.items(_TID, layout.THREAD)[1]
+        # After the copy, so that no sent row is missing before it.
+        self._read_ledger()
+        if len(
+            gone := self.outsiders.unneeded(threads, time.monotonic_ns() - self.clock_offset_ns)
+        ):
+            threads = threads.compress(~np.isin(threads["tid"], gone["tid"]))
+            self._let_go(gone)
+        keys = threads["since_ns"] + threads["tid"] + threads["state"]
+        changed = threads[~np.isin(keys, self._snapshot_keys)]
+        self._snapshot_keys = keys
+        owner, state = np.nonzero(changed["mix"]["dur_ns"])
+        mixed = convert(
+            changed["mix"][owner, state],
+            LEDGER,
+            start_ns=changed["slice_ns"][owner],
+            end_ns=changed["since_ns"][owner],
+            tid=changed["tid"][owner],
+            state=state,
+        )
+        # A row with no length is a state that goes on.
+        current = convert(changed, LEDGER, start_ns=changed["since_ns"], end_ns=changed["since_ns"])
+        self.add("unfinished", np.concatenate([mixed, current]))
+
+    def _let_go(self, threads: Table) -> None:
+        """Each one's timeline is ended, or its last snapshot would seem to go on."""
+        self._threads.delete(threads["tid"])
+        end_ns = time.monotonic_ns() - self.clock_offset_ns
+        threads = threads.compress(~np.isin(threads["tid"], self._read_ledger()["tid"]))
+        start_ns = threads["since_ns"]
+        rows = convert(threads, LEDGER, start_ns=start_ns, end_ns=end_ns, dur_ns=end_ns - start_ns)
+        self.add("ledger", rows)
+
+    def close(self) -> None:
+        self.snapshot()
+        self._read_usage((time.monotonic_ns() - self.clock_offset_ns) // BIN_NS)
+        self.loaded.close()
+        # The mappings keep the kernel's maps alive.
+        del self._cpus, self._host, self._ledger_ring, self._name_ring

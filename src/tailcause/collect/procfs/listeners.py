@@ -1,0 +1,103 @@
+"""Finds the TCP ports that the targets listen on."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+from tailcause.collect.procfs.targets import Targets
+from tailcause.collect.sink import Sink
+from tailcause.model.coverage import Topic
+from tailcause.model.tables import MS, SECOND
+
+_LISTEN = "0A"
+_MOST_DESCRIPTORS = 512  # of a process, lowest first: a server listens before it accepts
+_FIRST_WAIT_NS, _LONGEST_WAIT_NS = 500 * MS, 60 * SECOND
+_MOST_PORTS_NAMED = 4
+
+
+class Listener(NamedTuple):
+    namespace: int
+    port: int
+
+
+def find(pids: Iterable[int]) -> set[Listener]:
+    members: dict[int, int] = {}
+    held: set[str] = set()
+    for pid in pids:
+        with suppress(OSError):
+            if sockets := set(_sockets(pid)):
+                members[os.stat(f"/proc/{pid}/ns/net").st_ino] = pid
+                held |= sockets
+    return {
+        Listener(namespace, _port(row))
+        for namespace, pid in members.items()
+        for row in _listening(pid)
+        if f"socket:[{row[9]}]" in held
+    }
+
+
+def ports_beside(pid: int) -> set[int]:
+    """Anyone's, in that process's network namespace."""
+    return set(map(_port, _listening(pid)))
+
+
+def _port(row: list[str]) -> int:
+    return int(row[1].rpartition(":")[2], 16)
+
+
+def _sockets(pid: int) -> Iterator[str]:
+    with os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in islice(entries, _MOST_DESCRIPTORS):
+            with suppress(OSError):
+                if (link := os.readlink(entry)).startswith("socket:"):
+                    yield link
+
+
+def _listening(pid: int) -> Iterator[list[str]]:
+    """The kernel lists listeners first, and the rest may be very long."""
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError), open(f"/proc/{pid}/net/{table}") as lines:
+            yield from takewhile(
+                lambda row: row[3] == _LISTEN, map(str.split, islice(lines, 1, None))
+            )
+
+
+def named(ports: Iterable[int]) -> str:
+    """Such as "port 80" or "ports 80, 443"."""
+    ordered = sorted(set(ports))
+    listed = ", ".join(map(str, ordered[:_MOST_PORTS_NAMED]))
+    return (
+        f"port{'s' * (len(ordered) > 1)} {listed}{' and more' * (len(ordered) > _MOST_PORTS_NAMED)}"
+    )
+
+
+class Untimed:
+    """Stands in for the socket probes: it says so if a target listens, looking ever more rarely."""
+
+    period_ns = _FIRST_WAIT_NS
+    is_busy = False
+
+    def __init__(self, sink: Sink, targets: Targets, reason: str, next_step: str) -> None:
+        self._sink, self._targets = sink, targets
+        self._reason, self._next_step = reason, next_step
+        self._due_ns, self._wait_ns = 0, _FIRST_WAIT_NS
+
+    def poll(self, now_ns: int) -> None:
+        if now_ns >= self._due_ns:
+            self._due_ns = now_ns + self._wait_ns
+            self._wait_ns = min(2 * self._wait_ns, _LONGEST_WAIT_NS)
+            self._look()
+
+    def _look(self) -> None:
+        if Topic.SOCKETS not in self._sink.blind_spots and (found := find(self._targets.pids)):
+            self._sink.unobserved(
+                Topic.SOCKETS.value,
+                f"the job listens on {named(listener.port for listener in found)}, but "
+                f"{self._reason}; if it serves HTTP there, {self._next_step}, "
+                "or give a client's log with --latency",
+            )
+
+    def close(self) -> None:
+        self._look()

@@ -1,0 +1,20 @@
+"""Who holds a file lock."""
+
+import re
+import time
+
+from tailcause.collect import procfs
+from tailcause.collect.procfs import tasks
+from tailcause.collect.sink import Sink
+
+
+def holder(sink: Sink, inode: int) -> int:
+    """Its pid, or 0 unless there is just one. A waiter's line has an arrow, and does not match."""
+    pattern = rf"^\d+: \w+ +\w+ +\w+ +(\d+) \w+:\w+:{inode} "
+    pids = set(map(int, re.findall(pattern, procfs.read("/proc/locks"), re.MULTILINE)))
+    if len(pids) != 1:
+        return 0
+    (pid,) = pids
+    if task := tasks.describe(pid, pid, time.monotonic_ns(), is_target=False):
+        sink.note(task)
+    return pid

@@ -1,0 +1,225 @@
+"""What load generators save."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tailcause.importers import cells
+from tailcause.importers.delimited import Header, split
+from tailcause.importers.json_text import Record, objects
+from tailcause.importers.layout import NEVER, Layout
+from tailcause.importers.sheet import Sheet, find
+from tailcause.importers.values import Hints
+
+_JMETER_FIELDS = "timeStamp elapsed label responseCode responseMessage threadName dataType success"
+_GUIDELLM_STARTS = ("request_start", "resolve_start", "worker_start", "queued")
+_K6_REQUESTS = ("http_req_duration", "grpc_req_duration")
+
+
+def jmeter_header(text: str) -> Header | None:
+    """Before 3.0 it wrote none by default. The first eight fields have never changed."""
+    line = re.search(r"(?m)^\d{13},\d+,.*", text[:10_000])
+    row = split(line[0], ",") if line else []
+    if not line or row[7:8] not in (["true"], ["false"]):
+        return None
+    return Header(
+        [*_JMETER_FIELDS.split(), *(f"field {n + 1}" for n in range(8, len(row)))],
+        ",",
+        line.start(),
+        line.start(),
+    )
+
+
+def _without_sub_results(sheet: Sheet, _: Hints) -> Sheet:
+    """A redirect or a page's resource follows its sample, as `label-0`, `label-1` and so on."""
+    if not (label := find(sheet.columns, ["label"])) or not len(sheet):
+        return sheet
+    texts, places = cells.distinct(sheet[label])
+    stems = pc.replace_substring_regex(texts, r"(-\d+)+$", "")
+    parents = cells.array(pc.index_in(stems, texts).fill_null(-1))[places]
+    is_part = (parents >= 0) & (parents != places)
+    if not is_part.any():
+        return sheet
+    above = np.maximum.accumulate(np.where(is_part, 0, np.arange(len(sheet))))
+    is_part &= places[above] == parents
+    # Samplers may be named so by hand, but a sample's parts always begin with the 0th.
+    is_part &= cells.mask(pc.ends_with(texts, "-0"))[places[(above + 1).clip(max=len(sheet) - 1)]]
+    return sheet.without(is_part, "inside other samples")
+
+
+def _k6_requests(sheet: Sheet, _: Hints) -> Sheet:
+    metric = sheet[find(sheet.columns, ["metric_name", "metric"]) or ""]
+    is_request = cells.mapped(metric, lambda text: text.lower() in _K6_REQUESTS).astype(bool)
+    if "type" in sheet.columns:
+        is_request &= cells.mapped(sheet["type"], lambda text: text == "Point").astype(bool)
+    return sheet.without(~is_request, "of other metrics")
+
+
+def _k6(marks: str, end: str, duration: str, tags: str) -> Layout:
+    named = {"method": "method", "path": "name", "success": "expected_response", "status": "status"}
+    columns = {role: tags + name for role, name in named.items()}
+    columns["path"] += f" {tags}url"
+    return Layout(
+        "k6's output",
+        {"end": end, "duration": duration, "error": f"{tags}error_code", **columns},
+        marks,
+        unit="ms",
+        failure=r"[45]\d\d\b",  # as its `expected_response` has it, where that is missing
+        cuts_seconds=True,
+        prepare=_k6_requests,
+    )
+
+
+def _without_warm_up(sheet: Sheet, _: Hints) -> Sheet:
+    is_early = cells.mapped(sheet["metadata_benchmark_phase"], lambda text: text == "warmup")
+    return sheet.without(is_early.astype(bool), "of the warm-up")
+
+
+def _guidellm_requests(report: Record) -> Iterator[Record]:
+    """Each benchmark of a sweep has another load, and so a name of its own."""
+    benchmarks = list(objects(report.get("benchmarks")))
+    for number, benchmark in enumerate(benchmarks, 1):
+        name = f"benchmark {number}" if benchmarks[1:] else "request"
+        for status in ("successful", "errored", "incomplete"):
+            for one in objects((benchmark.get("requests") or {}).get(status)):
+                start = one.get("request_start_time") or one.get("start_time")
+                end = one.get("request_end_time") or one.get("end_time")
+                if not (start and end):  # it never reached the server, or the report is terse
+                    info = one.get("info") or one.get("scheduler_info") or {}
+                    timings = info.get("timings") or info.get("request_timings") or info
+                    start = start or next(filter(None, map(timings.get, _GUIDELLM_STARTS)), None)
+                    end = end or timings.get("request_end")
+                one["request_start_time"], one["request_end_time"] = start, end
+                one["status"], one["benchmark"] = status, name
+                yield one
+
+
+def _vllm_requests(result: Record) -> dict[str, list[Any]]:
+    if not (firsts := result.get("ttfts")):
+        return {"ttfts": []}
+    keys = ("start_times", "ttfts", "itls", "input_lens", "output_lens")
+    found = {key: result[key] for key in keys if key in result}
+    errors = result.get("errors") or [""] * len(firsts)
+    found["success"] = [bool(first) and not x for first, x in zip(firsts, errors, strict=True)]
+    found["latency"] = (np.array(firsts, float) + list(map(sum, result["itls"]))).tolist()
+    found["is_first"] = [True] + [False] * (len(firsts) - 1)
+    starts = found.get("start_times", [])
+    began_s = next(filter(None, starts), None)
+    for at in range(len(starts) * (not all(starts))):  # one that was never sent has no start
+        starts[at] = began_s = starts[at] if starts[at] or found["success"][at] else began_s
+    return found
+
+
+def _last_run(sheet: Sheet, _: Hints) -> Sheet:
+    """`--append-result` adds a run to the file, and each has a clock of its own."""
+    last = np.flatnonzero(cells.mask(sheet["is_first"].cast(pa.bool_()))).max(initial=0)
+    sheet = sheet.without(np.arange(len(sheet)) < last, "of earlier runs", is_loss=True)
+    return replace(sheet, lines=np.arange(1, len(sheet) + 1), place="request")
+
+
+_JMETER = Layout(
+    "JMeter's results",
+    {
+        "start": "timestamp",
+        "duration": "elapsed",
+        "name": "label",
+        "success": "success",
+        "status": "response_code",
+        "others": "latency connect idle_time",
+    },
+    "timestamp elapsed response_code|thread_name|all_threads|response_message|data_type",
+    unit="ms",
+    failure=r"[45]\d\d\b|Non HTTP",
+    prepare=_without_sub_results,
+)
+LAYOUTS = (
+    _JMETER,
+    replace(_JMETER, marks="timestamp elapsed label success"),
+    replace(
+        _JMETER,
+        title="JMeter's XML",
+        marks="",
+        has_other_text=True,
+        # A sample's parts are indented.
+        lines=(
+            r'^<(?:httpS|s)ample(?=[^>]*? t="(?P<elapsed>\d+)")(?=[^>]*? ts="(?P<timestamp>\d+)")',
+            r' lb="(?P<label>[^"]*)"',
+            r' s="(?P<success>\w+)"',
+        ),
+    ),
+    _k6("metric_name timestamp metric_value", "timestamp", "metric_value", ""),
+    _k6("metric type data_time data_value", "data_time", "data_value", "data_tags_"),
+    Layout(
+        "LLMPerf's responses",
+        {
+            "duration": "end_to_end_latency_s",
+            "first_token": "ttft_s",
+            "size": "number_input_tokens",
+            "tokens": "number_output_tokens",
+            "error": "error_code",
+        },
+        "end_to_end_latency_s number_input_tokens|number_output_tokens|error_code",
+    ),
+    Layout(
+        "AIPerf's records",
+        {
+            "start": "metadata_request_start_ns",
+            "end": "metadata_request_end_ns",
+            "duration": "metrics_request_latency_value",
+            "first_token": "metrics_time_to_first_token_value metrics_ttft_value",
+            "gaps": "metrics_inter_chunk_latency_value",
+            "size": "metrics_input_sequence_length_value",
+            "tokens": "metrics_output_sequence_length_value metrics_output_token_count_value",
+            "id": "metadata_x_request_id",
+            "status": "metadata_was_cancelled",
+            "error": "error",
+        },
+        "metadata_request_start_ns metadata_request_end_ns",
+        failure=NEVER,
+        cut_short="true",
+        prepare=_without_warm_up,
+    ),
+    Layout(
+        "a GuideLLM report",
+        {
+            "start": "request_start_time",
+            "end": "request_end_time",
+            "duration": "request_latency",
+            "first_token": "time_to_first_token_ms",
+            "size": "prompt_tokens",
+            "tokens": "output_tokens",
+            "id": "request_id",
+            "status": "status",
+            "name": "benchmark",
+        },
+        "benchmarks",
+        unit="s",
+        failure="errored",
+        cut_short="incomplete",
+        rows=_guidellm_requests,
+        inside='"errored"',
+    ),
+    Layout(
+        "the results of vllm bench",
+        {
+            "start": "start_times",
+            "duration": "latency",
+            "first_token": "ttfts",
+            "gaps": "itls",
+            "size": "input_lens",
+            "tokens": "output_lens",
+            "success": "success",
+            "others": "is_first",
+        },
+        "ttfts itls|input_lens|start_times",
+        unit="s",
+        rows=_vllm_requests,
+        prepare=_last_run,
+        is_whole=True,
+    ),
+)

@@ -1,0 +1,67 @@
+"""What a layout declares, and so which of a sheet's columns has which role."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from tailcause.importers.json_text import Expand
+from tailcause.importers.roles import ROLES, TIMES, split_unit
+from tailcause.importers.sheet import Sheet, find
+from tailcause.importers.values import Hints
+
+NEVER = "(?!)"
+HTTP_FAILURE = r"(5\d\d|408|429|499|000)\b"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One tool's way to log spans.
+
+    A table is known by its `marks`: each is a heading that it must have, or several with `|`
+    between. Text is known by the first of its `lines`, whose groups are its columns.
+
+    `columns` has the headings for each role, best first. Beside ROLES, a `method` and a `path`
+    make a name, `gaps` lists the times between tokens, `steps` says how many a row stands for, and
+    `others` are more columns that have the layout's unit or that `prepare` needs.
+    """
+
+    title: str
+    columns: Mapping[str, str]
+    marks: str = ""
+    lines: tuple[str, ...] = ()
+    unit: str | None = None  # of the durations whose heading has none
+    failure: str = HTTP_FAILURE  # how the `status` of one begins
+    cut_short: str = NEVER  # and that of one which the tool itself ended
+    name: str | None = "request"  # where no column gives one. None is the file's
+    cuts_seconds: bool = False  # its dates may be cut to whole seconds
+    rows: Expand | None = None  # of a JSON object that holds many
+    inside: str = ""  # some text that such a file has, where its `marks` are common words
+    prepare: Callable[[Sheet, Hints], Sheet] = lambda sheet, _: sheet
+    has_other_text: bool = False  # so a line that is no row is no loss
+    is_whole: bool = False  # `prepare` needs all rows at once
+
+    def fits(self, names: Collection[str]) -> bool:
+        return bool(self.marks) and all(find(names, x.split("|")) for x in self.marks.split())
+
+    @property
+    def headings(self) -> list[str]:
+        return " ".join(self.columns.values()).split()
+
+    def assign(self, names: Collection[str], chosen: Mapping[str, str]) -> dict[str, str]:
+        """What the user chose comes first. An empty choice leaves its role with no column."""
+        named = {role: find(names, [x]) for role, x in chosen.items() if role in ROLES and x}
+        roles = {role: name for role, name in named.items() if name}
+        free = [name for name in names if name not in roles.values()]
+        taken = {*chosen, "others", *(("method", "path") if "name" in chosen else ())}
+        for role, headings in self.columns.items():
+            has_unit = self is HOME_MADE and role in (*TIMES, "queue", "first_token")
+            stems = {split_unit(x)[0] if has_unit else x: x for x in reversed(free)}
+            if role not in taken and (found := find(stems, headings.split())):
+                roles[role] = stems[found]
+        return roles
+
+    def unit_of(self, name: str, hints: Hints) -> str | None:
+        is_own = find([name], self.headings)
+        return split_unit(name)[1] or (self.unit if is_own else None) or hints.unit
+
+
+HOME_MADE = Layout("a table", ROLES, name=None)

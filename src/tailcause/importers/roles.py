@@ -1,0 +1,63 @@
+"""The roles that a column may have, and their usual headings."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from tailcause.importers.sheet import find
+from tailcause.model.errors import InputError
+
+# The usual headings for each role, best first. A time's may add a unit, as in `latency_ms`.
+ROLES = {
+    "start": "start start_time started_at begin arrival_time start_ts",
+    "end": "end end_time ended_at finish_time timestamp time ts",
+    "duration": "duration latency elapsed step_time response_time",
+    "name": "name optype",
+    "id": "request_id trace_id id",
+    "status": "status status_code",
+    "success": "success ok",
+    "error": "error",
+    "rank": "rank global_rank",
+    "step": "step iteration",
+    "group": "group stage",
+    "kind": "kind",
+    "host": "host hostname node",
+    "pid": "pid",
+    "tid": "tid",
+    "size": "size input_toks input_tokens prompt_tokens",
+    "tokens": "tokens output_toks output_tokens completion_tokens",
+    "queue": "queue queued queue_time time_in_queue",
+    "first_token": "first_token ttft time_to_first_token",
+}
+GPU_ROLES = (
+    *("gpu_time", "gpu_index", "gpu_util", "gpu_clock", "gpu_throttle", "gpu_temperature"),
+    *("gpu_power", "gpu_power_limit", "gpu_memory", "gpu_memory_util", "gpu_memory_clock"),
+)
+TIMES = ("start", "end", "duration")
+UNIT_WORDS = {
+    word: words.split()[0]
+    for words in (
+        "s sec secs second seconds",
+        "ms msec msecs millis milliseconds",
+        "us usec micros microseconds \u00b5s \u03bcs",
+        "ns nsec nanos nanoseconds",
+    )
+    for word in words.split()
+}
+
+
+def split_unit(name: str) -> tuple[str, str | None]:
+    stem, _, last = name.rpartition("_")
+    return (stem, UNIT_WORDS[last]) if stem and last in UNIT_WORDS else (name, None)
+
+
+def check_chosen(
+    path: Path, names: Collection[str], chosen: Mapping[str, str], among: Collection[str]
+) -> None:
+    for role, name in chosen.items():
+        if role in among and name and not find(names, [name]):
+            known = ", ".join(names)[:300]
+            raise InputError(f"{path} has no column {name!r} for {role}; it has {known}.")
+
+
+def has_times(roles: Collection[str]) -> bool:
+    return sum(role in roles for role in TIMES) >= 2

@@ -1,0 +1,37 @@
+"""A log whose lines Docker, Kubernetes or a log shipper has put inside its own."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from tailcause.importers.raw import File
+
+# The program's line as a field of a JSON object, or its JSON after a prefix.
+_FIELD = re.compile(r'"(?:log|message|textPayload)": ?(?=")')
+_PREFIXED = re.compile(r'[^{"]{1,300}(?=\{")')
+
+
+class Unwrapped(File):
+    def __init__(self, file: File) -> None:
+        vars(self).update(vars(file))
+
+    def blocks(self) -> Iterator[str]:
+        return ("\n".join(map(_inner, block.split("\n"))) for block in super().blocks())
+
+
+def is_wrapped(head: str) -> bool:
+    lines = head.split("\n")[:-1]
+    return 2 * sum(_inner(line) != line for line in lines) > len(lines)
+
+
+def _inner(line: str) -> str:
+    if not line.startswith("{"):
+        prefix = _PREFIXED.match(line)
+        return line[prefix.end() :] if prefix and line.endswith("}") else line
+    if not (field := _FIELD.search(line)):
+        return line
+    try:
+        text: str = json.JSONDecoder(strict=False).raw_decode(line, field.end())[0]
+    except ValueError:
+        return line
+    return text.encode(errors="replace").decode().strip("\r\n").replace("\n", " ")

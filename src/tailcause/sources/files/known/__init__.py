@@ -1,5 +1,0 @@
-"""The layouts of other people's tools. Of two that fit a file, the first counts."""
-
-from tailcause.sources.files.known import load_tests, proxies, traces, training
-
-LAYOUTS = (*load_tests.LAYOUTS, *traces.LAYOUTS, *proxies.LAYOUTS, *training.LAYOUTS)

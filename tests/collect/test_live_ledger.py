@@ -1,0 +1,242 @@
+"""The ledger against the kernel's own counters, and across namespaces."""
+
+import json
+import os
+import signal
+import struct
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import NO_CAPABILITIES, TAILCAUSE, cli, experiment, wait_for
+
+import tailcause
+from tailcause.analysis.timelines.build import Timelines
+from tailcause.analysis.timelines.overlay import cut
+from tailcause.collect import procfs
+from tailcause.collect.bpf import layout
+from tailcause.collect.collector import Collector
+from tailcause.collect.procfs.targets import Targets
+from tailcause.lab.faults import FAULTS
+from tailcause.lab.stage import Stage, start_recorder, stop_recorder
+from tailcause.lab.trials import Trial
+from tailcause.model.notes import Loss
+from tailcause.model.signals import Signal
+from tailcause.model.states import State
+from tailcause.model.tables import BIN_NS, Call, table
+from tailcause.store import reader
+
+pytestmark = pytest.mark.live
+
+STEPPER = """
+import os, time, tailcause
+os.nice(5)
+with tailcause.span("first"): print(flush=True)
+while True:
+    with tailcause.span("step"): sum(range(200_000)); time.sleep(0.001)
+"""
+
+
+def by_state(telemetry, tid, start_ns, end_ns):
+    rows = cut(Timelines(telemetry)[tid], np.array([start_ns]), np.array([end_ns]))[1]
+    return np.bincount(rows["state"], rows["dur_ns"], len(State))
+
+
+def counters(pid):
+    return time.monotonic_ns(), *map(int, Path(f"/proc/{pid}/schedstat").read_text().split()[:2])
+
+
+def test_it_adds_up_to_wall_time_and_agrees_with_schedstat(ebpf, rig):
+    stage = Stage(rig, "loop")
+    hog = FAULTS["cpu_hog"].arm(stage, 0, "")
+    recorder = stage.record(rig.scratch / "r")
+    hog.switch(True)
+    before = counters(stage.job.pid)
+    time.sleep(3)
+    after = counters(stage.job.pid)
+    stop_recorder(recorder)
+    telemetry = reader.read(rig.scratch / "r")
+    wall_ns, run_ns, queued_ns = np.subtract(after, before)
+    states = by_state(telemetry, stage.job.pid, before[0], after[0])
+    assert states.sum() == pytest.approx(wall_ns, rel=0.02)
+    assert states[[State.ASLEEP, State.UNSEEN]].sum() < 0.002 * wall_ns
+    on_cpu_ns = states[[State.RUNNING, State.SOFTIRQ_NET, State.SOFTIRQ_OTHER]].sum()
+    assert on_cpu_ns == pytest.approx(run_ns, rel=0.03)
+    assert states[State.RUNNABLE] == pytest.approx(queued_ns, rel=0.05, abs=states[State.STOLEN])
+    assert queued_ns > wall_ns / 5
+    for name in (Signal.SWITCHES, Signal.RUNQ_DELAY, Signal.NET_RX_RATE):
+        samples = telemetry.series(name)[""]
+        assert set(np.diff(samples["t_ns"])) == {BIN_NS}
+        assert samples["value"].mean() > 0
+
+
+def test_an_injected_delay_is_recovered(ebpf, tmp_path):
+    result = experiment(tmp_path, "loop", {"delay": Trial(["more_sleep"], 2, strength=1)})
+    trial = result.trials["delay"]
+    start, end = np.loadtxt(result.log, delimiter=",", skiprows=1, usecols=(0, 1), unpack=True)
+    delayed = ((end > trial.start) & (start < trial.end) & (end - start > 0.04)).sum()
+    assert result.incident("delay").causes[0].excess_ms == pytest.approx(40 * delayed, rel=0.2)
+
+
+def test_a_wait_that_never_ends_is_in_the_ledger(ebpf, rig):
+    job = rig.start([sys.executable, "-c", STEPPER]).await_ready()
+    recorder = start_recorder(rig, job.pid, rig.scratch / "r")
+    job.signal(signal.SIGSTOP)
+    stopped_ns = time.monotonic_ns()
+    time.sleep(1)
+    stop_recorder(recorder)
+    states = by_state(
+        reader.read(rig.scratch / "r"), job.pid, stopped_ns + 2 * 10**8, stopped_ns + 9 * 10**8
+    )
+    assert states[State.STOPPED] == pytest.approx(7e8)
+
+
+def hog_is_named(rig, recording, recorder):
+    """Runs a hog that is gone by the time the recorder hears of it."""
+    time.sleep(2)
+    recorder.signal(signal.SIGSTOP)
+    group = rig.cgroup("cpu")
+    hog = rig.start(
+        ["sh", "-c", "echo; while :; do :; done"], cpus=[rig.job_cpu], groups=[group.folder]
+    ).await_ready()
+    time.sleep(1)
+    hog.end()
+    recorder.signal(signal.SIGCONT)
+    time.sleep(0.5)
+    stop_recorder(recorder)
+    incident = max(tailcause.diagnose(recording).incidents, key=lambda incident: incident.excess_ms)
+    assert (incident.method, incident.causes[0].cause) == ("ledger", "cpu_contention")
+    return incident.causes[0].culprit, hog.pid, group.path
+
+
+@pytest.mark.slow
+def test_a_late_recorder_gets_the_spans_of_a_non_root_target_in_its_own_namespaces(ebpf, rig):
+    # The user changes after Python has loaded, as its files may be readable only by root.
+    as_nobody = (
+        "import ctypes, os, tailcause; os.setgid(65534); os.setuid(65534); "
+        "ctypes.CDLL(None).prctl(4, 1)"
+    )
+    isolated = [
+        "unshare",
+        "--pid",
+        "--mount-proc",
+        "--net",
+        "--time",
+        "--monotonic=86400",
+        "--fork",
+        "--kill-child",
+    ]
+    job = rig.start(
+        [*isolated, sys.executable, "-c", as_nobody + STEPPER], cpus=[rig.job_cpu]
+    ).await_ready()
+    time.sleep(5.5)  # until the job has stopped writing spans for no one
+    inner_pid = int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text())
+    assert os.stat(f"/proc/{inner_pid}").st_uid == 65534
+    culprit, pid, cgroup = hog_is_named(
+        rig, rig.scratch / "r", start_recorder(rig, job.pid, rig.scratch / "r")
+    )
+    spans = reader.read(rig.scratch / "r")["spans"]
+    assert len(spans) > 100
+    assert set(spans[["pid", "tid"]].tolist()) == {(inner_pid, 1)}
+    assert (culprit.pid, culprit.comm, culprit.cgroup) == (pid, "sh", cgroup)
+
+
+def test_a_recorder_in_a_container_names_an_outsider_but_gives_no_pid(ebpf, rig):
+    job = [
+        "taskset",
+        "-c",
+        str(rig.job_cpu),
+        sys.executable,
+        "-c",
+        "import signal; signal.alarm(6)" + STEPPER,
+    ]
+    run = [*TAILCAUSE, "run", "-o", str(rig.scratch / "r"), "--", *job]
+    recorder = rig.start(
+        ["unshare", "--pid", "--mount-proc", "--fork", "--kill-child", *run]
+    ).await_ready()
+    time.sleep(2.5)
+    hog = rig.start(["sh", "-c", "while :; do :; done"], cpus=[rig.job_cpu])
+    time.sleep(1)
+    hog.end()
+    recorder.popen.wait(30)
+    incident = max(
+        tailcause.diagnose(rig.scratch / "r").incidents, key=lambda incident: incident.excess_ms
+    )
+    assert (incident.causes[0].culprit.pid, incident.causes[0].culprit.comm) == (None, "sh")
+
+
+def test_a_cgroup_target_includes_processes_that_join_later(ebpf, rig):
+    group = rig.cgroup("cpu")
+    recorder = rig.start(
+        [*TAILCAUSE, "record", "--cgroup", str(group.folder), "-o", str(rig.scratch / "r")]
+    )
+    wait_for(lambda: any((rig.scratch / "r").glob("*.clock.*")))
+    job = rig.start([sys.executable, "-c", STEPPER], groups=[group.folder]).await_ready()
+    time.sleep(1)
+    stop_recorder(recorder)
+    telemetry = reader.read(rig.scratch / "r")
+    assert telemetry.target_pids == set(telemetry["spans"]["pid"]) == {job.pid}
+    assert job.pid in telemetry["ledger"]["tid"]
+
+
+def test_a_full_map_is_counted_as_loss(ebpf, rig):
+    job = rig.start(["sh", "-c", "while :; do sleep 9 & sleep 0.1; done"])
+    collector = Collector(Targets([job.pid]))
+    collector.poll()
+    threads = collector.probes.loaded.object.map("threads")
+    for number in range(threads.capacity):
+        threads.put(struct.pack("I", 2**31 + number), table(layout.THREAD, 1))
+    wait_for(
+        lambda: collector.poll() and "threads" in {loss.what for loss in collector.take().all(Loss)}
+    )
+    collector.close()
+
+
+def test_without_privileges_run_falls_back_and_says_so(tmp_path):
+    code = (
+        "import time, tailcause\nfor n in range(100):\n with tailcause.span('s'): "
+        "time.sleep(0.6 if n == 70 else 0.01)"
+    )
+    result = cli(
+        "run", "-o", tmp_path / "r", "--", sys.executable, "-c", code, prefix=NO_CAPABILITIES
+    )
+    assert result.returncode == 0
+    assert "CAP_BPF" in result.stderr
+    findings = json.loads(cli("diagnose", tmp_path / "r", "--json", prefix=NO_CAPABILITIES).stdout)
+    assert findings["spans"] == 100
+    assert (
+        max(findings["incidents"], key=lambda i: i["excess_ms"])["causes"][0]["cause"]
+        == "application"
+    )
+
+
+def test_turns_too_quick_to_follow_are_summed_rightly_and_a_stall_among_them_is_not(ebpf, rig):
+    code = """
+import os, time
+there, back = os.pipe(), os.pipe()
+if not (pid := os.fork()):
+    while True: os.write(back[1], os.read(there[0], 1))
+print(flush=True)
+while True:
+    for _ in range(20_000): os.write(there[1], b"x"); os.read(back[0], 1)
+    time.sleep(0.03)
+"""
+    job = rig.start([sys.executable, "-Sc", code], cpus=[rig.job_cpu]).await_ready()
+    recorder = start_recorder(rig, job.pid, rig.scratch / "r")
+    before = counters(job.pid)
+    time.sleep(2)
+    after = counters(job.pid)
+    stop_recorder(recorder)
+    telemetry = reader.read(rig.scratch / "r")
+    wall_ns, run_ns, queued_ns = np.subtract(after, before)
+    states = by_state(telemetry, job.pid, before[0], after[0])
+    assert "summed" in telemetry.unobserved["quick turns"]
+    assert states.sum() == pytest.approx(wall_ns, rel=0.02)
+    assert states[State.RUNNING] == pytest.approx(run_ns, rel=0.15)
+    assert states[State.RUNNABLE] == pytest.approx(queued_ns, abs=0.05 * wall_ns)
+    rows = telemetry["ledger"][telemetry["ledger"]["tid"] == job.pid]
+    waits = rows[(rows["dur_ns"] > 25e6) & (rows["state"] != State.RUNNABLE)]
+    assert set(waits[["state", "what"]].tolist()) == {(State.TIMER, Call.SLEEP)}
+    assert set(rows["who"][rows["state"] == State.THREAD]) == set(procfs.children(job.pid))

@@ -1,0 +1,100 @@
+import gzip
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tailcause import InputError
+from tailcause.importers import latency
+from tailcause.importers.values import Hints
+
+T0 = 1_800_000_000  # 2027-01-15 08:00:00 UTC
+EXPECTED_MS = [(0, 250), (1000, 1500)]
+CLEAN = f"start,end\n{T0},{T0}.25\n{T0 + 1},{T0 + 1}.5\n"
+
+
+def read(tmp_path, content, **hints):
+    path = tmp_path / "steps.csv"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return latency.read(path, Hints(**hints))
+
+
+def times_ms(log):
+    return [
+        tuple(round((int(span[edge]) - T0 * 10**9) / 1e6) for edge in ("start_ns", "end_ns"))
+        for span in log.spans
+    ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        f"start,duration\n{T0},0.25\n{T0 + 1},0.5",
+        f"timestamp,latency_ms\n{T0}.25,250\n{T0 + 1}.5,500\n",
+        f"Timestamp\tLatency (us)\n{T0}250\t250000\n{T0 + 1}500\t500000\n",
+        f"start,end\n{T0}000000000,{T0}250000000\n{T0 + 1}000000000,{T0 + 1}500000000\n",
+        "start,end\n2027-01-15T08:00:00Z,2027-01-15T08:00:00.25Z\n2027-01-15 "
+        "09:00:01+01:00,2027-01-15 09:00:01.5+01:00\n",
+        f'{{"start": {T0}, "duration": 0.25}}\n{{"duration": 0.5, "start": {T0 + 1}}}\n{{"sta',
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        "Last night's run\n\n" + CLEAN.replace("25\n", "25\n\nstart,end\n"),
+        CLEAN + f"{T0 + 2},18",
+        CLEAN + f"{T0 + 2},[N/A]\n",
+        CLEAN.encode("utf-16"),
+        gzip.compress(CLEAN.encode(), mtime=0),
+    ],
+)
+def test_every_form_gives_the_same_spans(tmp_path, content):
+    assert times_ms(read(tmp_path, content)) == EXPECTED_MS
+
+
+def test_parquet(tmp_path):
+    start = pa.array([T0 * 1000, T0 * 1000 + 1000], pa.timestamp("ms", "UTC"))
+    pq.write_table(
+        pa.table({"start": start, "duration": pa.array([250, 500], pa.duration("ms"))}),
+        tmp_path / "p",
+    )
+    assert times_ms(latency.read(tmp_path / "p", Hints())) == EXPECTED_MS
+
+
+def test_optional_columns(tmp_path):
+    log = read(tmp_path, f"name,pid,tid,size,start,duration\neval,5,6,32,{T0},1\n,,,,{T0},1\n")
+    assert log.names == ["eval", "steps"]
+    assert log.spans[["name", "pid", "tid"]].tolist() == [(0, 5, 6), (1, 0, 0)]
+    assert log.spans["size"][0] == 32
+
+
+def test_options_settle_what_the_file_does_not_say(tmp_path):
+    content = "when,took\n2027-01-15 17:00:00,250\n2027-01-15 17:00:01,500\n"
+    log = read(
+        tmp_path,
+        content,
+        columns={"start": "when", "duration": "took"},
+        unit="ms",
+        timezone="Asia/Tokyo",
+    )
+    assert times_ms(log) == EXPECTED_MS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("start,end\n", "no rows"),
+        ("a,b\n1,2\n", "--column"),
+        (f"start;duration;pid\n{T0};1;4.312\n", "whole number"),
+        (f'{{"start": {T0}, "duration": 1}}\n{{"start": 1,}}\n', "line 2: this is not a JSON"),
+        (f"timestamp,latency\n{T0},5\n", "--unit"),
+        ("start,end\n0.5,0.7\n", "line 2: start is '0.5', which is not a Unix time"),
+        (f"start,duration\n{T0},1\n{T0},fast\n", "line 3: duration is 'fast'"),
+        (f"start,duration\n{T0},-1\n", "line 2: duration is -1"),
+        (f"start,end\n{T0},{T0 - 1}\n", "ends before it starts"),
+        (f'timestamp,latency_ms\n{T0},"1,234"\n{T0},12\n', "decimals or thousands"),
+        ("start,duration\n01/02/2027 08:00:00,1\n", "ISO 8601"),
+    ],
+)
+def test_ambiguity_is_an_error_that_names_the_fix(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content)
