@@ -1,12 +1,13 @@
 """What the analysis concludes, as data. `report` puts it into words."""
 
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
 from tailcause.model.causes import CauseName
+from tailcause.model.confidence import Basis as Basis
+from tailcause.model.confidence import EvidenceKind as EvidenceKind
 from tailcause.model.notes import Task
 from tailcause.model.sites import Place
 from tailcause.model.states import State
@@ -22,24 +23,6 @@ class Fact:
 
     def __init__(self, key: str, /, **values: Any) -> None:
         self.key, self.values = key, values
-
-
-class Basis(str, Enum):
-    """How far the evidence for a claim goes."""
-
-    CONFIRMED = "confirmed"  # the ledger shows it, and a second source or a culprit agrees
-    MEASURED = "measured"  # the ledger shows it
-    INFERRED = "inferred"  # it fits, but so would something that cannot be seen
-    CORRELATED = "correlated"  # it rose with the latency
-    NONE = "none"
-
-
-class EvidenceKind(NamedTuple):
-    """Verdicts of one kind share a confidence."""
-
-    basis: Basis
-    has_probes: bool = False
-    is_dominant: bool = False  # the cause explains most of the time lost
 
 
 @dataclass(frozen=True)
