@@ -11,7 +11,7 @@ from pathlib import Path
 
 import usage
 
-from tailcause.analysis import calm
+from tailcause.agent import retention
 from tailcause.lab.rig import open_rig
 from tailcause.lab.stage import Stage, stop_recorder
 from tailcause.lab.trials import Trial, inject
@@ -44,7 +44,7 @@ def repeat(minute: Telemetry, hours: int, path: Path) -> None:
         {name: part(rows, number) for name, rows in minute.tables.items()}
         for number in range(LENGTH_S // CHUNK_S)
     ]
-    out = Files(path, calm.stretches)
+    out = Files(path, retention.stretches)
     for turn in range(hours * 3600 // LENGTH_S):
         for number, chunk in enumerate(chunks):
             tables = {name: later(rows, turn * LENGTH_S * SECOND) for name, rows in chunk.items()}

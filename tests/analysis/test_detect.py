@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tailcause.analysis.detection import detect
+from tailcause.analysis.detect.detector import detect
 from tailcause.model.tables import MS, SPANS, lengths_ns, table
 
 

@@ -6,9 +6,9 @@ from made_up import JOB, NEIGHBOUR, WORK, WORKER, Story, diagnosed, facts
 
 from tailcause import InputError, pipeline
 from tailcause.agent.live import Live
-from tailcause.analysis.job import Job
+from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.node import Options
-from tailcause.analysis.profiles.singles import Wanted
+from tailcause.analysis.queries.singles import Wanted
 from tailcause.model.coverage import Topic
 from tailcause.model.notes import Uses
 from tailcause.model.states import State

@@ -11,10 +11,10 @@ from support import ROOT, cli
 
 import tailcause
 from tailcause import pipeline
-from tailcause.analysis import thresholds
 from tailcause.analysis.node import Options
 from tailcause.cli import options
 from tailcause.lab.generated import GeneratedJob
+from tailcause.model import thresholds
 from tailcause.model.states import State
 from tailcause.model.tables import GPU_CALLS, MS, SECOND, Activity, GpuFunction
 

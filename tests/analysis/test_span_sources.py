@@ -3,7 +3,7 @@
 import pytest
 from made_up import JOB, WORK, Story, diagnosed
 
-from tailcause.analysis.richest import Tally
+from tailcause.analysis.breakdown.span_sources import Tally
 from tailcause.model.tables import MS, SECOND, SpanSource
 
 

@@ -8,8 +8,8 @@ from typing import get_args
 import pytest
 from support import ROOT
 
-from tailcause.analysis import thresholds
 from tailcause.lab.faults import FAULTS
+from tailcause.model import thresholds
 from tailcause.model.causes import CAUSES, CauseName
 from tailcause.report.phrases import PHRASES
 

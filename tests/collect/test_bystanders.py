@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tailcause.analysis.timelines.build import Timelines
+from tailcause.analysis.breakdown.timelines import Timelines
 from tailcause.collect.bpf import layout, outsiders
 from tailcause.collect.collector import Collector
 from tailcause.collect.procfs.targets import Targets

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import cannot_run, diagnosis, experiment, sample, undisturbed, wait_for
 
-from tailcause.analysis import cuda_steps
+from tailcause.analysis.breakdown import cuda_steps
 from tailcause.collect.bpf import attach, canary, symbols
 from tailcause.collect.collector import Collector
 from tailcause.collect.gpu import fields

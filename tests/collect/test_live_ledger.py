@@ -13,8 +13,8 @@ import pytest
 from support import NO_CAPABILITIES, TAILCAUSE, cli, experiment, wait_for
 
 import tailcause
-from tailcause.analysis.timelines.build import Timelines
-from tailcause.analysis.timelines.overlay import cut
+from tailcause.analysis.breakdown.overlays import cut
+from tailcause.analysis.breakdown.timelines import Timelines
 from tailcause.collect import procfs
 from tailcause.collect.bpf import layout
 from tailcause.collect.collector import Collector

@@ -21,8 +21,8 @@ from test_server_formats import export, histogram, llama_page, span
 from tailcause import pipeline
 from tailcause.agent import status
 from tailcause.agent.live import Live
-from tailcause.analysis.job import Job
-from tailcause.analysis.scope import Scope
+from tailcause.analysis.breakdown.job import Job
+from tailcause.analysis.compare.scope import Scope
 from tailcause.collect.procfs.targets import Targets
 from tailcause.collect.servers import scrape
 from tailcause.collect.servers.otlp import Otlp

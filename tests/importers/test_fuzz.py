@@ -22,8 +22,7 @@ from tool_logs import story as rows_of
 import tailcause
 from tailcause import InputError
 from tailcause.agent.live import Live
-from tailcause.analysis.detection import detect
-from tailcause.analysis.thresholds import MIN_EXCESS_NS
+from tailcause.analysis.detect.detector import detect
 from tailcause.collect.sink import Sink
 from tailcause.collect.spans.ring_reader import RingReader
 from tailcause.importers import raw
@@ -32,6 +31,7 @@ from tailcause.lab.generated import save
 from tailcause.model.notes import Task
 from tailcause.model.states import State
 from tailcause.model.tables import LEDGER, MS, SECOND, SPANS, table
+from tailcause.model.thresholds import MIN_EXCESS_NS
 from tailcause.store import packing
 
 TIMES = int(os.environ.get("TAILCAUSE_FUZZ", 0))

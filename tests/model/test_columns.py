@@ -7,9 +7,9 @@ import pytest
 from support import ROOT
 
 import tailcause
-from tailcause.analysis import thresholds
 from tailcause.lab.generated import Delay, GeneratedJob
 from tailcause.model import columns
+from tailcause.analysis.ranks import grid
 from tailcause.model.columns import Columns
 from tailcause.model.states import State
 from tailcause.model.tables import SPANS, convert, joined, table
@@ -56,7 +56,6 @@ def test_findings_are_the_same_by_column(recordings, log, monkeypatch):
     monkeypatch.setattr(folder, "HELD_WHOLE_BYTES", 0)
     monkeypatch.setattr(columns, "LONG_ROWS", 2)
     monkeypatch.setattr(columns, "_BLOCK_ROWS", 500)
-    monkeypatch.setattr(thresholds, "BLOCK_SPANS", 500)
     assert tailcause.diagnose(*recordings, latency=log, slowest=2) == expected
 
 
@@ -66,6 +65,5 @@ def test_ranks_are_judged_the_same_in_blocks(monkeypatch):
     nodes = list(GeneratedJob(8, 200, 2, [delay]).nodes())
     expected = explain(nodes).findings
     assert [one.rank for one in expected.stragglers] == [5]
-    monkeypatch.setattr(thresholds, "BLOCK_CELLS", 400)
-    monkeypatch.setattr(thresholds, "BLOCK_STEPS", 7)
+    monkeypatch.setattr(grid, "_BLOCK_CELLS", 400)
     assert explain(nodes).findings == expected

@@ -9,7 +9,8 @@ from support import ROOT, cannot_run
 
 import tailcause
 from tailcause import InputError
-from tailcause.analysis import calm, cuda_steps
+from tailcause.agent import retention
+from tailcause.analysis.breakdown import cuda_steps
 from tailcause.cli import output
 from tailcause.lab.generated import Delay, GeneratedJob, save
 from tailcause.model.notes import DROPPED, Loss
@@ -29,7 +30,7 @@ def chunks(*phases):
     return [story.steps(100, *parts).telemetry() for n, parts in phases for _ in range(n)]
 
 
-def written(path, parts, cap_bytes=None, find_calm=calm.stretches):
+def written(path, parts, cap_bytes=None, find_calm=retention.stretches):
     out = writer.Writer(path, find_calm, cap_bytes)
     for part in parts:
         out.append(part)

@@ -12,8 +12,8 @@ from made_up import JOB, NEIGHBOUR, WALL_NS, WORK, Story
 from support import ROOT
 
 import tailcause
+from tailcause.agent import retention
 from tailcause.agent.recorder import Recorder
-from tailcause.analysis import calm
 from tailcause.collect.options import Options
 from tailcause.collect.procfs.targets import Targets
 from tailcause.model.errors import InputError
@@ -57,7 +57,7 @@ def told(*phases):
     ]
 
 
-def written(path, chunks, find_calm=calm.stretches):
+def written(path, chunks, find_calm=retention.stretches):
     out = writer.Files(path, find_calm)
     for chunk in chunks:
         out.write(chunk)
@@ -254,7 +254,7 @@ def test_what_must_stay_whole():
     last_ns = seen["clock"]["t_ns"][-1]
 
     def calm_s(**tables):
-        return lengths_ns(calm.stretches(Telemetry(seen.tables | tables))).sum() / SECOND
+        return lengths_ns(retention.stretches(Telemetry(seen.tables | tables))).sum() / SECOND
 
     assert calm_s() > 45
     assert calm_s(spans=seen["spans"][:0]) == 0
@@ -284,7 +284,7 @@ def test_damage_is_not_hidden_by_writing_the_file_again(tmp_path):
         data = bytearray((file := tmp_path / "r/000001.ledger.arrows").read_bytes())
         data[len(data) // 2] ^= 1
         file.write_bytes(data)
-        return calm.stretches(seen)
+        return retention.stretches(seen)
 
     written(tmp_path / "r", told((130, 100, USUAL)), damage_first)
     assert "000001.ledger" in reader.read(tmp_path / "r").unobserved["recording"]

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
-from tailcause.analysis.thresholds import MIN_SPANS
 from tailcause.model.findings import Cause, Incident
+from tailcause.model.thresholds import MIN_SPANS
 
 _CLOSE_AFTER_S = 2.5  # slow stretches up to a second apart are one incident, and sensors lag
 _HANG_S = 2  # this long, it is news with or without a cause

@@ -9,10 +9,11 @@ import numpy as np
 from tailcause import pipeline
 from tailcause.agent.following import Following
 from tailcause.agent.recent import Recent
-from tailcause.analysis import richest, thresholds
-from tailcause.analysis.job import Job as HostView
+from tailcause.analysis.breakdown import span_sources
+from tailcause.analysis.breakdown.job import Job
+from tailcause.analysis.breakdown.sizes import requests_of
 from tailcause.analysis.node import Options
-from tailcause.analysis.series import requests
+from tailcause.model import thresholds
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Incident
 from tailcause.model.notes import GpuFault
@@ -47,10 +48,10 @@ _CLOCK_STEP_NS = 20 * MS
 
 
 @dataclass
-class Job:
+class WatchedJob:
     active_ns: int
     recent: dict[int, Recent] = field(default_factory=dict)  # by span name
-    tally: richest.Tally = field(default_factory=richest.Tally)
+    tally: span_sources.Tally = field(default_factory=span_sources.Tally)
     incidents: Following = field(default_factory=Following)
     is_suspect: bool = False
     looks_left: int = 0  # at calm spans that have just given way to slow ones
@@ -85,7 +86,7 @@ class Live:
     ) -> None:
         self._on_failure, self._cpu_ns = on_failure, cpu_ns
         self.memory = Memory()
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, WatchedJob] = {}
         self._options = Options(slo_ms=slo_ms, min_loss_ms=min_loss_ms, has_profiles=False)
         self._wall_offset_ns = 0
 
@@ -110,7 +111,7 @@ class Live:
         for pid, number, start_ns in long[["pid", "name", "start_ns"]].tolist():
             if (name := self._job(pid, now_ns)) and number in self.jobs[name].recent:
                 usual_ns = self.jobs[name].recent[number].usual_ns
-                if now_ns - start_ns > thresholds.STUCK_TIMES * usual_ns:
+                if now_ns - start_ns > thresholds.LARGE_RISE_TIMES * usual_ns:
                     self.jobs[name].is_suspect = True
                     self.jobs[name].stuck = now_ns, start_ns
         # Steps are inferred inside the diagnosis, so there is no cheap look at them.
@@ -127,17 +128,17 @@ class Live:
         found, is_kept = [], np.ones(len(spans), bool)
         for (pid, source), rows in pairs(spans["pid"], spans["source"]).items():
             if name := self._job(pid, now_ns):
-                self.jobs[name].tally.add(own := spans.take(rows), requests(own))
+                self.jobs[name].tally.add(own := spans.take(rows), requests_of(own))
                 found.append((self.jobs[name], source, rows))
         for job, source, rows in found:
             is_kept[rows] = not job.tally.is_hidden(source)
-        return richest.with_replies(spans.compress(is_kept))
+        return span_sources.with_replies(spans.compress(is_kept))
 
     def _job(self, tid: int, now_ns: int) -> str | None:
         if (task := self.memory.task(tid)) is None and tid:
             return None
         name = task.job if task else UNKNOWN_SERVER
-        self.jobs.setdefault(name, Job(now_ns)).active_ns = now_ns
+        self.jobs.setdefault(name, WatchedJob(now_ns)).active_ns = now_ns
         return name
 
     def _follow_clock(self, clock: Table) -> None:
@@ -152,14 +153,14 @@ class Live:
         return int(unix * SECOND) - self._wall_offset_ns
 
     @contextmanager
-    def _charged(self, job: Job, now_ns: int) -> Iterator[None]:
+    def _charged(self, job: WatchedJob, now_ns: int) -> Iterator[None]:
         before_ns, saved_since_ns = self._cpu_ns(), now_ns - _SAVED_NS
         yield
         others = sum(x is not job and x.spent_until_ns > saved_since_ns for x in self.jobs.values())
         earned_ns = int((self._cpu_ns() - before_ns) * (1 + others) / _CPU_SHARE)
         job.spent_until_ns = max(job.spent_until_ns, saved_since_ns) + earned_ns
 
-    def _start_ns(self, job: Job, now_ns: int) -> int:
+    def _start_ns(self, job: WatchedJob, now_ns: int) -> int:
         """Of the time that its diagnosis reads, beside the calm that was pinned."""
         since = job.incidents.unsettled_since_unix
         since_ns = now_ns if since is None else self._monotonic_ns(since)
@@ -186,7 +187,7 @@ class Live:
                     found = self._diagnosed(name, job, now_ns)
                 yield from self._news(name, job, found, now_ns, is_last=is_last)
 
-    def _diagnosed(self, name: str, job: Job, now_ns: int) -> tuple[Incident, ...]:
+    def _diagnosed(self, name: str, job: WatchedJob, now_ns: int) -> tuple[Incident, ...]:
         job.is_suspect, job.diagnosed_ns = False, now_ns
         seen = _with_few_names(self.memory.read_for(name, self._start_ns(job, now_ns)), job)
         clock = convert(seen["clock"], CLOCK, wall_ns=seen["clock"]["t_ns"] + self._wall_offset_ns)
@@ -202,7 +203,7 @@ class Live:
             return ()
 
     def _news(
-        self, name: str, job: Job, found: tuple[Incident, ...], now_ns: int, *, is_last: bool
+        self, name: str, job: WatchedJob, found: tuple[Incident, ...], now_ns: int, *, is_last: bool
     ) -> list[Update]:
         now_unix = (now_ns + self._wall_offset_ns) / SECOND
         is_overtaken = job.incidents.follow(found, now_ns, now_unix)
@@ -217,12 +218,12 @@ class Live:
         self._keep_calm(name, job)
         return news
 
-    def _keep_calm(self, name: str, job: Job) -> None:
+    def _keep_calm(self, name: str, job: WatchedJob) -> None:
         """However long a slowdown lasts, it is held against the time before it."""
         if (since := job.incidents.unsettled_since_unix) is None:
             return
         if job.calm_ns is None:
-            host = HostView(Telemetry({}, self.memory.notes), JobId())
+            host = Job(Telemetry({}, self.memory.notes), JobId())
             family = {pid for x in host.tenants(name).values() for pid in x.id.family} or {0}
             onset_ns = self._monotonic_ns(since)
             job.calm_ns = self.memory.pin(name, family, onset_ns - job.history_ns, onset_ns)
@@ -231,7 +232,7 @@ class Live:
             job.resumes_ns = self._monotonic_ns(since) - _LEAD_IN_NS
 
 
-def _look(job: Job, number: int, new: Table, now_ns: int) -> None:
+def _look(job: WatchedJob, number: int, new: Table, now_ns: int) -> None:
     if new["source"][0] == SpanSource.TRACE:
         job.late_ns = max(job.late_ns, min(now_ns - int(new["end_ns"].min()), _MAX_LATE_NS))
     if job.spent_until_ns > now_ns:
@@ -249,7 +250,7 @@ def _look(job: Job, number: int, new: Table, now_ns: int) -> None:
         job.is_suspect, job.looks_left = True, max(job.looks_left, 2 * was_calm)
 
 
-def _with_few_names(seen: Telemetry, job: Job) -> Telemetry:
+def _with_few_names(seen: Telemetry, job: WatchedJob) -> Telemetry:
     """Each name takes time, in which nothing is collected."""
     others = np.setdiff1d(seen["spans"]["name"], list(job.recent))
     if len(others) <= _MOST_NAMES:
@@ -259,7 +260,7 @@ def _with_few_names(seen: Telemetry, job: Job) -> Telemetry:
     return Telemetry(seen.tables | {"spans": seen["spans"].compress(~is_left_out)}, seen.notes)
 
 
-def _is_due(job: Job, now_ns: int) -> bool:
+def _is_due(job: WatchedJob, now_ns: int) -> bool:
     waited_ns = now_ns - job.diagnosed_ns
     if job.spent_until_ns > now_ns:
         return False

@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tailcause.agent import footprint
+from tailcause.agent import footprint, retention
 from tailcause.agent.headroom import PLENTY, Guard, Limits
-from tailcause.analysis import calm
-from tailcause.analysis.richest import Tally
+from tailcause.analysis.breakdown.span_sources import Tally
 from tailcause.collect.collector import Collector
 from tailcause.collect.options import Options
 from tailcause.collect.procfs.targets import Targets
@@ -98,7 +97,7 @@ class Recorder:
             sleep(min(due_ns, until_ns), self.collector.alarms_until(due_ns))
 
     def _calm(self, seen: Telemetry) -> Table:
-        return seen["summed"] if self._keeps_all else calm.stretches(seen)
+        return seen["summed"] if self._keeps_all else retention.stretches(seen)
 
     def _store(self, chunk: Telemetry) -> None:
         # Whether a rank was late shows only beside the other nodes' recordings.

@@ -14,11 +14,11 @@ from tailcause._outlet import Outlet
 from tailcause.agent import footprint, status
 from tailcause.agent.live import Live
 from tailcause.agent.recorder import Say, Sleep, allow_many_files, handling
-from tailcause.analysis import thresholds
 from tailcause.collect import procfs
 from tailcause.collect.collector import Collector
 from tailcause.collect.options import Options
 from tailcause.collect.procfs.targets import Targets
+from tailcause.model import thresholds
 from tailcause.model.notes import Label, Loss, Unobserved
 from tailcause.model.tables import HIDDEN_ID, MS, SECOND, Use
 from tailcause.model.telemetry import Telemetry

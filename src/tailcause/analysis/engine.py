@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tailcause.analysis import attention
 from tailcause.analysis import node as one_node
-from tailcause.analysis import thresholds as T
 from tailcause.analysis.node import Node
+from tailcause.analysis.queries import reporting
 from tailcause.analysis.ranks import launches, questions
 from tailcause.analysis.ranks.stragglers import Ranks
 from tailcause.analysis.ranks.summary import RankSummary
+from tailcause.model import thresholds as T
 from tailcause.model.result import Result
 from tailcause.model.tables import MS
 from tailcause.model.verdicts import Fact
@@ -30,8 +30,8 @@ def analyse(nodes: Sequence[Node], run: Map) -> Result:
     if nodes and nodes[0].options.method != "correlation":  # which cannot tell what is outside
         least_ns, found_count = nodes[0].options.min_loss_ms * MS, len(result.slowdowns)
         if least_ns == T.MIN_LOSS_MS * MS:
-            least_ns = attention.floor_ns(result.profiles, least_ns)
-        result.slowdowns = [one for one in result.slowdowns if attention.deserves(one, least_ns)]
+            least_ns = reporting.floor_ns(result.profiles, least_ns)
+        result.slowdowns = [one for one in result.slowdowns if reporting.is_large(one, least_ns)]
         result.small_slowdowns = found_count - len(result.slowdowns)
     return result
 

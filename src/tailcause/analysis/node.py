@@ -1,36 +1,26 @@
 """The work for one node. It needs no other node's, and its result is small."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-import numpy as np
-
-from tailcause.analysis import (
-    failures,
-    gpu_faults,
-    incidents,
-    no_spans,
-    richest,
-    stalls,
-    steady,
-    stuck,
-)
-from tailcause.analysis import thresholds as T
-from tailcause.analysis.job import Job
-from tailcause.analysis.profiles import build, singles
-from tailcause.analysis.profiles.singles import Wanted
+from tailcause.analysis.breakdown import no_spans, open_spans, span_sources
+from tailcause.analysis.breakdown.job import Job
+from tailcause.analysis.breakdown.series import Series, by_name, were_profiled, with_whole_streams
+from tailcause.analysis.compare import gpu_faults
+from tailcause.analysis.detect import failures, large_inputs
+from tailcause.analysis.queries import incidents, profiles, reporting, singles, steady, token_gaps
+from tailcause.analysis.queries.singles import Wanted
 from tailcause.analysis.ranks import summary
 from tailcause.analysis.ranks.summary import RankSummary
-from tailcause.analysis.series import Series, big_ones, by_name, totals, were_profiled
-from tailcause.analysis.window import Window
+from tailcause.model import thresholds as T
 from tailcause.model.coverage import Topic
 from tailcause.model.errors import InputError
 from tailcause.model.notes import DAMAGED, LOGGED, Loss, Rank, Task
 from tailcause.model.result import Result
 from tailcause.model.store import EARLIEST_NS, Source
-from tailcause.model.tables import MS, SpanSource, Table, Work, distinct, lengths_ns, total_ns
+from tailcause.model.tables import MS, Work, distinct, lengths_ns, total_ns
 from tailcause.model.verdicts import Fact, JobId, Slowdown
 
 Method = Literal["auto", "correlation"]
@@ -111,7 +101,7 @@ def _other_jobs(host: Job, has_ranks: bool, options: Options) -> list[Job]:
     # A log's spans name no process, or name it as its container does.
     tasks = [task for task in seen.all(Task) if task.is_target]
     family = {task.pid for task in tasks if not jobs or not rest.isdisjoint((0, task.inner_tid))}
-    return jobs + [host.part(rest, family)] * bool(rest)
+    return [*jobs, host.part(rest, family)] if rest else jobs
 
 
 def _pairs(host: Job, baseline: Job) -> list[tuple[Job, Job]]:
@@ -121,98 +111,77 @@ def _pairs(host: Job, baseline: Job) -> list[tuple[Job, Job]]:
     return [(job, theirs.get(name, baseline)) for name, job in ours.items()] or [(host, baseline)]
 
 
-def _told_once(found: list[Slowdown], named: dict[str, Table]) -> list[Slowdown]:
-    """What an engine's steps lost, their requests lost too. So it is with marks inside either."""
-    by_source = defaultdict(list)
-    for one in found:
-        by_source[named[one.name]["source"][0] if one.name in named else None].append(one)
-    served = [one for source in richest.REQUESTS for one in by_source[source]]
-    steps, marks = by_source[SpanSource.STEP_HOOK], by_source[SpanSource.MARKED]
-    echoes = {id(one) for one in _echoes(steps, served) + _echoes(marks, steps + served)}
-    return [one for one in found if id(one) not in echoes]
-
-
-def _echoes(parts: list[Slowdown], wholes: list[Slowdown]) -> list[Slowdown]:
-    """Those that overlap one of `wholes` with the same cause."""
-    periods_ns = defaultdict(list)
-    for one in wholes:
-        periods_ns[one.parts[0].cause].append((one.start_ns, one.end_ns))
-    windows = {cause: Window(*np.array(edges).T) for cause, edges in periods_ns.items()}
-    return [
-        one
-        for one in parts
-        if (window := windows.get(one.parts[0].cause))
-        and window.overlap_ns(np.array([one.start_ns]), np.array([one.end_ns]))[0] > 0
-    ]
-
-
 def _job(job: Job, options: Options) -> Result:
     seen, whole = job.outline, by_name(job)
     named, failed = failures.apart(job, whole)
-    result, blind = Result(*totals(seen)), []
-    sparse = [name for name, spans in named.items() if len(spans) < T.MIN_SPANS]
-    big, every, deep = big_ones(named), [], build.costliest(job, named)
-    for name in (name for name in named if name not in sparse):
-        series = replace(Series.of(job, name, named[name]), big=big[name])
-        after_ns = options.explained_until_ns.get(series.name, EARLIEST_NS)
-        is_paper = options.method == "correlation"
-        found = (
-            incidents.by_correlation(series)
-            if is_paper
-            else incidents.by_comparison(series, after_ns)
-        )
-        told = stalls.with_stalls(series, found)
+    result, blind = Result(*span_sources.totals(seen)), list[Fact]()
+    sparse = {name: spans for name, spans in named.items() if len(spans) < T.MIN_SPANS}
+    large, deep, every = large_inputs.by_name(named), profiles.costliest(job, named), []
+    for name in (
+        name for name in named if name not in sparse or (job.is_traced and len(named[name]))
+    ):
+        series = replace(Series.of(job, name, named[name]), large=large[name])
+        found = [] if name in sparse else _incidents(series, options)
+        told = token_gaps.with_stalls(series, found)
         result.slowdowns += [one for one in told if one.worst_ns > options.slo_ms * MS]
         if options.has_profiles:
-            profile = build.of(series, found, reads_ledger=name in deep)
+            profile = profiles.of(series, found, reads_ledger=name in deep)
             result.profiles.append(failures.counted(profile, failed))
-        every += [series] * (options.wanted != Wanted())
+        if options.wanted != Wanted() and name not in sparse:
+            every.append(series)
         result.remarks += [] if options.tenant else steady.crowding(series)
-        slowed_ns = 0 if series.slowed_ns is None else series.slowed_ns.sum(dtype=float)
-        if (share := slowed_ns / max(total_ns(series.spans), 1)) >= T.SLOW_CORE_REMARK_SHARE:
-            blind.append(Fact("cpu_speed", name=series.name, ns=slowed_ns, share=share))
-    others = build.with_wholes(job, whole).items() if options.has_profiles else ()
-    result.profiles += [
-        build.bare(job, name, spans)
-        for name, spans in others
-        if len(spans) and (name in sparse or name not in named)
-    ]
-    rare = {x: named[x] for x in sparse} | {f"{x} (failed)": failed[x] for x in failed}
+        core_ns = sum(part.ns_of("slow_core") for one in found for part in one.parts)
+        if (share := core_ns / max(total_ns(series.spans), 1)) >= T.NOISE_SHARE:
+            blind.append(Fact("cpu_speed", name=name, ns=core_ns, share=share))
+    profiled = {profile.name for profile in result.profiles}
+    for name, spans in with_whole_streams(job, whole).items() if options.has_profiles else ():
+        if len(spans) and name not in profiled:
+            result.profiles.append(profiles.figures(job, name, spans))
+    rare = sparse | {f"{name} (failed)": spans for name, spans in failed.items()}
     result.singles += singles.explain(job, every, rare, options.wanted)
-    result.slowdowns = _told_once(result.slowdowns, named)
-    result.slowdowns += gpu_faults.events(job, result.slowdowns)
-    result.slowdowns += failures.runs(job)
+    result.slowdowns = reporting.told_once(result.slowdowns, named)
+    result.slowdowns += [*gpu_faults.events(job, result.slowdowns), *failures.runs(job)]
     is_of_tool = any(label.kind == LOGGED and label.detail for label in seen.labels.values())
-    if (
-        all(len(x) < T.MIN_SPANS for x in whole.values())
-        and not is_of_tool
-        and not (result.slowdowns or job.is_traced)
-    ):
-        count = len(seen["spans"])
-        if any(loss.what == DAMAGED for loss in seen.all(Loss)):
-            result.problems.append(Fact("damaged", text=seen.unobserved[Topic.RECORDING]))
-        result.problems.append(
-            Fact("too_few", count=count, least=T.MIN_SPANS)
-            if count
-            else Fact("no_spans", step=no_spans.next_step(seen))
-        )
+    is_enough = any(len(spans) >= T.MIN_SPANS for spans in whole.values())
+    if not (is_enough or is_of_tool or result.slowdowns or job.is_traced):
+        result.problems.append(_why_too_few(job))
         return result
-    if job.id.rank is None and len(overdue := stuck.overdue(seen)):
+    if job.id.rank is None and len(overdue := open_spans.overdue(seen)):
         name = seen.label("span", int(overdue["name"][0]))
         result.remarks.append(Fact("never_ended", name=name, ns=lengths_ns(overdue)[0]))
-    lost: Counter[str] = Counter()
-    for loss in seen.all(Loss):
-        lost[loss.what] += loss.count
-    # Any job with ranks listens somewhere, and this one's spans were found all the same.
-    topics = {topic: text for topic, text in seen.unobserved.items() if topic != Topic.SOCKETS}
-    facts = [Fact("blind_spot", topic=topic, text=text) for topic, text in topics.items()]
-    facts += no_spans.missed_steps(seen)
-    if count := int(were_profiled(seen["spans"], seen).sum()):
-        facts.append(Fact("captured", count=count))
-    if job.is_traced and not (seen["kernels"]["kind"] == Work.KERNEL).any():
-        facts.append(Fact("no_kernels"))
-    facts += [Fact("lost_events", what=what, count=count) for what, count in lost.items()]
-    facts += blind + [Fact("sparse", least=T.MIN_SPANS, names=sparse)] * bool(sparse)
-    result.unobserved = [(fact, seen.host) for fact in facts]
+    if sparse:
+        blind.append(Fact("sparse", least=T.MIN_SPANS, names=list(sparse)))
+    result.unobserved = [(fact, seen.host) for fact in (*_blind_spots(job), *blind)]
     result.jobs, result.is_simulated = [job.id], seen.is_simulated
     return result
+
+
+def _incidents(series: Series, options: Options) -> list[Slowdown]:
+    if options.method == "correlation":
+        return incidents.by_correlation(series)
+    return incidents.by_contrast(series, options.explained_until_ns.get(series.name, EARLIEST_NS))
+
+
+def _why_too_few(job: Job) -> Fact:
+    seen = job.outline
+    if any(loss.what == DAMAGED for loss in seen.all(Loss)):
+        return Fact("damaged", text=seen.unobserved[Topic.RECORDING])
+    if count := len(seen["spans"]):
+        return Fact("too_few", count=count, least=T.MIN_SPANS)
+    return Fact("no_spans", step=no_spans.next_step(seen))
+
+
+def _blind_spots(job: Job) -> Iterator[Fact]:
+    seen, lost = job.outline, Counter[str]()
+    for topic, text in seen.unobserved.items():
+        # Any job with ranks listens somewhere, and this one's spans were found all the same.
+        if topic != Topic.SOCKETS:
+            yield Fact("blind_spot", topic=topic, text=text)
+    yield from no_spans.missed_steps(seen)
+    if count := int(were_profiled(seen["spans"], job).sum()):
+        yield Fact("captured", count=count)
+    if job.is_traced and not (seen["kernels"]["kind"] == Work.KERNEL).any():
+        yield Fact("no_kernels")
+    for loss in seen.all(Loss):
+        lost[loss.what] += loss.count
+    yield from (Fact("lost_events", what=what, count=count) for what, count in lost.items())

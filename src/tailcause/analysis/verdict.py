@@ -1,4 +1,4 @@
-"""Puts a comparison to every rule in the registry, and gathers the answer."""
+"""Puts a contrast to every rule in the registry, and gathers the answer."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,23 +6,29 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
-from tailcause.analysis import gpu_waits, kernels, preemption, sites
-from tailcause.analysis import thresholds as T
-from tailcause.analysis.allocator import allocate
-from tailcause.analysis.claims import Claim
-from tailcause.analysis.comparison import Comparison
-from tailcause.analysis.interference import is_interference
-from tailcause.analysis.losses import Losses, losses
-from tailcause.analysis.sampled import Focus, View
-from tailcause.analysis.series import Series, requests, span_keys
-from tailcause.analysis.side import Side
-from tailcause.analysis.sizes import steps_of
+from tailcause.analysis import allocator
+from tailcause.analysis.allocator import Grant
+from tailcause.analysis.breakdown import sizes
+from tailcause.analysis.breakdown.series import Series, span_keys
+from tailcause.analysis.compare import (
+    Claim,
+    Contrast,
+    Focus,
+    Losses,
+    View,
+    gpu_waits,
+    kernels,
+    load,
+    sites,
+)
+from tailcause.analysis.compare.losses import losses
+from tailcause.model import thresholds as T
 from tailcause.model.causes import CAUSES, CauseName
 from tailcause.model.servers import are_intervals
 from tailcause.model.sites import Place
 from tailcause.model.states import State
 from tailcause.model.tables import MS, Floats, Mask, lengths_ns, sums
-from tailcause.model.verdicts import Breakdown, Part, Slowdown
+from tailcause.model.verdicts import Basis, Fact, Part, Slowdown, StateTimes
 
 _RULES = [
     import_module(f"tailcause.analysis.rules.{name}")
@@ -33,45 +39,61 @@ _IN_A_THREAD = (State.HELPER, *(state for state in State if state != State.QUEUE
 _UNCLEAR = (State.UNSEEN, State.ASLEEP, State.THREAD)  # any cause may hide in these
 
 
-def explain(c: Comparison) -> tuple[list[Part], tuple[CauseName, ...]]:
+def grants(c: Contrast, lost: Losses) -> list[Grant]:
+    found = allocator.granted(lost, (claim for rule in _RULES for claim in rule.claims(c, lost)))
+    return allocator.with_backlog(found, partial(load.held_up_ns, c))
+
+
+def explain(c: Contrast) -> tuple[list[Part], tuple[CauseName, ...]]:
     """The parts, worst first, and what was ruled out."""
-    lost, lost_events = losses(c), c.scope.lost_events(c.slow.window)
-    claims = [claim for rule in _RULES for claim in rule.claims(c, lost)]
-    parts = allocate(
-        lost,
-        claims,
-        has_probes=c.scope.has_probes,
-        lost_events=lost_events,
-        locate=partial(_place, c, lost),
-        is_interference=partial(is_interference, c),
-    )
-    return parts, () if lost_events or not c.slow.tids else _ruled_out(c, lost, parts)
+    lost, series, parts = losses(c), c.slow.series, []
+    doubts = [Fact("events_lost")] if c.scope.lost_events(c.slow.window) else []
+    if series.thread_fact and series.is_guessed:
+        doubts.append(series.thread_fact)
+    for own in allocator.by_cause(grants(c, lost), lost.ns):
+        part = allocator.part(own, lost.ns, has_probes=c.scope.has_probes, doubts=doubts)
+        taken_ns = sum(grant.ns for grant in own if _is_interference(c, grant.claim))
+        part = replace(part, place=_place(c, lost, own[0].claim), interference_ns=taken_ns)
+        parts.append(replace(part, culprit=None) if series.is_guessed else part)
+    return parts, () if doubts or not c.slow.tids else _ruled_out(c, lost, parts)
 
 
-def _place(c: Comparison, lost: Losses, claim: Claim) -> Place | None:
+def _place(c: Contrast, lost: Losses, claim: Claim) -> Place | None:
     """A queue is no one place: what its requests wait behind is all the others."""
-    if claim.cause is None or claim.cause == "queueing":
-        return None
-    if not c.slow.tids:
+    if claim.cause == "queueing" or not c.slow.tids:
         return claim.place
-    is_own_work = claim.cause in _OWN_WORK
     # What a cause brought on in other states is not where it struck.
     own = CAUSES[claim.cause].states
     struck = claim.losses.of(*own) or lost.of(*own) or claim.losses
-    place = claim.place or sites.locate(c, struck, is_own_work=is_own_work)
+    place = claim.place or sites.locate(c, struck, is_own_work=claim.cause in _OWN_WORK)
     if place and claim.cause in ("application", "unknown"):
         place = kernels.captured(c, place, struck.ns)
     return place and replace(place, is_public=c.scope.has_sites)
 
 
-def _ruled_out(c: Comparison, lost: Losses, parts: list[Part]) -> tuple[CauseName, ...]:
+def _is_interference(c: Contrast, claim: Claim) -> bool:
+    """Whether the job would be better off on another node."""
+    if not CAUSES[claim.cause].is_interference or claim.basis not in (
+        Basis.CONFIRMED,
+        Basis.MEASURED,
+    ):
+        return False
+    if claim.is_node_at_fault is not None or claim.suspect is None:
+        return bool(claim.is_node_at_fault)
+    # The kernel may be working for the job, and the rest of its pod would move with it.
+    task, owners = claim.suspect.task, {x.owner for x in map(c.scope.task, c.slow.pids) if x}
+    is_own = task.pid in c.scope.own_pids or (task.owner is not None and task.owner in owners)
+    return not (is_own or task.is_kernel)
+
+
+def _ruled_out(c: Contrast, lost: Losses, parts: list[Part]) -> tuple[CauseName, ...]:
     unclear = (*_UNCLEAR, State.RUNNING) if gpu_waits.may_spin(c) else _UNCLEAR
     return tuple(
         name
         for name, entry in CAUSES.items()
         if entry.states
         and c.observed.issuperset(entry.needs)
-        and lost.of(*entry.states, *unclear).ns < T.MIN_PART_SHARE * c.lost_ns
+        and lost.of(*entry.states, *unclear).ns < T.NOISE_SHARE * c.lost_ns
         and all(part.cause != name for part in parts)
     )
 
@@ -84,9 +106,8 @@ def slowdown(
     lost_ns: float,
     is_slow: Mask | slice = slice(None),
 ) -> Slowdown:
-    start_ns, job = int(slow.spans["start_ns"].min()), slow.job
-    steps = steps_of(slow.spans)
-    counts, each = (requests(slow.spans), 1) if steps is None else (steps, steps)
+    start_ns, job, steps = int(slow.spans["start_ns"].min()), slow.job, sizes.steps_of(slow.spans)
+    each = 1 if steps is None else steps
     return Slowdown(
         job=job.id,
         host=job.outline.host,
@@ -96,36 +117,43 @@ def slowdown(
         end_ns=int(slow.spans["end_ns"].max()),
         start_unix=job.clock.unix_seconds(start_ns),
         parts=tuple(parts),
-        slow_spans=int(counts[is_slow].sum()),
+        slow_spans=int(sizes.counts_of(slow.spans)[is_slow].sum()),
         excess_ns=lost_ns,
         normal_ns=float((expected_ns / each).mean()),
         worst_ns=float((lengths_ns(slow.spans) / each).max()),
-        span_keys=span_keys(slow.spans),
+        span_keys=span_keys(slow.spans["start_ns"], slow.spans["end_ns"]),
         slow_intervals=len(slow.spans[is_slow]) if are_intervals(slow.spans) else None,
     )
 
 
-def judge(c: Comparison, method: str, is_slow: Mask | slice = slice(None)) -> Slowdown:
+def judge(c: Contrast, method: str | None = None, is_slow: Mask | slice = slice(None)) -> Slowdown:
+    """By default, the method says what the first cause rests on."""
     (first, *others), ruled_out = explain(c)
-    more = filter(None, (preemption.fact(c), c.slow.series.thread_fact))
+    more = (
+        x for x in (load.preemption(c), c.slow.series.thread_fact) if x and x not in first.facts
+    )
     first = replace(first, facts=(*first.facts, *more))
-    found = slowdown(c.slow.series, method, [first, *others], c.expected_ns, c.lost_ns, is_slow)
-    return replace(found, ruled_out=ruled_out, breakdown=_breakdown(c) if c.slow.tids else None)
+    if not method and c.slow.series.job.is_traced:
+        method = "trace"
+    elif not method and not c.slow.tids:
+        method = {"larger_input": "sizes", "queueing": "queue_times"}.get(first.cause)
+    times = c.expected_ns, c.lost_ns, is_slow
+    found = slowdown(c.slow.series, method or "ledger", [first, *others], *times)
+    return replace(found, ruled_out=ruled_out, states=_state_times(c) if c.slow.tids else None)
 
 
-def _breakdown(c: Comparison) -> Breakdown:
-    def by_state_ms(side: Side) -> dict[State, float]:
-        found = sums(side.states, side.pieces["dur_ns"] / MS)
-        return {State(state): ms for state, ms in found.items() if ms > 0}
-
-    slow, usual = (sums(s.pieces["tid"], s.pieces["dur_ns"]) for s in (c.slow, c.reference))
+def _state_times(c: Contrast) -> StateTimes:
+    slow_ms, normal_ms = (
+        {State(state): ms for state, ms in sums(x["state"], x["dur_ns"] / MS).items() if ms > 0}
+        for x in (c.slow.rows, c.reference.rows)
+    )
+    slow, usual = (sums(side.rows["tid"], side.rows["dur_ns"]) for side in c.sides)
     grown = c.grown(slow, usual)
-    least_ns = T.MAIN_CPU_SHARE * sum(grown.values())
+    least_ns = T.MINOR_SHARE * sum(grown.values())
     tids = sorted((t for t in grown if t and grown[t] > least_ns), key=lambda tid: -grown[tid])
-    slow_ms, normal_ms = by_state_ms(c.slow), by_state_ms(c.reference)
     stacks = c.stacks(Focus(_IN_A_THREAD, View.WAITER))
     flames: list[dict[tuple[str, ...], float]] = [defaultdict(float), defaultdict(float)]
     for flame, amounts in zip(flames, (stacks.slow, stacks.usual), strict=True):
         for stack, amount in amounts.items():
             flame[stack.frames if stack else ()] += amount.ns / MS
-    return Breakdown(len(c.slow.spans), slow_ms, normal_ms, tuple(tids[:2]), *flames)
+    return StateTimes(len(c.slow.spans), slow_ms, normal_ms, tuple(tids[:2]), *flames)

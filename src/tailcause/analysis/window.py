@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from tailcause.analysis import thresholds as T
-from tailcause.model.tables import SECOND, Floats, Ints, Table
+from tailcause.model.tables import SECOND, Floats, Ints, Table, lengths_ns
+
+MAX_SAMPLE_AGE_NS = 3 * SECOND  # counters are read up to 1.5 s apart; a longer gap is a hole
 
 
 class Window:
@@ -53,23 +54,23 @@ class Window:
         """How much of each row's interval lies inside."""
         if not len(rows):
             return np.zeros(0)
-        length_ns = np.maximum(rows["end_ns"] - rows["start_ns"], 1)
+        length_ns = lengths_ns(rows).clip(1)
         return np.asarray(self.overlap_ns(rows["start_ns"], rows["end_ns"]) / length_ns)
 
     def total(self, rows: Table, column: str) -> float:
         return float(self.shares(rows) @ rows[column])
 
-    def rate(self, rows: Table, column: str) -> float:
-        return self.total(rows, column) / self.length_s
+    def touching(self, rows: Table) -> Table:
+        return rows.compress(self.shares(rows) > 0)
 
     def mean(self, samples: Table | None, bits: int = 0) -> float | None:
         """A signal's mean, or with `bits` how often any of them is set. None if not measured."""
         if samples is None:
             return None
         t_ns = samples["t_ns"]
-        first, last = np.searchsorted(t_ns, [self.start_ns, self.end_ns + T.MAX_SAMPLE_AGE_NS])
+        first, last = np.searchsorted(t_ns, [self.start_ns, self.end_ns + MAX_SAMPLE_AGE_NS])
         near = np.arange(first, last)
-        since_ns = np.maximum(t_ns[np.maximum(near - 1, 0)], t_ns[near] - T.MAX_SAMPLE_AGE_NS)
+        since_ns = np.maximum(t_ns[np.maximum(near - 1, 0)], t_ns[near] - MAX_SAMPLE_AGE_NS)
         weights = self.overlap_ns(since_ns, t_ns[near])
         if not weights.any():
             return None
@@ -79,10 +80,13 @@ class Window:
         )
 
 
-def spread(rows: Table, edges_ns: Ints) -> Floats:
-    """The rows' time between each two edges. Rows may overlap."""
-    rate = rows["dur_ns"] / np.maximum(rows["end_ns"] - rows["start_ns"], 1)
-    t_ns = np.r_[rows["start_ns"], rows["end_ns"]] - edges_ns[0]
-    order = np.argsort(t_ns, kind="stable")
-    totals_ns = np.cumsum(np.cumsum(np.r_[rate, -rate][order])[:-1] * np.diff(t_ns[order]))
-    return np.asarray(np.diff(np.interp(edges_ns - edges_ns[0], t_ns[order], np.r_[0, totals_ns])))
+def time_until_ns(rows: Table, t_ns: Table, most_at_once: float = np.inf) -> Floats:
+    """The rows' time up to each instant. Rows that overlap add up, to `most_at_once`."""
+    if not len(rows):
+        return np.zeros(t_ns.shape)
+    rate, origin_ns = rows["dur_ns"] / lengths_ns(rows).clip(1), rows["start_ns"].min()
+    edges_ns = np.r_[rows["start_ns"], rows["end_ns"]] - origin_ns
+    order = np.argsort(edges_ns, kind="stable")
+    levels = np.cumsum(np.r_[rate, -rate][order])[:-1].clip(0, most_at_once)
+    totals_ns = np.r_[0, np.cumsum(levels * np.diff(edges_ns[order]))]
+    return np.asarray(np.interp(t_ns - origin_ns, edges_ns[order], totals_ns))

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from tailcause.analysis.startup import COMPILERS
+from tailcause.analysis.compare.startup import COMPILERS
 from tailcause.model.notes import Label, Note, Origin, Series, Task, Uses
 from tailcause.model.sites import DRIVER_THREAD, FRAME_SEPARATOR, OBJECT, STACK
 from tailcause.model.telemetry import Telemetry

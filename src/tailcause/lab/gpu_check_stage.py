@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import tailcause
-from tailcause.analysis import cuda_steps
+from tailcause.analysis.breakdown import cuda_steps
 from tailcause.collect.gpu import activity, fields
 from tailcause.lab import gpu_campaign, gpu_cost, gpu_score, gpu_truth, runner
 from tailcause.lab.gpu_stage import Device, Loop

@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from tailcause.model.kinds import Interval, Outcome, SourceName
 from tailcause.model.sites import Place
-from tailcause.model.tables import Ints, Phase
+from tailcause.model.tables import Floats, Ints, Phase
 from tailcause.model.verdicts import JobId, Part, Slowdown
+
+QUANTILES = (0.5, 0.9, 0.99, 1)  # of Percentiles
 
 
 class Percentiles(NamedTuple):
@@ -19,6 +23,14 @@ class Percentiles(NamedTuple):
 class Histogram(NamedTuple):
     edges_ns: Ints
     counts: Ints
+
+    @staticmethod
+    def of(dur_ns: Floats, known: Percentiles, bins: int = 60) -> "Histogram":
+        """For a chart. The quickest spans share its first bin."""
+        least_ns = max(dur_ns.min(), known.p50_ns / 10, 1)
+        edges_ns = np.geomspace(least_ns, max(known.max_ns, 2 * least_ns), bins + 1)
+        counts = np.histogram(dur_ns, np.r_[-np.inf, edges_ns[1:-1], np.inf])[0]
+        return Histogram(edges_ns.astype(np.int64), counts)
 
 
 @dataclass(frozen=True)

@@ -77,3 +77,6 @@ SERVER_SIGNALS = {
 }
 RDMA_SIGNALS = {signal for signal in Signal if signal.name.startswith("RDMA_")}
 GPU_SIGNALS = {signal for signal in Signal if signal.name.startswith(("GPU_", "PCIE_"))}
+
+FULL_PERCENT = 100  # NVML's unit
+GPU_USE_PERIOD_NS = 1_000_000_000  # NVML averages a GPU's use over about this long

@@ -14,6 +14,8 @@ SiteState: TypeAlias = Literal[
 
 FRAME_SEPARATOR, PAGE_FAULT, GIL = " < ", "page fault", "the GIL"
 INTERPRETER = re.compile(r"(lib)?python[\d.]*t?(\.so.*)?$")
+# Frames in which a thread waits for an item, or for another thread's result.
+QUEUE_GET, THREADING = re.compile(r"get \(queue\.py"), re.compile(r"\(threading\.py")
 CUDA_LIBRARY = re.compile(r"libcuda(rt)?\b")
 DRIVER_THREAD = re.compile(r"cuda(-EvtHandlr|[0-9a-f]{11})$")  # as libcuda names its own
 # The kinds of label that samples and stacks refer to.
@@ -50,6 +52,11 @@ class Stack:
     own: int = 0  # the innermost frame of the user's own code, or failing that of a library
     is_spinning: bool = False  # in a loop that only tests its condition
     thread: str = ""  # Python's name for it
+
+    @property
+    def innermost(self) -> tuple[str, ...]:
+        """The few frames that say what kind of work it is."""
+        return self.frames[:4]
 
     @staticmethod
     def of(label: Label) -> "Stack":

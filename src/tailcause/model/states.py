@@ -25,12 +25,14 @@ class State(IntEnum):
     IMPORT = 16
     QUEUED = 17  # before any thread took the request
     UNSEEN = 18  # nothing was recorded
-    # Only a comparison gives these.
+    # Only a breakdown has these.
     HELPER = 19  # waiting for a thread that was running, or sleeping by choice
-    SLOW_CORE = 20  # the same work took longer
+    HOST = 20  # a profiler saw no GPU at work, but not whether the host ran or waited
 
 
 ON_CPU = (State.RUNNING, State.SOFTIRQ_NET, State.SOFTIRQ_OTHER, State.STOLEN)
 READY = (State.RUNNABLE, State.THROTTLED)
 # In another thread, these are that thread's own doing and not something that befell it.
 OWN_DOING = (State.RUNNING, State.TIMER)
+# These hold up whichever of the job's threads needs the same CPU, disk, memory or GPU.
+BEFALLING = (*READY, State.STOLEN, State.DISK, State.MEMORY, State.STOPPED, State.GC, State.GPU)

@@ -18,3 +18,5 @@ MIN_SPANS = 8  # fewer show no spread
 MIN_SAMPLES = 3  # fewer may be chance
 MIN_EXCESS_NS = 40_000_000  # less is the ordinary jitter of a shared host
 MIN_LOSS_MS = 200  # a person notices less only in sum
+MIN_BLAME_NS = 50_000_000  # any process may hold a CPU or a disk for a moment
+TINY = 1e-9  # keeps a divisor from being zero

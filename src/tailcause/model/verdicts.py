@@ -45,14 +45,21 @@ class Part:
     culprit: Task | None = None
     advice: Fact | None = None
     gpu_uuid: str | None = None
-    confidence: float = 0
+    score: float | None = None  # the published method's own, in place of a measured share
     place: Place | None = None
-    by_state_ns: dict[State, float] = field(default_factory=dict, compare=False)
     interference_ns: float = 0  # what of it a neighbour or the node's hardware took
+
+    @property
+    def confidence(self) -> float:
+        return self.kind.confidence if self.score is None else self.score
+
+    def ns_of(self, key: str) -> float:
+        """The time that its facts of that kind give."""
+        return float(sum(fact.values["ns"] for fact in self.facts if fact.key == key))
 
 
 @dataclass(frozen=True)
-class Breakdown:
+class StateTimes:
     """The time of some slow spans by state, and that of as many comparable normal ones."""
 
     spans: int
@@ -90,7 +97,7 @@ class Slowdown:
     normal_ns: float = 0
     worst_ns: float = 0
     ruled_out: tuple[CauseName, ...] = ()
-    breakdown: Breakdown | None = None
+    states: StateTimes | None = None
     slow_intervals: int | None = None  # of a scraped series, whose durations are means
     failed_spans: int | None = None  # of a run of failures, which has no slow ones
     span_keys: Ints = field(default_factory=lambda: np.zeros(0, np.int64), compare=False)

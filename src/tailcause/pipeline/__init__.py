@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import cycle
 
 from tailcause.analysis import engine
+from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.engine import Map
-from tailcause.analysis.job import Job
 from tailcause.analysis.node import Node, Options
 from tailcause.analysis.ranks import from_files
 from tailcause.model.errors import InputError

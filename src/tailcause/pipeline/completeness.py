@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from tailcause.analysis import same_work, stuck
-from tailcause.analysis import thresholds as T
-from tailcause.analysis.job import Job
+from tailcause.analysis.breakdown import open_spans, same_work
+from tailcause.analysis.breakdown.job import Job
 from tailcause.model.coverage import Topic
 from tailcause.model.findings import NeverEnded
 from tailcause.model.notes import DROPPED, Loss
@@ -30,7 +29,11 @@ class Completeness:
         seen = job.outline
         self.gaps += filter(None, map(seen.unobserved.get, (Topic.RECORDING, "the end")))
         self.gaps += [f"it lost some {x.what}" for x in seen.all(Loss) if x.what in _OF_SPANS]
-        spans, still_open, overdue = seen["spans"], stuck.still_open(seen), stuck.overdue(seen)
+        spans, still_open, overdue = (
+            seen["spans"],
+            open_spans.still_open(seen),
+            open_spans.overdue(seen),
+        )
         # A request that has not failed is only in flight. A name's first span has no usual length.
         overdue = overdue[(overdue["failed"] > 0) | ~is_in(overdue["source"], same_work.REQUESTS)]
         firsts = (
@@ -51,6 +54,6 @@ def never_ended(before: Completeness, after: Completeness) -> Iterator[NeverEnde
     for side, run in (("before", before), ("after", after)):
         for name, open_ns in run.open_ns.items():
             longest_ns = max(one.longest_ns.get(name, 0) for one in (before, after))
-            is_hang = longest_ns > 0 and open_ns > 2 * longest_ns + T.STUCK_MARGIN_NS
+            is_hang = longest_ns > 0 and open_ns > 2 * longest_ns + open_spans.OVERDUE_MARGIN_NS
             if is_hang or name in run.longest_ns:
                 yield NeverEnded(side=side, name=name, seconds=open_ns / SECOND, is_hang=is_hang)

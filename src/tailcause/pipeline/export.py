@@ -4,7 +4,7 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
-from tailcause.analysis.job import Job
+from tailcause.analysis.breakdown.job import Job
 from tailcause.model import units
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Findings

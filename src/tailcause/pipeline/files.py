@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tailcause.analysis.node import Options
-from tailcause.analysis.profiles.singles import Wanted
+from tailcause.analysis.queries.singles import Wanted
 from tailcause.importers import gpu_log, layouts
 from tailcause.importers.gpu_log import GpuLog
 from tailcause.importers.roles import GPU_ROLES

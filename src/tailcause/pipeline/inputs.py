@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tailcause.analysis import same_work
+from tailcause.analysis.breakdown import same_work
 from tailcause.importers.gpu_log import GpuLog
 from tailcause.importers.log import LatencyLog
 from tailcause.model import units

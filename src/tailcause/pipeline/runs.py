@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tailcause.analysis import failures, node
-from tailcause.analysis import thresholds as T
-from tailcause.analysis.job import Job
-from tailcause.analysis.profiles import difference
-from tailcause.analysis.profiles.difference import Pool
+from tailcause.analysis import node
+from tailcause.analysis.breakdown.job import Job
+from tailcause.analysis.detect import failures
+from tailcause.analysis.queries import profiles, two_runs
+from tailcause.analysis.queries.two_runs import Pool
 from tailcause.importers import layouts
 from tailcause.importers.values import Hints
 from tailcause.model import units
@@ -40,7 +40,7 @@ def compare(before: Path, after: Path, hints: Hints) -> Compared:
     remarks: list[str] = []
     runs = (before, Completeness()), (after, Completeness())
     old, new = (
-        difference.pools(run.noting(_jobs(path, hints, run.gaps, remarks))) for path, run in runs
+        two_runs.pools(run.noting(_jobs(path, hints, run.gaps, remarks))) for path, run in runs
     )
     incomplete = [f"{path} is incomplete: {gap}" for path, run in runs for gap in run.gaps]
     names = [(name, name) for name in new if name in old]
@@ -59,8 +59,8 @@ def compare(before: Path, after: Path, hints: Hints) -> Compared:
     for place, (was, now) in enumerate(names):
         gaps = list(_gaps(old[was], new[now]))
         is_alike = len({_ledger(pool) for pool in (old[was], new[now])}) == 1
-        reads_ledger = is_alike and place < T.MAX_PROFILED_NAMES
-        found.append(difference.between(old[was], new[now], reads_ledger=reads_ledger))
+        reads_ledger = is_alike and place < profiles.MAX_PROFILED_NAMES
+        found.append(two_runs.between(old[was], new[now], reads_ledger=reads_ledger))
         unobserved += gaps
     pools = [*old.values(), *new.values()]
     comparison = Comparison(
@@ -111,11 +111,11 @@ def _gaps(before: Pool, after: Pool) -> Iterator[str]:
     count = min(before.measured, after.measured)
     if "metrics" in (before.profile.source, after.profile.source):
         yield f"{name}: scraped metrics have no percentiles; compare requests, traces or logs"
-    elif count < T.MIN_P99_SPANS:
+    elif count < two_runs.MIN_P99_SPANS:
         least, what = (
-            (T.MIN_P99_SPANS, "p99")
-            if count >= T.MIN_MEDIAN_SPANS
-            else (T.MIN_MEDIAN_SPANS, "median")
+            (two_runs.MIN_P99_SPANS, "p99")
+            if count >= two_runs.MIN_MEDIAN_SPANS
+            else (two_runs.MIN_MEDIAN_SPANS, "median")
         )
         yield f"{name}: the {what} needs {least} spans on each side, and one has only {count}"
     if _ledger(before) != _ledger(after):

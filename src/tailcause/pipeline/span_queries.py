@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from tailcause.analysis.node import Options
-from tailcause.analysis.profiles.singles import Wanted
+from tailcause.analysis.queries.singles import Wanted
 from tailcause.importers.values import Hints
 from tailcause.model import units
 from tailcause.model.errors import InputError

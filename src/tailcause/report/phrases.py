@@ -34,6 +34,7 @@ STATE_TEXT = {
     State.QUEUED: "queued",
     State.UNSEEN: "not recorded",
     State.HELPER: "waiting for another thread's work",
+    State.HOST: "on the host, with no GPU at work",
 }
 _METRICS: dict[tuple[type, object], str] = {
     (type(what), what): text
@@ -80,6 +81,8 @@ PHRASES = {key: text for entry in CAUSES.values() for key, text in entry.phrases
     "hooked_engine": "the time is that of the engine's thread, {thread.comm} (tid {thread.tid})",
     "fitted_thread": "the spans name no thread; {thread.comm} (tid {thread.tid}) fits their ends "
     "best",
+    "busiest_thread": "no thread fits the spans, so only what befell the job's busiest counts, "
+    "{thread.comm} (tid {thread.tid})",
     "pool_threads": "the spans name no thread; each has the one that ran at both its ends",
     "rose_with": "{metric:metric} rose " + _CORRELATES,
     "fell_with": "{metric:metric} fell " + _CORRELATES,

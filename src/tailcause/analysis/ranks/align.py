@@ -8,10 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tailcause.analysis import thresholds as T
-from tailcause.analysis.ranks.summary import RankSummary
-from tailcause.model.tables import SECOND, Floats, Ints
+from tailcause.analysis.limits import MAX_SAMPLED_SPANS
+from tailcause.analysis.ranks.summary import MIN_STEPS, RankSummary
+from tailcause.model import thresholds as T
+from tailcause.model.tables import MS, SECOND, Floats, Ints
 from tailcause.model.verdicts import Fact
+
+_EDGE_STEPS = 20  # enough for a median; long lags; cost
+_NOTABLE_OFFSET_NS = 100 * MS  # NTP does far better
+_MAX_DRIFT_SHARE = 1e-3  # twice what NTP may slew
 
 
 @dataclass(frozen=True)
@@ -53,17 +58,17 @@ def _match(
     own_ns = _since_first_ns(rank)
     apart_ns = rank.last_wall_ns - reference.last_wall_ns - int(own_ns[-1] - their_ns[-1])
     fit = _fit(own_ns, their_ns, 0) if rank.is_from_start and reference.is_from_start else None
-    if fit is None or _misfit_ns(fit) > T.MAX_MISFIT_SHARE * step_ns:
+    if fit is None or _misfit_ns(fit) > T.NOTABLE_SHARE * step_ns:
         by_clock = int(np.abs(their_ns - apart_ns).argmin() - np.abs(own_ns + apart_ns).argmin())
         shifts = dict.fromkeys([by_clock, 0, *_by_pattern(own_ns, their_ns)])
-        stride = min(len(own_ns), len(their_ns)) // T.MAX_FITTED_SPANS * 2 + 1
+        stride = min(len(own_ns), len(their_ns)) // MAX_SAMPLED_SPANS * 2 + 1
         fits = filter(None, (_fit(own_ns, their_ns, shift, stride) for shift in shifts))
         fit = min(fits, key=_misfit_ns, default=None)
         fit = _fit(own_ns, their_ns, fit.shift) if fit and stride > 1 else fit
-    if fit is None or _misfit_ns(fit) > T.MAX_MISFIT_SHARE * step_ns:
+    if fit is None or _misfit_ns(fit) > T.NOTABLE_SHARE * step_ns:
         return None
     numbers: range | Ints = range(fit.shift, fit.shift + len(own_ns))
-    ends = (fit.left_ns[: T.EDGE_STEPS], fit.left_ns[-T.EDGE_STEPS :])
+    ends = (fit.left_ns[:_EDGE_STEPS], fit.left_ns[-_EDGE_STEPS:])
     if max(abs(np.median(end)) for end in ends) > step_ns / 2:  # spans were lost on the way
         on_theirs_ns = (own_ns - fit.offset_ns) / (1 + fit.drift)
         numbers = np.rint(np.interp(on_theirs_ns, their_ns, np.arange(len(their_ns)))).astype(int)
@@ -75,7 +80,7 @@ def remarks(matches: list[tuple[RankSummary, Match | None]], reference: RankSumm
     facts = [Fact("out_of_step", ranks=apart, reference=reference.rank.rank)] * bool(apart)
     others = [(one, found) for one, found in matches if found and one.host != reference.host]
     one, worst = max(others, key=lambda pair: abs(pair[1].offset_ns), default=(reference, None))
-    if worst and abs(worst.offset_ns) > T.NOTABLE_OFFSET_NS:
+    if worst and abs(worst.offset_ns) > _NOTABLE_OFFSET_NS:
         hosts = {"host": one.host, "reference": reference.host}
         facts.append(Fact("clock", offset_s=worst.offset_ns / SECOND, drift=worst.drift, **hosts))
     return facts
@@ -88,12 +93,12 @@ def _misfit_ns(fit: _Fit) -> float:
 def _fit(own_ns: Floats, their_ns: Floats, shift: int, stride: int = 1) -> _Fit | None:
     own_ns, their_ns = own_ns[max(-shift, 0) :: stride], their_ns[max(shift, 0) :: stride]
     count = min(len(own_ns), len(their_ns))
-    if count < T.MIN_STEPS:
+    if count < MIN_STEPS:
         return None
     t_ns, ahead_ns = their_ns[:count], own_ns[:count] - their_ns[:count]
-    lag = max(count // T.SLOPE_PARTS, 1)
+    lag = max(count // T.MIN_SPANS, 1)
     slopes = (ahead_ns[lag:] - ahead_ns[:-lag]) / np.maximum(t_ns[lag:] - t_ns[:-lag], 1)
-    drift = float(np.clip(np.median(slopes), -T.MAX_DRIFT_SHARE, T.MAX_DRIFT_SHARE))
+    drift = float(np.clip(np.median(slopes), -_MAX_DRIFT_SHARE, _MAX_DRIFT_SHARE))
     offset_ns = float(np.median(ahead_ns - drift * t_ns))
     return _Fit(shift, offset_ns, drift, ahead_ns - drift * t_ns - offset_ns)
 
@@ -103,12 +108,12 @@ def _by_pattern(own_ns: Floats, their_ns: Floats) -> list[int]:
     own, theirs = (_jitter(np.diff(edges_ns)) for edges_ns in (own_ns, their_ns))
     size = 1 << (len(own) + len(theirs)).bit_length()
     agreement = np.fft.irfft(np.fft.rfft(theirs, size) * np.fft.rfft(own, size).conj(), size)
-    best = np.argsort(agreement)[-T.TRIED_SHIFTS :].tolist()
+    best = np.argsort(agreement)[-T.MIN_SPANS :].tolist()
     return [shift if shift < len(theirs) else shift - size for shift in best]
 
 
 def _jitter(dur_ns: Floats) -> Floats:
     """From each step to the next, and bounded, so that one long incident does not decide."""
     change = np.diff(np.log(np.maximum(dur_ns, 1)), prepend=np.log(max(dur_ns[0], 1)))
-    limit = T.JITTER_TIMES * np.median(np.abs(change)) or 1
+    limit = T.LARGE_RISE_TIMES * np.median(np.abs(change)) or 1
     return np.asarray(np.clip(change, -limit, limit))

@@ -5,12 +5,14 @@ from typing import Literal
 
 import numpy as np
 
-from tailcause.analysis import thresholds as T
 from tailcause.analysis.ranks import grid, lateness
+from tailcause.model import thresholds as T
 from tailcause.model.ranks import OPERATIONS, RankGrid, RankTable
 from tailcause.model.result import Result
 from tailcause.model.tables import MS, Floats, Table, groups
 from tailcause.model.verdicts import Basis, EvidenceKind, Fact, LateRank, Part
+
+_MAX_CELLS = 200_000_000  # cost: ranks times steps
 
 
 def compare(files: Sequence[RankTable]) -> Result:
@@ -18,7 +20,7 @@ def compare(files: Sequence[RankTable]) -> Result:
     ranks, rows["rank"] = np.unique(rows["rank"], return_inverse=True)
     steps, rows["step"] = np.unique(rows["step"], return_inverse=True)
     shape = len(ranks), len(steps)
-    if shape[0] * shape[1] > T.MAX_CELLS:
+    if shape[0] * shape[1] > _MAX_CELLS:
         return Result(problems=[Fact("too_many_cells", ranks=len(ranks), steps=len(steps))])
     group_of = np.zeros(len(ranks), int)
     group_of[rows["rank"]] = rows["group"]
@@ -28,7 +30,7 @@ def compare(files: Sequence[RankTable]) -> Result:
         part_ns = np.full(shape, np.nan)
         for inside in groups(work["group"][chosen]).values():
             sums_ns = _sums(work[chosen[inside]], shape)
-            part_ns = np.fmax(part_ns, sums_ns - grid.quantile(sums_ns, 0, T.MOST_SHARE))
+            part_ns = np.fmax(part_ns, sums_ns - grid.quantile(sums_ns, 0, 0.5))
         late_ns = np.where(np.isnan(part_ns), late_ns, np.nan_to_num(late_ns) + part_ns)
         by_name[names[name]] = np.nansum(part_ns, axis=1)
     work_ns = _sums(work, shape)
@@ -37,10 +39,10 @@ def compare(files: Sequence[RankTable]) -> Result:
     hosts = {rank: host for file in files for rank, host in file.hosts.items()}
     # Of two ranks, one may as well have been short, with a row missing say.
     is_pair = np.bincount(group_of)[group_of] == 2
-    usual_ns = grid.quantile(work_ns, 1, T.PAIR_USUAL_QUANTILE)
+    usual_ns = grid.quantile(work_ns, 1, T.NOTABLE_SHARE)
     rise_ns = np.where(is_pair[:, None], work_ns - usual_ns[:, None], np.inf)
     where = [hosts.get(rank) for rank in ranks.tolist()]
-    medians_ns = grid.quantile(work_ns, 0, T.MOST_SHARE)
+    medians_ns = grid.quantile(work_ns, 0, 0.5)
     found, remarks = lateness.judge(late_ns, medians_ns, step_ns, where, rise_ns, least_steps=1)
     result = Result(spans=len(rows), grid=RankGrid(ranks, steps, late_ns / MS))
     for late in found:

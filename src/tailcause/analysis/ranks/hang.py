@@ -6,23 +6,26 @@ from statistics import median_high
 
 import numpy as np
 
-from tailcause.analysis import thresholds as T
 from tailcause.analysis.ranks.summary import Ending, RankSummary
+from tailcause.model.tables import SECOND
 from tailcause.model.verdicts import Fact
+
+_MIN_HANG_STEPS = 5  # longer than a stall that ends by itself
+_MIN_HANG_NS = 2 * SECOND  # longer than a stall that ends by itself
 
 
 def absent(ranks: list[RankSummary], last_steps: list[int]) -> tuple[int, dict[int, Fact]]:
     """How long the job hung, or 0, and the evidence against each absent rank, by row."""
     step_ns = max(one.ending.step_ns for one in ranks)
-    least_ns = max(T.MIN_HANG_STEPS * step_ns, T.MIN_HANG_NS)
+    least_ns = max(_MIN_HANG_STEPS * step_ns, _MIN_HANG_NS)
     ends = dict(enumerate(one.ending for one in ranks))
     hung = [
         end
         for end in ends.values()
         if end.stalled_ns > least_ns
-        and (end.collectives or (end.is_in_step and not end.own_share > T.MOST_SHARE))
+        and (end.collectives or (end.is_in_step and not end.own_share > 0.5))
     ]
-    if len(hung) < T.MOST_SHARE * len(ranks):
+    if len(hung) < 0.5 * len(ranks):
         return 0, {}
     # A recording that ends early says nothing about where its rank went next.
     ends = {row: end for row, end in ends.items() if end.length_ns > least_ns or not end.is_cut_off}
@@ -33,7 +36,7 @@ def absent(ranks: list[RankSummary], last_steps: list[int]) -> tuple[int, dict[i
         "step_unfinished": lambda row, _: last_steps[row] < usual_step,
         "fewer_collectives": lambda _, end: end.collectives < collectives,
         "step_not_begun": lambda _, end: not (end.is_in_step or end.collectives),
-        "not_waiting": lambda _, end: end.own_share > T.MOST_SHARE,
+        "not_waiting": lambda _, end: end.own_share > 0.5,
         "other_code": lambda _, end: end.stack not in ("", usual_stack),
     }
     length_ns = int(np.median([end.stalled_ns for end in hung]))

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from tailcause.analysis import verdict
-from tailcause.analysis.comparison import Comparison
-from tailcause.analysis.job import Job
+from tailcause.analysis.breakdown.job import Job
+from tailcause.analysis.compare.contrast import Contrast
 from tailcause.analysis.ranks.summary import Steps, jobs
-from tailcause.analysis.series import Series
 from tailcause.model.store import Source
 from tailcause.model.tables import Mask
 from tailcause.model.verdicts import JobId, Part
@@ -40,9 +39,8 @@ def answer(batch: tuple[list[Question], Mapping[int, Source]]) -> dict[int, Part
         slow = steps.series[question.is_slow] if question.is_slow.any() else steps.after()
         reference = steps.series[question.is_calm if question.is_calm.any() else ~question.is_slow]
         if question.usual:
-            usual = ranks_on(question.usual.node)[question.usual].series
-            slow, reference = Series.together(slow, usual)
+            reference = ranks_on(question.usual.node)[question.usual].series
         # Every rank's step is as long as the slowest's, so the loss is not in the durations.
-        c = Comparison(slow, reference if len(reference) else slow, lost_ns=question.excess_ns)
+        c = Contrast(slow, reference if len(reference) else slow, lost_ns=question.excess_ns)
         answers[question.row] = verdict.explain(c)[0][0]
     return answers

@@ -7,12 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from tailcause.analysis import confidence
-from tailcause.analysis import thresholds as T
 from tailcause.analysis.ranks import align, grid, hang, lateness
 from tailcause.analysis.ranks.lateness import Late
 from tailcause.analysis.ranks.questions import Question
 from tailcause.analysis.ranks.summary import RankSummary
+from tailcause.model import thresholds as T
 from tailcause.model.causes import CAUSES
 from tailcause.model.ranks import RankGrid
 from tailcause.model.result import Result
@@ -20,6 +19,9 @@ from tailcause.model.states import State
 from tailcause.model.tables import MS, Floats, Ints, Mask, Table
 from tailcause.model.verdicts import Basis, EvidenceKind, Fact, LateRank, Part, Slowdown
 
+_LEAST_STEPS_LOST = 10  # a shared host stalls any rank now and then
+_MAX_TIMED_RANKS = 500  # cost: these give the median of many more
+_STEP_EDGE_NS = MS // 10  # keeps an incident's edges inside its own steps
 # These delay a rank inside its waits, where only its own node can see them.
 _IN_WAITS = ("gpu_fault", *(name for name, entry in CAUSES.items() if State.GPU in entry.states))
 _ON_HOST = ("python_gc", *(name for name, entry in CAUSES.items() if entry.states))
@@ -51,7 +53,7 @@ class Ranks:
         harm_ns = np.maximum(self._harm_ns, np.r_[self._harm_ns[1:], 0])
         hosts = [one.host for one in ranks]
         self._late, remarks = lateness.judge(
-            self._late_ns, usual_ns, self._step_ns, hosts, harm_ns, T.LEAST_STEPS_LOST
+            self._late_ns, usual_ns, self._step_ns, hosts, harm_ns, _LEAST_STEPS_LOST
         )
         self._remarks += remarks + by_design
         self._level_ns = grid.levels(self._late_ns)
@@ -73,7 +75,7 @@ class Ranks:
             numbers, edges_ns = self._numbers(row), one.times.edges_ns()
             self._incidents += [(row, _steps(x, edges_ns, numbers), x) for x in one.slowdowns]
             own_ns.append(_placed(one.times.take_own_ns(by_marks=by_marks), numbers, steps))
-            if row % (len(self._ranks) // T.MAX_TIMED_RANKS + 1) == 0:
+            if row % (len(self._ranks) // _MAX_TIMED_RANKS + 1) == 0:
                 dur_ns.append(_placed(np.diff(edges_ns), numbers, steps))
         return own_ns, grid.step_medians(dur_ns)
 
@@ -103,28 +105,28 @@ class Ranks:
         def is_hidden(part: Part, steps: range) -> bool:
             # A rank that spins in its collective seems to work all the time, so no one looks late.
             is_sure = part.kind.basis in (Basis.CONFIRMED, Basis.MEASURED)
-            is_unseen = worst[steps][1] < T.LATE_EXPLAINS_SHARE * (part.excess_ns or 0)
+            is_unseen = worst[steps][1] < T.LEADER_SHARE * (part.excess_ns or 0)
             return part.cause in _IN_WAITS or (part.cause in _ON_HOST and is_sure and is_unseen)
 
         seen = [(row, slice(x.start, x.stop), p) for row, x, p in suspects if is_hidden(p, x)]
         hits = np.zeros(len(self._harm_ns))
         for _, own in groupby(seen, lambda one: one[0]):
             hits[np.r_[tuple(steps for _, steps, _ in own)]] += 1
-        is_few = hits <= T.MOST_SHARE * len(self._ranks)  # else the fabric is to blame
+        is_few = hits <= 0.5 * len(self._ranks)  # else the fabric is to blame
         held: dict[int, list[Part]] = {}
         for row, steps, part in seen:
-            if is_few[steps].mean() > T.MOST_SHARE:
+            if is_few[steps].mean() > 0.5:
                 self._late_ns[row][steps] = np.fmax(self._late_ns[row][steps], self._harm_ns[steps])
                 held.setdefault(row, []).append(part)
         return held
 
     def _held_part(self, late: Late) -> Part | None:
         parts = self._held.get(late.row, [])
-        is_most = sum(part.excess_ns or 0 for part in parts) > T.MOST_SHARE * late.excess_ns
+        is_most = sum(part.excess_ns or 0 for part in parts) > 0.5 * late.excess_ns
         return max(parts, key=lambda part: part.excess_ns or 0) if is_most else None
 
     def questions(self) -> Iterator[Question]:
-        is_calm = self._harm_ns < T.RANK_SPIKE_SHARE * self._step_ns
+        is_calm = self._harm_ns < T.MINOR_SHARE * self._step_ns
         usual_rows = {
             group: min(peers, key=lambda one: abs(self._level_ns[one]))
             for group, peers in lateness.members(self._groups).items()
@@ -196,15 +198,15 @@ class Ranks:
             (last, worst_ns), lost_ns = worst[steps], found.excess_ns
             spikes_ns = self._late_ns[row][steps.start : steps.stop] - self._level_ns[row]
             own_ns = np.nansum(spikes_ns, dtype=float)
-            if 0 < T.MOST_SHARE * self._hung_ns < found.end_ns - self._ranks[row].times.last_ns:
+            if 0 < 0.5 * self._hung_ns < found.end_ns - self._ranks[row].times.last_ns:
                 if self._absent:
                     last, worst_ns = min(self._absent), np.inf
                     own_ns = np.inf if row in self._absent else own_ns
                 if row in self._absent or not self._absent:
                     found = replace(found, method="hang")
-            is_late = own_ns >= T.MOST_SHARE * lost_ns or last == row
-            if not is_late and worst_ns >= T.LATE_EXPLAINS_SHARE * lost_ns:
-                only_waited = bool(own_ns < T.ONLY_WAITED_SHARE * lost_ns)
+            is_late = own_ns >= 0.5 * lost_ns or last == row
+            if not is_late and worst_ns >= T.LEADER_SHARE * lost_ns:
+                only_waited = bool(own_ns < T.NOTABLE_SHARE * lost_ns)
                 found = _as_waiting(found, self._ranks[last], only_waited)
             slowdowns.append(found)
         return slowdowns
@@ -217,7 +219,7 @@ def _placed(values_ns: Table, numbers: Ints, steps: int) -> Table:
 
 
 def _steps(found: Slowdown, edges_ns: Ints, numbers: Ints) -> range:
-    inside_ns = [found.start_ns + T.STEP_EDGE_NS, found.end_ns - T.STEP_EDGE_NS]
+    inside_ns = [found.start_ns + _STEP_EDGE_NS, found.end_ns - _STEP_EDGE_NS]
     first, last = np.searchsorted(edges_ns, inside_ns)
     return range(int(numbers[min(first, len(numbers) - 1)]), int(numbers[: last + 1][-1]) + 1)
 
@@ -226,7 +228,7 @@ def _alike(steady: list[Late], answers: Mapping[int, Part]) -> list[int]:
     """Several ranks whose own code takes equally longer are taken for a group."""
     own = [o for o in steady if o.row in answers and answers[o.row].cause == "application"]
     levels_ns = [one.excess_ns / one.steps.sum() for one in own]
-    is_group = len(own) > 1 and max(levels_ns) < T.ALIKE_TIMES * min(levels_ns)
+    is_group = len(own) > 1 and max(levels_ns) < (1 + T.NOTABLE_SHARE) * min(levels_ns)
     return [one.row for one in own] if is_group and not all(one.is_node for one in own) else []
 
 
@@ -241,6 +243,6 @@ def _as_waiting(found: Slowdown, late: RankSummary, only_waited: bool) -> Slowdo
     fact, advice = (
         Fact(key, rank=late.rank.rank, host=late.host) for key in ("rank_wait", "try_rank")
     )
-    peer = confidence.measured(Part("peer", waited_ns, kind, (fact,), advice=advice))
+    peer = Part("peer", waited_ns, kind, (fact,), advice=advice)
     parts = [peer, *(part for part in found.parts if part.cause not in waiting)]
     return replace(found, parts=tuple(sorted(parts, key=lambda part: -(part.excess_ns or 0))))

@@ -2,34 +2,33 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from tailcause.analysis import stuck
-from tailcause.analysis import thresholds as T
-from tailcause.analysis.job import Excerpt, Job
+from tailcause.analysis.breakdown import open_spans, wall_clock
+from tailcause.analysis.breakdown.job import Job
+from tailcause.analysis.breakdown.series import Series
+from tailcause.analysis.limits import READ_BLOCK_NS
 from tailcause.analysis.ranks.times import StepTimes
-from tailcause.analysis.series import Series
-from tailcause.analysis.timelines import pace
-from tailcause.analysis.timelines.pieces import phases_of, pieces
 from tailcause.analysis.window import Window
+from tailcause.model import thresholds as T
 from tailcause.model.coverage import Topic
-from tailcause.model.notes import DROPPED, Loss, Rank, Task
+from tailcause.model.notes import Rank, Task
 from tailcause.model.ranks import COLLECTIVE_NAMES
 from tailcause.model.states import State
 from tailcause.model.store import LATEST_NS, TIMELINES
 from tailcause.model.tables import (
     FIRST_COLLECTIVE,
     KERNEL_PHASES,
-    SPANS,
+    MS,
     Activity,
     Floats,
     Mask,
     Phase,
     Table,
     by_end,
-    convert,
+    groups,
     is_in,
     joined,
     lengths_ns,
@@ -37,6 +36,9 @@ from tailcause.model.tables import (
 )
 from tailcause.model.verdicts import JobId, Slowdown
 
+MIN_STEPS = 4  # the ends of three whole steps, which give a median
+_RECENT_STEPS = 200  # cost
+_CUT_OFF_NS = 600 * MS  # a thread seen this near the recording's end outlived it
 _STEP_NAMES = re.compile("step|iter|batch", re.IGNORECASE)
 _WAITS = (State.NETWORK, State.GPU, State.THREAD, State.ASLEEP, State.DEVICE)
 
@@ -97,7 +99,7 @@ def _is_shared(spans: Table, pid: int, family: set[int]) -> bool:
     own = spans[spans["pid"] == pid]
     same = spans[is_in(spans["pid"], family - {pid}) & is_in(spans["name"], own["name"])]
     is_meanwhile = (same["end_ns"] > own["start_ns"].min()) & (same["end_ns"] < own["end_ns"].max())
-    return bool(is_meanwhile.sum() > T.MOST_SHARE * len(own))
+    return bool(is_meanwhile.sum() > 0.5 * len(own))
 
 
 class Steps:
@@ -112,7 +114,7 @@ class Steps:
         def fitness(name: str) -> tuple[object, ...]:
             dur_ns, is_step = lengths_ns(named[name]), bool(_STEP_NAMES.search(name))
             return (
-                len(dur_ns) >= T.MIN_STEPS,
+                len(dur_ns) >= MIN_STEPS,
                 is_step,
                 name in waits,
                 np.median(dur_ns) * len(dur_ns),
@@ -121,72 +123,55 @@ class Steps:
         name = max(named, key=fitness)
         self.marked = named[name]
         self._waits = joined([spans[:0], *(named[name] for name in waits)])
-        start_ns = np.r_[self.marked["start_ns"][0], self.marked["end_ns"][:-1]]
-        for loss in seen.all(Loss):
-            if loss.what == DROPPED:  # other steps came between the two on either side
-                is_across = (start_ns < loss.end_ns) & (self.marked["end_ns"] > loss.start_ns)
-                start_ns[is_across] = self.marked["start_ns"][is_across]
-        steps = convert(self.marked, SPANS, start_ns=start_ns, queue_ns=0, is_first=0)
-        self._all = Series.of(job, name, steps, named_by=self.marked)
+        self._all = wall_clock.with_gaps(Series.of(job, name, self.marked))
         self.series = self._all[1:]
-        self.waits_for_gpu = False  # as far as `own_ns` has looked
 
     def own_by_marks_ns(self) -> Floats | None:
         if not len(self._waits):
             return None
         spans = self.series.spans
         waited_ns = Window.of(self._waits).overlap_ns(spans["start_ns"], spans["end_ns"])
-        is_regular = np.mean(waited_ns > 0) > T.REGULAR_SHARE
+        is_regular = np.mean(waited_ns > 0) > T.DOMINANT_SHARE
         return lengths_ns(spans) - waited_ns if is_regular else None
 
-    def own_ns(self, series: Series) -> Floats:
-        """Two rows: the host's own time in each step, and the time in collectives on the GPU."""
-        runs = (series[rows] for rows in pace.runs(series.spans["end_ns"], T.RANK_RUN_NS))
-        return np.concatenate([np.zeros((2, 0)), *map(self._own_ns, runs)], axis=1)
+    def times_ns(self, series: Series) -> Floats:
+        """Three rows: each step's own time, its collectives on the GPU, and all its GPU time."""
+        end_ns = series.spans["end_ns"]
+        blocks = groups((end_ns - end_ns[0]) // READ_BLOCK_NS).values()
+        return np.concatenate([self._times_ns(series[rows]) for rows in blocks], axis=1)
 
-    def _own_ns(self, series: Series) -> Floats:
+    def _times_ns(self, series: Series) -> Floats:
         period_ns = int(series.spans["start_ns"].min()), int(series.spans["end_ns"].max())
-        timelines = self._job.read(*period_ns, TIMELINES).timelines
-        found = pieces(timelines, series.spans, series.tids, np.ones(len(series)))
-        ours = [task.tid for task in self._job.outline.all(Task) if task.is_target]
-        self.waits_for_gpu |= bool((found["state"] == State.GPU).any())
-        is_unseen = found["state"] == State.UNSEEN
-        is_own = ~is_in(found["state"], _WAITS) & is_in(found["tid"], ours) & ~is_unseen
-        phases = phases_of(timelines, found, series.tids[found["span"]])
+        rows = series.rows(self._job.read(*period_ns, TIMELINES).timelines)
+        states, phases, seen = rows["state"], rows["phase"], self._job.outline
+        ours = [task.tid for task in seen.all(Task) if task.is_target]
+        is_own = ~is_in(states, (*_WAITS, State.UNSEEN)) & is_in(rows["tid"], ours)
 
         def each_ns(mask: Mask) -> Floats:
-            return np.bincount(found["span"], found["dur_ns"] * mask, len(series)).astype(float)
+            return np.bincount(rows["span"], rows["dur_ns"] * mask, len(series)).astype(float)
 
-        if (
-            phases == Phase.COMMUNICATION
-        ).any() and self._job.outline.origin.ledger_source != "ebpf":
+        if (phases == Phase.COMMUNICATION).any() and seen.origin.ledger_source != "ebpf":
             # Between steps, a rank may be spinning in a collective of the job's own.
-            is_own &= (phases != Phase.OTHER) | (found["state"] != State.RUNNING)
-        own_ns = each_ns(is_own | ((phases == Phase.DATA) & (found["state"] != State.GPU)))
+            is_own &= (phases != Phase.OTHER) | (rows["thread_state"] != State.RUNNING)
+        own_ns = each_ns(is_own | ((phases == Phase.DATA) & (states != State.GPU)))
         # Launching delays the GPU by no more than it makes its phase longer than usual.
         for phase in KERNEL_PHASES if phases.any() else ():
             launched_ns, whole_ns = each_ns(is_own & (phases == phase)), each_ns(phases == phase)
-            if each_ns((phases == phase) & (found["state"] == State.GPU)).any():
+            if each_ns((phases == phase) & (states == State.GPU)).any():
                 own_ns -= (launched_ns - (whole_ns - np.median(whole_ns)).clip(0)).clip(0)
-        is_unknown = each_ns(is_unseen) > T.UNSEEN_STEP_SHARE * lengths_ns(series.spans)
-        return np.where(is_unknown, np.nan, [own_ns, each_ns(phases == Phase.COMMUNICATION)])
-
-    def _since_last(self) -> Excerpt:
-        return self._job.read(int(self.marked["end_ns"][-1]), LATEST_NS, TIMELINES)
+        is_unknown = each_ns(states == State.UNSEEN) > T.NOTABLE_SHARE * series.dur_ns
+        on_gpu_ns = each_ns(phases == Phase.COMMUNICATION), each_ns(states == State.GPU)
+        return np.where(is_unknown, np.nan, [own_ns, *on_gpu_ns])
 
     def after(self) -> Series:
-        """The time since the last step, as one span, for as long as its thread was seen."""
-        last = self._all[-1:]
-        since_ns = last.spans["end_ns"]
-        seen_ns = self._since_last().timelines[int(last.tids[0])]["end_ns"].max(initial=since_ns[0])
-        spans = convert(last.spans, SPANS, start_ns=since_ns, end_ns=seen_ns)
-        return replace(last, spans=spans, slowed_ns=None)
+        return wall_clock.after(self._all)
 
     def ending(self) -> Ending:
         seen, after = self._job.outline, self.after()
         since_ns, until_ns = (int(after.spans[edge][0]) for edge in ("start_ns", "end_ns"))
-        names = [seen.label("span", name) for name in stuck.still_open(seen)["name"].tolist()]
-        calls = self._since_last().telemetry["gpu_calls"]
+        names = [seen.label("span", name) for name in open_spans.still_open(seen)["name"].tolist()]
+        since = self._job.read(since_ns, LATEST_NS, TIMELINES)
+        calls = since.telemetry["gpu_calls"]
         calls = calls[calls["start_ns"] >= since_ns]
         collectives = int((calls["function"] >= FIRST_COLLECTIVE).sum()) or int(
             # One that ended counts only in a step that is still open.
@@ -195,7 +180,7 @@ class Steps:
         )
         stack = ""
         if task := seen.task(int(after.tids[0]), since_ns):
-            samples = self._since_last().timelines.activities(task, Activity.STACK)[0]
+            samples = since.timelines.activities(task, Activity.STACK)[0]
             if len(late := samples["value"][samples["start_ns"] >= since_ns]):
                 stack = seen.label("stack", int(np.bincount(late).argmax()))
         return Ending(
@@ -205,19 +190,19 @@ class Steps:
             ),
             is_in_step=bool(names),
             collectives=collectives,
-            own_share=float(self.own_ns(after)[0, 0]) / max(until_ns - since_ns, 1),
+            own_share=float(self.times_ns(after)[0, 0]) / max(until_ns - since_ns, 1),
             stack=stack,
-            step_ns=float(np.median(np.diff(self.marked["end_ns"][-T.RECENT_STEPS :]))),
+            step_ns=float(np.median(np.diff(self.marked["end_ns"][-_RECENT_STEPS:]))),
             is_cut_off=Topic.RECORDING in seen.unobserved
-            or bool(seen["clock"]["t_ns"][-1] - until_ns < T.CUT_OFF_NS),
+            or bool(seen["clock"]["t_ns"][-1] - until_ns < _CUT_OFF_NS),
         )
 
 
 def summarise(job: Job, rank: Rank, slowdowns: tuple[Slowdown, ...]) -> RankSummary | None:
     steps, clock = Steps(job, rank), job.outline["clock"][0]
-    if len(steps.marked) < T.MIN_STEPS:
+    if len(steps.marked) < MIN_STEPS:
         return None
-    own_ns, exposed_ns = steps.own_ns(steps.series)
+    own_ns, exposed_ns, gpu_waits_ns = steps.times_ns(steps.series)
     on_gpu_ns = lengths_ns(steps.series.spans) - exposed_ns if np.nansum(exposed_ns) else None
     return RankSummary(
         rank=rank,
@@ -227,7 +212,7 @@ def summarise(job: Job, rank: Rank, slowdowns: tuple[Slowdown, ...]) -> RankSumm
         times=StepTimes(steps.marked["end_ns"], own_ns, steps.own_by_marks_ns(), on_gpu_ns),
         is_from_start=bool(steps.marked["is_first"][0]),
         has_probes=job.outline.origin.ledger_source == "ebpf",
-        waits_for_gpu=steps.waits_for_gpu,
+        waits_for_gpu=bool(np.nansum(gpu_waits_ns)),
         last_wall_ns=int(steps.marked["end_ns"][-1] + clock["wall_ns"] - clock["t_ns"]),
         ending=steps.ending(),
         slowdowns=slowdowns,

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tailcause.analysis import thresholds as T
+from tailcause.model import thresholds as T
 from tailcause.model.tables import Floats, Ints, Table
+
+_MARKED_WAIT_QUANTILE = 0.99  # a rarer long mark may be a launch that lost its CPU
 
 
 class StepTimes:
@@ -48,7 +50,7 @@ class StepTimes:
 def _are_long(edges_ns: Ints, own_by_marks_ns: Floats) -> bool:
     """Whether the marked collectives ever took enough of a step to show that a rank was late."""
     shares = 1 - own_by_marks_ns / np.maximum(np.diff(edges_ns), 1)
-    return bool(np.quantile(shares, T.MARKED_WAIT_QUANTILE, method="lower") > T.STEADY_SHARE)
+    return bool(np.quantile(shares, _MARKED_WAIT_QUANTILE, method="lower") > T.NOISE_SHARE)
 
 
 def _packed(values: Table) -> bytes:

@@ -1,53 +1,63 @@
-"""The job's own code ran or slept for longer."""
+"""The job's own code ran or slept for longer. What is left after that points at no cause."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from tailcause.analysis import thresholds as T
-from tailcause.analysis.claims import Claim, Order
-from tailcause.analysis.comparison import Comparison
-from tailcause.analysis.losses import Losses
-from tailcause.analysis.sampled import Focus
-from tailcause.analysis.sites import IN_KERNEL, kernel_work
+from tailcause.analysis.compare import (
+    Claim,
+    Contrast,
+    Focus,
+    Losses,
+    Order,
+    load,
+    unknown,
+)
+from tailcause.analysis.compare.sites import IN_KERNEL, kernel_work
+from tailcause.model import thresholds as T
 from tailcause.model.states import State
 from tailcause.model.tables import Call, SpanSource
 from tailcause.model.verdicts import Basis, Fact
 
+_UNEXPLAINED = {State.THREAD: "other_thread", State.DEVICE: "device_wait", State.ASLEEP: "asleep"}
 
-def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
+
+def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     running, usual_ns = lost.of(State.RUNNING), c.reference.in_state(State.RUNNING)["dur_ns"].sum()
-    knows_pace = c.slow.series.slowed_ns is not None
-    if running.ns > usual_ns * (T.CACHE_STRETCH_SHARE if knows_pace else T.CORE_STRETCH_SHARE):
+    # Neighbours stretch the same code through the caches, and through the core.
+    times = T.RISE_TIMES if running and load.core_times(c) else 2
+    if running.ns > usual_ns * (times - 1):
         yield _claim(c, running, "own_code", Basis.MEASURED)
     else:
         yield _claim(c, running, "slightly_more", Basis.INFERRED)
     yield _claim(c, lost.of(State.TIMER), "own_sleep", Basis.MEASURED)
+    for state, key in _UNEXPLAINED.items():
+        yield unknown(lost.of(state), Fact(key))
+    unseen = lost.of(State.UNSEEN)
+    if any(side.series.job.is_summed(side.sample.spans).any() for side in c.sides):
+        yield unknown(unseen, Fact("summed"), advice=Fact("try_all_detail"))
+    yield unknown(unseen, Fact("uncovered"))
 
 
-def _claim(c: Comparison, losses: Losses, key: str, basis: Basis) -> Claim:
+def _claim(c: Contrast, losses: Losses, key: str, basis: Basis) -> Claim:
     spans = c.slow.spans
     is_unsized = spans["source"][0] == SpanSource.MARKED and np.isnan(spans["size"]).all()
     facts, advice = [Fact(key)], Fact("try_size") if is_unsized else None
-    if losses.of(State.RUNNING).ns >= T.MIN_PART_SHARE * c.lost_ns:
+    if losses.of(State.RUNNING).ns >= T.NOISE_SHARE * c.lost_ns:
         facts += _in_kernel(c, losses.ns)
-    facts += [Fact("event_loop")] * (c.slow.is_event_loop and _blocks(c, losses))
-    return Claim("application", losses, basis, facts, order=Order.FALLBACK, advice=advice)
+    # A timer that a task awaits leaves the loop free.
+    awaited = c.grown_share(lambda rows: rows["resource"] == Call.POLL)[State.TIMER]
+    if c.slow.is_event_loop and (losses.of(State.RUNNING) or awaited < 0.5):
+        facts.append(Fact("event_loop"))
+    return Claim("application", losses, basis, facts, Order.FALLBACK, advice=advice)
 
 
-def _in_kernel(c: Comparison, lost_ns: float) -> list[Fact]:
+def _in_kernel(c: Contrast, lost_ns: float) -> list[Fact]:
     seen = c.samples(Focus((State.RUNNING,)))
     grown = seen.by(lambda one: filter(None, [one.doing in IN_KERNEL and kernel_work(one)]))
     shares = {work: min(ns / max(seen.ns, 1), 1) for work, ns in grown.items()}
     return [
         Fact("in_kernel", work=work, by_ns=shares[work] * lost_ns)
         for work in sorted(shares, key=lambda work: -shares[work])
-        if shares[work] >= T.MIN_EVIDENCE_SHARE
+        if shares[work] >= T.MINOR_SHARE
     ]
-
-
-def _blocks(c: Comparison, losses: Losses) -> bool:
-    """A timer that a task awaits leaves the loop free."""
-    sleeps = c.slow.in_state(State.TIMER)
-    awaited_ns = sleeps["dur_ns"] @ (sleeps["what"] == Call.POLL)
-    return bool(losses.of(State.RUNNING) or awaited_ns < T.MOST_SHARE * sleeps["dur_ns"].sum())

@@ -1,14 +1,9 @@
 """The job blocked on a file's lock, or slept between tries for it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
-from tailcause.analysis import sites
-from tailcause.analysis import thresholds as T
-from tailcause.analysis.claims import Claim, Order
-from tailcause.analysis.comparison import Comparison
-from tailcause.analysis.losses import Losses
-from tailcause.analysis.sampled import Focus, View
+from tailcause.analysis.compare import Claim, Contrast, Focus, Losses, Order, View, sites
+from tailcause.model import thresholds as T
 from tailcause.model.sites import Doing, Place
 from tailcause.model.states import State
 from tailcause.model.verdicts import Basis, Fact
@@ -16,14 +11,14 @@ from tailcause.model.verdicts import Basis, Fact
 _WAITS = (State.TIMER, State.THREAD, State.ASLEEP, State.HELPER)
 
 
-def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
+def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     waits = lost.of(*_WAITS)
-    if waits.ns < T.MIN_PART_SHARE * c.lost_ns:
+    if waits.ns < T.NOISE_SHARE * c.lost_ns:
         return
     # A loader's worker may be the one that waits for it.
     for focus in (Focus(_WAITS, View.WAITER), Focus((State.HELPER,), state=State.TIMER)):
         locked = c.samples(focus).where(lambda one: one.doing == Doing.ON_FILE_LOCK)
-        if locked.ns < T.MIN_PART_SHARE * waits.ns:
+        if locked.ns < T.NOISE_SHARE * waits.ns:
             continue
         place = Place(
             state="lock",
@@ -31,17 +26,16 @@ def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
             object=locked.leader(lambda one: one.object),
             stack=sites.stack(c.stacks(focus)),
         )
-        held_ns: dict[int, float] = {}
-        for one, amount in locked.slow.items():
-            held_ns[one.who] = held_ns.get(one.who, 0) + amount.ns
-        who = c.suspect(held_ns)
-        facts = [Fact("file_lock_wait"), *[Fact("lock_holder", who=who)] * bool(who)]
-        claim = Claim("lock_contention", waits, Basis.MEASURED, facts, order=Order.SPECIFIC)
-        is_all = locked.ns >= T.MOST_SHARE * waits.ns  # samples only estimate it
-        yield replace(
-            claim,
-            basis=Basis.CONFIRMED if who else Basis.MEASURED,
-            most_ns=waits.ns if is_all else locked.ns,
+        facts = [Fact("file_lock_wait")]
+        if who := c.suspect(locked.by(lambda one: [one.who])):
+            facts.append(Fact("lock_holder", who=who))
+        yield Claim(
+            "lock_contention",
+            waits,
+            Basis.CONFIRMED if who else Basis.MEASURED,
+            facts,
+            Order.SPECIFIC,
+            most_ns=locked.ns,
             suspect=who if who and who.task.pid not in c.slow.pids else None,
             advice=Fact("try_own_lock", what=place.object or Fact("that_file")),
             place=place,

@@ -5,17 +5,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tailcause.analysis import gpu_phases, gpu_waits
-from tailcause.analysis import thresholds as T
-from tailcause.analysis.claims import Claim, Order, unknown
-from tailcause.analysis.comparison import Comparison
-from tailcause.analysis.gpu_faults import fault_facts
-from tailcause.analysis.losses import Losses
-from tailcause.analysis.usage import Usage
+from tailcause.analysis.compare import (
+    Claim,
+    Contrast,
+    Losses,
+    Order,
+    Usage,
+    gpu_faults,
+    gpu_waits,
+    unknown,
+)
+from tailcause.analysis.compare.span_set import SpanSet
+from tailcause.analysis.window import Window
+from tailcause.model import thresholds as T
 from tailcause.model.causes import CauseName
 from tailcause.model.coverage import Sensor
 from tailcause.model.signals import (
     CLOCK_REASONS,
+    FULL_PERCENT,
+    GPU_USE_PERIOD_NS,
+    HARDWARE_REASONS,
     IDLE_REASON,
     NO_REASON,
     THROTTLE_REASONS,
@@ -23,54 +32,84 @@ from tailcause.model.signals import (
     Signal,
 )
 from tailcause.model.states import State
-from tailcause.model.tables import COPIES, SECOND, Phase, Table, Use, is_in, lengths_ns
+from tailcause.model.tables import (
+    COPIES,
+    MS,
+    SECOND,
+    Activity,
+    Phase,
+    Table,
+    Use,
+    is_in,
+    lengths_ns,
+)
 from tailcause.model.verdicts import Basis, Fact, Suspect
 
 _CLOCKS = {Signal.GPU_SM_CLOCK: "clock", Signal.GPU_MEMORY_CLOCK: "memory clock"}
+_SENSOR_LAG_NS = 100 * MS  # the clock is read this often
+_REPLAYS_PER_S, _BUSY_PCIE_BYTES_PER_S = (
+    10,
+    1e9,
+)  # a healthy link replays a few; the counter's swings
 
 
-def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
-    waits, waited, running = lost.of(State.GPU), Fact("gpu_wait"), lost.of(State.RUNNING)
+def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     # Unless its own GPU was in trouble, a rank's collectives waited for another or the network.
     if exposed := lost.held(State.GPU, Phase.COMMUNICATION):
         yield unknown(exposed, Fact("in_collectives"), advice=Fact("try_ranks"))
+    yield from _cache_flushes(c, lost)
     # A job that polls its GPU, or whose waits we cannot probe, only seems to be computing.
-    if may_spin := running.ns > T.SPIN_SHARE * c.lost_ns and gpu_waits.may_spin(c):
-        waits, waited = waits.plus(running), Fact("gpu_spin")
-    elif waits.ns > 2 * c.excess_ns(State.GPU):
-        waited = Fact("gpu_disguised")
-    elif c.slow.is_gpu_timed:
-        phase, ns = gpu_phases.most_grown(c.slow, c.reference)
-        waited = Fact("gpu_longer")
-        if ns > T.DOMINANT_SHARE * waits.ns and phase != Phase.COMMUNICATION:
-            waited = Fact("gpu_phase", phase=phase.name.lower())
-    if not waits:
+    hidden = lost.of(State.UNSEEN if c.slow.series.is_guessed else State.RUNNING)
+    may_spin = hidden.ns > T.NOTABLE_SHARE * c.lost_ns and gpu_waits.may_spin(c)
+    if not (waits := lost.of(State.GPU).plus(hidden if may_spin else Losses())):
         return
-    for fault in c.scope.gpu_faults:
-        window = c.slow.window.padded(T.GPU_FAULT_SLACK_NS, T.GPU_FAULT_SLACK_NS)
-        if window.start_ns <= fault.t_ns <= window.end_ns:
-            (fact, advice), uuid = fault_facts(fault), c.scope.gpus[fault.gpu]
-            yield Claim("gpu_fault", waits, Basis.CONFIRMED, [fact], advice=advice, gpu_uuid=uuid)
+    waited = Fact("gpu_spin") if may_spin else _waited(c, waits)
+    window = c.slow.window.padded(GPU_USE_PERIOD_NS, GPU_USE_PERIOD_NS)
+    for fault in (x for x in c.scope.gpu_faults if window.start_ns <= x.t_ns <= window.end_ns):
+        (fact, advice), uuid = gpu_faults.facts(fault), c.scope.gpus[fault.gpu]
+        yield Claim("gpu_fault", waits, Basis.CONFIRMED, [fact], advice=advice, gpu_uuid=uuid)
     gpus = [_Gpu(c, number, waits, waited) for number in c.scope.gpus]
     clocks = [claim for gpu in gpus for claim in gpu.throttling()]
     clocks = sorted(clocks, key=lambda claim: (claim.basis != Basis.CONFIRMED, -claim.most_ns))[:1]
-    yield from clocks
-    yield from (claim for gpu in gpus for claim in gpu.contention())
-    yield from (claim for gpu in gpus for claim in gpu.pcie())
-    for claim in clocks:
-        # Heavier kernels of the job's own also lower the clock under a standing power cap.
-        share = T.CLOCK_EXPLAINS_SHARE if claim.basis == Basis.CONFIRMED else T.MOST_SHARE
-        if claim.most_ns > share * waits.ns:
-            yield replace(claim, most_ns=np.inf)
-    if may_spin:
+    outside = clocks + [claim for gpu in gpus for claim in (*gpu.contention(), *gpu.pcie())]
+    yield from outside
+    # The sensors are coarse, so what is left of a wait that they mostly explain may be theirs too.
+    if may_spin or any(claim.most_ns > T.LEADER_SHARE * waits.ns for claim in outside):
         yield unknown(waits, waited, order=Order.COINCIDENT)
     else:
         yield _own_work(c, waits, waited, gpus)
 
 
+def _waited(c: Contrast, waits: Losses) -> Fact:
+    if waits.ns > 2 * c.excess[State.GPU]:
+        return Fact("gpu_disguised")
+    if not c.slow.is_gpu_timed:
+        return Fact("gpu_wait")
+    phase, ns = next(iter(waits.by_holder(State.GPU).items()))
+    if ns > T.DOMINANT_SHARE * waits.ns and phase >= min(Phase) and phase != Phase.COMMUNICATION:
+        return Fact("gpu_phase", phase=Phase(phase).name.lower())
+    return Fact("gpu_longer")
+
+
+def _cache_flushes(c: Contrast, lost: Losses) -> Iterator[Claim]:
+    """GPU memory was so full that the allocator had to free its cache."""
+    flushes, usual = (side.activities(Activity.FLUSHING) for side in c.sides)
+    count, usual_count = flushes["value"].sum(), usual["value"].sum()
+    if count / len(c.slow.spans) <= T.RISE_TIMES * usual_count / len(c.reference.spans):
+        return
+    # What the slow steps with no flush lost too has another cause.
+    is_hit = Window.of(flushes).shares(c.slow.spans) > 0
+    excess_ns = c.slow.series.dur_ns - c.expected_ns
+    anyway_ns = 0 if is_hit.all() else np.median(excess_ns[~is_hit])
+    waits = lost.of(State.RUNNING, State.GPU, State.DEVICE, State.ASLEEP, State.HELPER)
+    facts, advice = [Fact("cache_flushed", count=int(count))], Fact("try_less_gpu_memory")
+    claim = Claim("application", waits, Basis.MEASURED, facts, Order.COINCIDENT, advice=advice)
+    yield replace(claim, most_ns=float((excess_ns[is_hit] - anyway_ns).clip(0).sum()))
+
+
 @dataclass(frozen=True)
 class _Gpu:
-    c: Comparison
+    c: Contrast
     number: int
     waits: Losses
     waited: Fact
@@ -79,15 +118,18 @@ class _Gpu:
         uuid = self.c.scope.gpus[self.number]
         return Claim(cause, self.waits, basis, [self.waited, *facts], gpu_uuid=uuid)
 
+    @property
+    def _window(self) -> Window:
+        return self.c.slow.window.padded(0, _SENSOR_LAG_NS)
+
     def _levels(self, signal: Signal | None, bits: int = 0) -> tuple[float, float] | None:
-        window = self.c.slow.window.padded(0, T.GPU_SENSOR_LAG_NS)
-        found = self.c.levels(signal, window, bits) if signal else {}
+        found = self.c.levels(signal, self._window, bits) if signal else {}
         level, usual = found.get(self.c.scope.gpus[self.number], (0, None))
         return None if usual is None else (level, usual)
 
     def neighbour(self, kind: Use) -> Suspect | None:
         def percent_seconds(rows: Table) -> Table:
-            level = rows["amount"] if kind == Use.GPU_BUSY else T.FULL_PERCENT
+            level = rows["amount"] if kind == Use.GPU_BUSY else FULL_PERCENT
             return np.asarray(level * lengths_ns(rows) / SECOND)
 
         # With no pid of ours in the list, the job itself may be any of these.
@@ -100,7 +142,7 @@ class _Gpu:
         """The share by which it fell, if that is more than noise."""
         level, usual = self._levels(signal) or (1, 1)
         drop = 1 - level / usual if usual else 0
-        return drop if drop >= T.CLOCK_DROP_SHARE else 0
+        return drop if drop >= T.NOISE_SHARE else 0
 
     @property
     def clock_drop(self) -> float:
@@ -112,9 +154,9 @@ class _Gpu:
         for reason, bits in CLOCK_REASONS.items():
             levels = (self._levels(Signal.GPU_REASONS, bits), self._levels(VIOLATIONS.get(reason)))
             seen = list(filter(None, levels))
-            if any(share > usual + T.NEW_REASON_SHARE for share, usual in seen):
+            if any(share > usual + T.NOISE_SHARE for share, usual in seen):
                 new.append(reason)
-            elif any(share > T.MOST_SHARE for share, _ in seen):
+            elif any(share > 0.5 for share, _ in seen):
                 standing.append(reason)
         if self._drop(Signal.GPU_POWER_LIMIT) and "power" in new + standing:
             watts, usual = self._levels(Signal.GPU_POWER_LIMIT) or (0, 0)
@@ -127,9 +169,9 @@ class _Gpu:
 
     def _had_work(self) -> bool:
         use, idle = self._levels(Signal.GPU_UTIL), self._levels(Signal.GPU_REASONS, IDLE_REASON)
-        if idle and idle[0] > idle[1] + T.CLOCK_DROP_SHARE:
+        if idle and idle[0] > idle[1] + T.NOISE_SHARE:
             return False
-        return bool(use and use[0] > T.BUSY_GPU_SHARE * use[1])
+        return bool(use and use[0] > T.DOMINANT_SHARE * use[1])
 
     def throttling(self) -> Iterator[Claim]:
         if (drop := self.clock_drop) and (why := self._reason()):
@@ -138,56 +180,62 @@ class _Gpu:
             fact = Fact("clock_fell", clock=_CLOCKS[signal], mhz=mhz, usual=usual, reason=reason)
             claim = self._claim("gpu_throttling", basis, fact, *more)
             advice = None if reason in THROTTLE_REASONS else Fact("try_clocks")
-            yield replace(claim, most_ns=self.c.slow.sum_ns * drop, advice=advice)
+            if basis == Basis.CONFIRMED:  # a mean thins out a short drop
+                samples = self.c.scope.series(signal)[self.c.scope.gpus[self.number]]
+                first, last = np.searchsorted(
+                    samples["t_ns"], [self._window.start_ns, self._window.end_ns]
+                )
+                drop = 1 - samples["value"][first : last + 1].min(initial=mhz) / usual
+            claim = replace(claim, advice=advice, is_node_at_fault=reason in HARDWARE_REASONS)
+            yield replace(claim, most_ns=self.c.slow.sum_ns * drop)
 
     def contention(self) -> Iterator[Claim]:
         if who := self.neighbour(Use.GPU_BUSY):
             # The average thins out a shorter burst.
-            thinning = 1 + T.GPU_USE_PERIOD_NS / self.c.slow.window.length_ns
-            used_ns = who.amount / T.FULL_PERCENT * thinning * self.c.slow.sum_ns
-            if used_ns >= T.USER_EXPLAINS_SHARE * self.waits.ns:
+            thinning = 1 + GPU_USE_PERIOD_NS / self.c.slow.window.length_ns
+            used_ns = who.amount / FULL_PERCENT * thinning * self.c.slow.sum_ns
+            if used_ns >= T.MINOR_SHARE * self.waits.ns:
                 fact = Fact("gpu_user", who=who, percent=who.amount)
-                yield replace(self._claim("gpu_contention", Basis.CONFIRMED, fact), suspect=who)
+                claim = self._claim("gpu_contention", Basis.CONFIRMED, fact)
+                yield replace(claim, suspect=who, most_ns=used_ns)
 
     def pcie(self) -> Iterator[Claim]:
         c, use, faults = self.c, self._levels(Signal.GPU_UTIL), []
-        is_idle = use and use[0] < T.MOST_SHARE * use[1]  # it then lowers its link to save power
+        is_idle = use and use[0] < 0.5 * use[1]  # it then lowers its link to save power
         for signal, key in (
             (Signal.PCIE_WIDTH, "pcie_lanes"),
             (Signal.PCIE_GENERATION, "pcie_generation"),
         ):
             link = self._levels(signal)
-            if link and link[0] < (1 - T.LINK_DROP_SHARE) * link[1] and not is_idle:
+            if link and link[0] < (1 - T.MINOR_SHARE) * link[1] and not is_idle:
                 faults.append(Fact(key, level=link[0], usual=link[1]))
         replays = self._levels(Signal.PCIE_REPLAYS)
-        if replays and replays[0] > T.FAR_MORE_TIMES * replays[1] + T.REPLAYS_PER_S:
+        if replays and replays[0] > T.LARGE_RISE_TIMES * replays[1] + _REPLAYS_PER_S:
             faults.append(Fact("pcie_replays", rate=replays[0]))
         if faults:
             claim = self._claim("pcie_pressure", Basis.MEASURED, *faults)
-            yield replace(claim, advice=Fact("try_reseating"))
+            yield replace(claim, advice=Fact("try_reseating"), is_node_at_fault=True)
         rates = filter(None, map(self._levels, (Signal.PCIE_TX, Signal.PCIE_RX)))
         rate, usual = np.sum([(0, 0), *rates], axis=0)
-        own, own_usual = (
-            side.window.rate(
-                (calls := side.scope.gpu_calls)[is_in(calls["function"], COPIES)], "bytes"
-            )
-            for side in (c.slow, c.reference)
-        )
-        if rate - max(own - own_usual, 0) >= max(
-            T.BUSY_PCIE_TIMES * usual, usual + T.BUSY_PCIE_BYTES_PER_S
-        ):
+        own, own_usual = map(_copied_per_s, c.sides)
+        least = usual + max(T.NOTABLE_SHARE * usual, _BUSY_PCIE_BYTES_PER_S)
+        if rate - max(own - own_usual, 0) >= least:
             who = self.neighbour(Use.GPU_MEMORY)
-            facts = [
-                Fact("pcie_traffic", rate=rate, usual=usual),
-                *[Fact("gpu_newcomer", who=who)] * bool(who),
-            ]
-            by_call = c.excess_by(State.GPU, "what", "function")
+            facts = [Fact("pcie_traffic", rate=rate, usual=usual)]
+            if who:
+                facts.append(Fact("gpu_newcomer", who=who))
+            by_call = c.excess_by(State.GPU, "resource", "function")
             copying_ns = sum(by_call.get(function, 0) for function in (*COPIES, Phase.COPY))
-            basis = Basis.CONFIRMED if copying_ns > T.MOST_SHARE * self.waits.ns else Basis.INFERRED
+            basis = Basis.CONFIRMED if copying_ns > 0.5 * self.waits.ns else Basis.INFERRED
             yield replace(self._claim("pcie_pressure", basis, *facts), suspect=who)
 
 
-def _own_work(c: Comparison, waits: Losses, waited: Fact, gpus: list[_Gpu]) -> Claim:
+def _copied_per_s(side: SpanSet) -> float:
+    copies = side.scope.gpu_calls[is_in(side.scope.gpu_calls["function"], COPIES)]
+    return side.window.total(copies, "bytes") / side.window.length_s
+
+
+def _own_work(c: Contrast, waits: Losses, waited: Fact, gpus: list[_Gpu]) -> Claim:
     """The job's kernels are to blame only if nothing else could have gone unseen."""
     facts = [waited, Fact("own_kernels")]
     if not c.observed >= {Sensor.GPU_CLOCK, Sensor.GPU_USE}:
@@ -202,7 +250,9 @@ def _own_work(c: Comparison, waits: Losses, waited: Fact, gpus: list[_Gpu]) -> C
     for gpu in gpus if Sensor.GPU_USERS not in c.observed else ():
         if who := gpu.neighbour(Use.GPU_MEMORY):
             return unknown(waits, waited, Fact("gpu_users_unseen", who=who))
-    basis = Basis.INFERRED if c.slow.window.length_ns < T.BRIEF_GPU_NS else Basis.MEASURED
-    return Claim(
-        "application", waits, basis, facts, order=Order.FALLBACK, advice=Fact("try_kernels")
+    basis = (
+        Basis.INFERRED
+        if c.slow.window.length_ns < T.MIN_SAMPLES * _SENSOR_LAG_NS
+        else Basis.MEASURED
     )
+    return Claim("application", waits, basis, facts, Order.FALLBACK, advice=Fact("try_kernels"))

@@ -4,11 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tailcause.analysis import demand
-from tailcause.analysis.claims import Claim, Order
-from tailcause.analysis.comparison import Comparison
-from tailcause.analysis.losses import Losses
-from tailcause.analysis.series import requests
+from tailcause.analysis.breakdown.sizes import requests_of
+from tailcause.analysis.compare import Claim, Contrast, Losses, Order, load
 from tailcause.model.servers import are_intervals
 from tailcause.model.states import State
 from tailcause.model.tables import Floats, SpanSource, Table, is_in, lengths_ns
@@ -21,12 +18,14 @@ _WAITS = (
 )  # fmt: skip
 
 
-def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
-    spans, big, window = c.slow.spans, c.slow.series.big, c.slow.window
+def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
+    spans, big, window = c.slow.spans, c.slow.series.large, c.slow.window
+    if not len(big):
+        return
     # The queue that it leaves behind takes at most as long again.
     until_ns = big["end_ns"] + big["extra_ns"].astype(np.int64)
     is_near = (big["start_ns"] < window.end_ns) & (until_ns > window.start_ns)
-    if is_near.any() and demand.surge(c):  # among so many, some are large by chance
+    if is_near.any() and load.surge(c):  # among so many, some are large by chance
         is_near &= big["is_huge"]
     big, until_ns = big[is_near], until_ns[is_near]
     if not big["extra_ns"].any():
@@ -37,16 +36,18 @@ def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
     ahead_ns -= _sum_below(until_ns, big["extra_ns"], spans["start_ns"])
     if not (c.slow.overlaps or c.slow.series.is_requests or spans["queue_ns"].any()):
         ahead_ns *= is_big  # steps take turns, and delay no other
-    owed_ns = np.minimum(c.slow.series.dur_ns - c.expected_ns, ahead_ns).clip(0) * requests(spans)
+    owed_ns = np.minimum(c.slow.series.dur_ns - c.expected_ns, ahead_ns).clip(0) * requests_of(
+        spans
+    )
     delayed = 0 if are_intervals(spans) else int(np.count_nonzero(owed_ns[~is_big]))
     facts = [Fact("more_to_do"), _largest(c, big)]
-    facts += [Fact("big_count", count=len(big))] * (len(big) > 1 and not are_intervals(spans))
-    facts += [Fact("delayed", count=delayed, by_ns=owed_ns[~is_big].sum())] * bool(delayed)
+    if len(big) > 1 and not are_intervals(spans):
+        facts.append(Fact("big_count", count=len(big)))
+    if delayed:
+        facts.append(Fact("delayed", count=delayed, by_ns=owed_ns[~is_big].sum()))
     advice = Fact("try_apart") if delayed else None
     own = [
-        lost.held(
-            state, *(t for t in lost.by_holder(state) if c.scope.pids_of([t]) & c.scope.own_pids)
-        )
+        lost.held_by(state, [task for task in lost.holders(c, state) if task.is_target])
         for state in (State.RUNNABLE, State.HELPER)
     ]
     work, waits = lost.of(*_WORK).plus(*own), lost.of(*_WAITS)
@@ -55,13 +56,11 @@ def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
     for_waits_ns = max(owed_ns.sum() - work.ns, 0)
     own_waits_ns = min(for_waits_ns, owed_ns[is_big].sum())
     for losses, order, most_ns in (
-        (work, Order.BIG_INPUT, owed_ns.sum()),
+        (work, Order.LARGE_INPUT, owed_ns.sum()),
         (waits, Order.SPECIFIC, own_waits_ns),
         (waits, Order.COINCIDENT, for_waits_ns - own_waits_ns),
     ):
-        yield Claim(
-            "larger_input", losses, basis, facts, order=order, most_ns=most_ns, advice=advice
-        )
+        yield Claim("larger_input", losses, basis, facts, order, most_ns=most_ns, advice=advice)
 
 
 def _sum_below(t_ns: Table, amounts: Floats, limits_ns: Table) -> Floats:
@@ -69,7 +68,7 @@ def _sum_below(t_ns: Table, amounts: Floats, limits_ns: Table) -> Floats:
     return np.asarray(np.r_[0, np.cumsum(amounts[order])][np.searchsorted(t_ns[order], limits_ns)])
 
 
-def _largest(c: Comparison, big: Table) -> Fact:
+def _largest(c: Contrast, big: Table) -> Fact:
     one = big[big["extra_ns"].argmax()]
     if one["source"] == SpanSource.METRICS:
         return Fact("big_means", count=len(big), size=one["size"], usual=one["usual_size"])

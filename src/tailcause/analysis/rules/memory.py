@@ -1,59 +1,46 @@
 """The job had to find free memory, or read back what was evicted."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-import numpy as np
-
-from tailcause.analysis import thresholds as T
-from tailcause.analysis.claims import Claim, Order
-from tailcause.analysis.comparison import Comparison
-from tailcause.analysis.losses import Losses
-from tailcause.analysis.usage import DiskLoad, Usage
+from tailcause.analysis.compare import Claim, Contrast, Losses, Order, Usage
+from tailcause.analysis.compare.contrast import COUNTER_LAG_NS
+from tailcause.analysis.compare.usage import BUSY_DISK_BYTES_PER_S, DiskLoad
 from tailcause.model.signals import Signal
 from tailcause.model.states import State
 from tailcause.model.tables import Use
 from tailcause.model.verdicts import Basis, Fact
 
+_EVENTS_PER_S = 10  # a cgroup whose page cache fills its limit hits it now and then
 
-def claims(c: Comparison, lost: Losses) -> Iterator[Claim]:
-    length_s = c.slow.window.padded(T.COUNTER_LAG_NS, T.COUNTER_LAG_NS).length_s
-    cgroup, hits = c.highest_rise(Signal.MEMORY_LIMIT_HITS)
-    is_full = hits > T.MEMORY_EVENTS_PER_S * length_s
-    signs = [Fact("limit_hits", cgroup=cgroup, rate=hits / length_s)] * is_full
-    cgroup, refaulted = c.highest_rise(Signal.REFAULTS)
-    if refaulted > T.BUSY_DISK_BYTES_PER_S * length_s:
-        signs.append(Fact("refaults", cgroup=cgroup, rate=refaulted / length_s))
+
+def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
+    length_s, signs = c.slow.window.padded(COUNTER_LAG_NS, COUNTER_LAG_NS).length_s, []
+    for signal, key, least_per_s in (
+        (Signal.MEMORY_LIMIT_HITS, "limit_hits", _EVENTS_PER_S),
+        (Signal.REFAULTS, "refaults", BUSY_DISK_BYTES_PER_S),
+    ):
+        cgroup, amount = c.highest_rise(signal)
+        if amount > least_per_s * length_s:
+            signs.append(Fact(key, cgroup=cgroup, rate=amount / length_s))
     # Whoever allocates fastest has to reclaim most often, and starts before the victim does.
-    stalls = Usage.of(c, Use.RECLAIM, T.RECLAIM_LEAD_NS).split(State.MEMORY, State.DISK)[1]
+    stalls = Usage.of(c, Use.RECLAIM, 2 * COUNTER_LAG_NS).split(State.MEMORY, State.DISK)[1]
     who = c.suspect(stalls.rise_by_pid("count"))
-    who = who if who and who.amount >= T.MEMORY_EVENTS_PER_S else None
+    who = who if who and who.amount >= _EVENTS_PER_S else None
+    facts = [*signs, Fact("allocator", who=who)] if who else signs
     basis = Basis.CONFIRMED if signs else Basis.MEASURED
-    facts = signs + [Fact("allocator", who=who)] * bool(who)
 
-    def claim(losses: Losses, key: str, most_ns: float = np.inf) -> Claim:
+    def claim(waits: Losses, key: str) -> Claim:
         found = [Fact(key), *facts]
-        return Claim(
-            "memory_pressure",
-            losses,
-            basis,
-            found,
-            order=Order.SPECIFIC,
-            most_ns=most_ns,
-            suspect=who,
-        )
+        return Claim("memory_pressure", waits, basis, found, Order.SPECIFIC, suspect=who)
 
-    stalled, behind = (
-        lost.of(State.MEMORY),
-        lost.behind_kernel(c, "kswapd", "kcompactd", "khugepaged"),
-    )
+    stalled = lost.of(State.MEMORY)
+    behind = lost.behind_kernel(c, "kswapd", "kcompactd", "khugepaged")
     yield claim(stalled, "reclaiming")
     yield claim(behind, "reclaim_threads")
-    if not signs:
-        return
-    # Reading evicted pages back also takes disk waits and CPU time, which look like any other.
-    paging_ns = stalled.ns + behind.ns
-    if DiskLoad(c).own_leads:
-        yield claim(lost.of(State.DISK), "paging_disk")
-        paging_ns += lost.of(State.DISK).ns
-    if paging_ns >= T.PAGING_SHARE * (c.lost_ns - lost.of(State.QUEUED).ns):
-        yield claim(lost.of(State.RUNNING), "paging_cpu", T.PAGING_CPU_TIMES * paging_ns)
+    if signs:
+        # Reading evicted pages back also takes disk waits and CPU time, which look like any other.
+        paging = lost.of(State.DISK) if DiskLoad(c).own_leads else Losses()
+        yield claim(paging, "paging_disk")
+        most_ns = 2 * (stalled.ns + behind.ns + paging.ns)  # so that real extra work still shows
+        yield replace(claim(lost.of(State.RUNNING), "paging_cpu"), most_ns=most_ns)

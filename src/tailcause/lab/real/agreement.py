@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tailcause.analysis.job import Job
+from tailcause.analysis.breakdown.job import Job
 from tailcause.model.tables import FIRST_INFERRED_NAME, MS, SECOND, SpanSource, Table, lengths_ns
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.verdicts import JobId

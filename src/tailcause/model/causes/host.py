@@ -27,7 +27,7 @@ ENTRIES: dict[CauseName, Entry] = {
     ),
     "cpu_throttling": Entry(
         title="CPU quota throttling",
-        rules=("quota",),
+        rules=("cpu",),
         advice="raise the CPU limit, or run fewer threads than it allows",
         colour="#e07b39",
         states=(State.THROTTLED,),
@@ -42,7 +42,7 @@ ENTRIES: dict[CauseName, Entry] = {
     ),
     "cpu_steal": Entry(
         title="CPU steal by the hypervisor",
-        rules=("steal",),
+        rules=("cpu",),
         advice="move to a dedicated or larger instance, or to another host",
         colour="#a4508b",
         states=(State.STOLEN,),
@@ -56,7 +56,7 @@ ENTRIES: dict[CauseName, Entry] = {
     ),
     "network_contention": Entry(
         title="network contention",
-        rules=("network", "tcp", "fabric"),
+        rules=("network",),
         advice="limit the other traffic, or use a fair queue such as fq_codel on the link",
         colour="#2a9d8f",
         states=(State.NETWORK, State.SOFTIRQ_NET, State.GPU),  # a collective is a GPU wait

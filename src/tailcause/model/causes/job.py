@@ -7,7 +7,7 @@ from tailcause.model.states import State
 ENTRIES: dict[CauseName, Entry] = {
     "peer": Entry(
         title="a late rank or remote service",
-        rules=("peer", "helpers", "polling"),
+        rules=("network", "threads", "polling"),
         advice="record the other side at the same time",
         site_advice=(
             (
@@ -24,6 +24,7 @@ ENTRIES: dict[CauseName, Entry] = {
             "process_wait": "{ns:t} waiting for {who}",
             "backlog_full": "the server's accept queue (listen backlog) was full, so the job's "
             "SYN or first packet was dropped, and sent again after a timeout",
+            "no_reply": "{ns:t} waiting for replies that did not come before the timeout",
             "spinning": "{ns:t} spinning in a loop that only waits",
             "retrying": "{ns:t} in a loop that sleeps and tries again",
             "busy_partner": "meanwhile {who} had more to do",
@@ -47,7 +48,7 @@ ENTRIES: dict[CauseName, Entry] = {
     ),
     "lock_contention": Entry(
         title="lock or GIL contention",
-        rules=("file_locks", "helpers"),
+        rules=("file_locks", "threads"),
         advice="move that thread's work to another process, or out of the lock",
         colour="#c9609a",
         phrases={
@@ -65,7 +66,7 @@ ENTRIES: dict[CauseName, Entry] = {
     ),
     "input_pipeline": Entry(
         title="a late data loader",
-        rules=("helpers",),
+        rules=("threads",),
         advice="add loader workers or prefetch, or do less work for each item",
         site_advice=((None, "do less for each item in {frame}, or add loader workers"),),
         colour="#8d6e3f",
@@ -111,7 +112,6 @@ ENTRIES: dict[CauseName, Entry] = {
             "behind": "{ns:t} behind other requests",
             "surge": "{rate:.0f} requests a second came (normally {usual_rate:.0f}), and "
             "{in_flight:.1f} were in flight (normally {usual_in_flight:.1f})",
-            "served_as_usual": "each took about as long to serve",
             "queue_share": "the queue was {share:.0%} of the latency, and the longest wait "
             "{longest_ns:t}",
             "waiting": "{level:.0f} requests were waiting on average",
@@ -157,7 +157,7 @@ ENTRIES: dict[CauseName, Entry] = {
     ),
     "application": Entry(
         title="the job's own work",
-        rules=("application", "traced", "gpu_memory"),
+        rules=("application", "traces", "gpu"),
         advice="profile the job at these times",
         site_advice=(
             ("gpu", "see why {object} has more to do on the GPU"),
@@ -203,12 +203,12 @@ ENTRIES: dict[CauseName, Entry] = {
     ),
     "unknown": Entry(
         title="unexplained",
-        rules=("unexplained",),
+        rules=("application",),
         advice="run `tailcause doctor`, and record again with what it lists as missing",
         colour="#8a8f98",
         phrases={
             "small_parts": "{ns:t} in parts too small to tell",
-            "unrecorded_thread": "{ns:t} waiting for a thread whose own time was not recorded",
+            "other_thread": "{ns:t} waiting for another thread, whose own time does not say why",
             "several_threads": "{ns:t} waiting for several other threads",
             "device_wait": "{ns:t} waiting for a device or a kernel thread",
             "asleep": "{ns:t} asleep for a reason that was not observed",
@@ -222,8 +222,8 @@ ENTRIES: dict[CauseName, Entry] = {
             "tail_unread": "these spans are in no incident, and were not examined",
             "try_run_again": "record the job with `tailcause run`, or look at one with --slowest",
             "idle_cpu": "{ns:t} waiting for an idle CPU to wake",
-            "slow_core": "the core ran the same work more slowly, as with a busy hyperthread or a "
-            "lower clock",
+            "slow_core": "{ns:t} while the core ran the same work more slowly, as with a busy "
+            "hyperthread or a lower clock",
             "own_processes": "{ns:t} waiting for a CPU held by {who}; without eBPF it cannot be "
             "seen whether the job was waiting for that work",
             "path_unseen": "its queues were not observed",

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tailcause.model.causes import CauseName
 from tailcause.model.states import State
 from tailcause.model.tables import Floats
-from tailcause.model.verdicts import Breakdown
+from tailcause.model.verdicts import StateTimes
 
 Values: TypeAlias = NDArray[np.float32]  # one for each bin, NaN where nothing was measured
 
@@ -48,4 +48,4 @@ class Charts:
     signals: tuple[Envelope, ...] = ()
     threads: tuple[ThreadStates, ...] = ()
     windows_s: dict[str, tuple[float, float]] = field(default_factory=dict)
-    ledgers: dict[str, Breakdown] = field(default_factory=dict)
+    ledgers: dict[str, StateTimes] = field(default_factory=dict)

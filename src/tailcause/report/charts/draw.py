@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from tailcause.analysis.job import Job
-from tailcause.analysis.scope import Scope
-from tailcause.analysis.series import by_name
-from tailcause.analysis.timelines.overlay import cut
+from tailcause.analysis.breakdown.job import Job
+from tailcause.analysis.breakdown.overlays import cut
+from tailcause.analysis.breakdown.series import by_name
+from tailcause.analysis.compare.scope import Scope
 from tailcause.model.columns import blockwise
 from tailcause.model.servers import are_intervals
 from tailcause.model.states import State
@@ -33,7 +33,7 @@ _TABLES = (*TIMELINES, "usage", "signals")
 def draw(job: Job, slowdowns: Sequence[Slowdown]) -> Charts:
     worst = {incident_id(one): one for one in sorted(slowdowns, key=lambda one: -one.excess_ns)}
     windows_ns = {key: (one.start_ns, one.end_ns) for key, one in worst.items()}
-    ledgers = {key: one.breakdown for key, one in worst.items() if one.breakdown}
+    ledgers = {key: one.states for key, one in worst.items() if one.states}
     series = {name: spans for name, spans in by_name(job).items() if len(spans)}
     edges_ns = _edges(list(series.values()), list(windows_ns.values()))
     first_ns, last_ns = edges_ns[[0, -1]].tolist()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tailcause.analysis.scope import Scope
+from tailcause.analysis.compare.scope import Scope
 from tailcause.model.causes import CauseName
 from tailcause.model.signals import Signal
 from tailcause.model.tables import MS, SECOND, Ints, Use, groups

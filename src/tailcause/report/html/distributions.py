@@ -42,7 +42,7 @@ def shown(findings: Findings, result: Result) -> list[tuple[Profile, Chart | Non
 
 def singles(result: Result) -> list[tuple[SlowSpan, list[ledgers.Row]]]:
     return [
-        (slow_span(one), ledgers.rows(one.slowdown.breakdown) if one.slowdown.breakdown else [])
+        (slow_span(one), ledgers.rows(one.slowdown.states) if one.slowdown.states else [])
         for one in result.singles[:_MAX_SINGLES]
     ]
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tailcause.model.verdicts import Breakdown
+from tailcause.model.verdicts import StateTimes
 
 _MIN_SHARE, _MAX_DEPTH, _GROWN_TIMES = 0.02, 24, 1.5
 
@@ -23,7 +23,7 @@ class Box:
     has_grown: bool
 
 
-def graphs(ledger: Breakdown) -> dict[str, list[Box]]:
+def graphs(ledger: StateTimes) -> dict[str, list[Box]]:
     slow, normal = _paths(ledger.slow_stacks_ms), _paths(ledger.normal_stacks_ms)
     whole_ms = max(sum(ledger.slow_stacks_ms.values()), sum(ledger.normal_stacks_ms.values()))
     if not slow:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tailcause.model.findings import Incident
 from tailcause.model.states import State
-from tailcause.model.verdicts import Breakdown
+from tailcause.model.verdicts import StateTimes
 from tailcause.report.phrases import STATE_TEXT
 
 _MIN_SHARE, _MAX_NAMES = 0.01, 3
@@ -21,7 +21,7 @@ class Row:
     slow_ms: float
 
 
-def rows(ledger: Breakdown) -> list[Row]:
+def rows(ledger: StateTimes) -> list[Row]:
     """What grew most comes first."""
     spans = max(ledger.spans, 1)
     found = [
@@ -37,20 +37,20 @@ def rows(ledger: Breakdown) -> list[Row]:
 
 
 def overall(
-    incidents: Sequence[Incident], ledgers: Mapping[str, Breakdown]
+    incidents: Sequence[Incident], ledgers: Mapping[str, StateTimes]
 ) -> dict[str, list[Row]]:
     """One table for each of the first names: a mean over different kinds of span means nothing."""
-    by_name: dict[str, list[Breakdown]] = {}
+    by_name: dict[str, list[StateTimes]] = {}
     for incident in incidents:
         if incident.id in ledgers:
             by_name.setdefault(incident.name, []).append(ledgers[incident.id])
     return {name: rows(_total(by_name[name])) for name in list(by_name)[:_MAX_NAMES]}
 
 
-def _total(parts: Sequence[Breakdown]) -> Breakdown:
+def _total(parts: Sequence[StateTimes]) -> StateTimes:
     slow_ms: Counter[State] = Counter()
     normal_ms: Counter[State] = Counter()
     for part in parts:
         slow_ms.update(part.slow_ms)
         normal_ms.update(part.normal_ms)
-    return Breakdown(sum(part.spans for part in parts), dict(slow_ms), dict(normal_ms))
+    return StateTimes(sum(part.spans for part in parts), dict(slow_ms), dict(normal_ms))

@@ -1,0 +1,144 @@
+"""A server as a resource: how often requests came, what each took, and whom a delay held up."""
+
+import numpy as np
+
+from tailcause.analysis.breakdown import span_sources
+from tailcause.analysis.compare.contrast import Contrast
+from tailcause.analysis.compare.losses import Losses
+from tailcause.analysis.compare.span_set import SpanSet
+from tailcause.analysis.compare.usage import SLICE_NS
+from tailcause.analysis.limits import MAX_THREADS
+from tailcause.analysis.window import Window, time_until_ns
+from tailcause.model import thresholds as T
+from tailcause.model.signals import Signal
+from tailcause.model.states import State
+from tailcause.model.tables import BIN_NS, SECOND, Activity, Table, groups, is_in, lengths_ns
+from tailcause.model.verdicts import Fact
+
+
+def held_up_ns(c: Contrast, backlog: Losses, delay: Losses) -> float:
+    """The most of a backlog that some delay explains. No request waited longer for it than it had
+    held the server, from when that backlog formed until the request ended."""
+    rows, spans = c.slow.rows, c.slow.sample.spans
+    held = rows.compress(is_in(rows["state"], {wait.state for wait in delay}))
+    if held["dur_ns"].sum() < delay.ns:  # a counter showed it, and not the rows' own states
+        held = rows.compress(rows["state"] != State.QUEUED)
+    formed_ns = c.slow.window.intervals()[0]
+    formed_ns = formed_ns[np.searchsorted(formed_ns, spans["start_ns"], "right") - 1]
+    # Time in which several requests were held counts once.
+    before_ns, after_ns = time_until_ns(held, np.array([formed_ns, spans["end_ns"]]), 1)
+    ahead_ns = (after_ns - before_ns) * min(delay.ns / max(held["dur_ns"].sum(), 1), 1)
+    waits = rows.compress(is_in(rows["state"], {wait.state for wait in backlog}))
+    waited_ns = np.bincount(waits["span"], waits["dur_ns"], len(spans))
+    waited_ns = waited_ns * backlog.ns / max(waited_ns.sum(), 1)
+    return float(np.minimum(waited_ns, ahead_ns * c.slow.sample_weights).sum())
+
+
+def _nearby(side: SpanSet) -> Table:
+    """The requests of about that time, whole and of any name, where they are known as such."""
+    if not side.series.is_requests:
+        return side.nearby
+    return span_sources.around(side.series.job.requests, side.window.start_ns, side.window.end_ns)
+
+
+def _beside(side: SpanSet) -> Table:
+    """Those that were in flight beside its spans."""
+    return found if len(found := side.window.touching(_nearby(side))) else side.spans
+
+
+def has_company(side: SpanSet) -> bool:
+    # A step may begin at the very instant at which the one before it ends.
+    ended = side.window.padded(-1, 1).count(side.nearby["end_ns"])
+    return bool(side.tids) and (side.overlaps or side.series.is_requests or ended > len(side.spans))
+
+
+def shares_threads(side: SpanSet) -> bool:
+    """Whether a thread serves several requests at once, and so each sees its work for them all."""
+    spans = _beside(side)
+    taken_ns, end_ns = spans["start_ns"] + spans["queue_ns"], spans["end_ns"]
+    busy_ns = sum(Window(taken_ns[x], end_ns[x]).length_ns for x in groups(spans["tid"]).values())
+    return bool((end_ns - taken_ns).sum() > (1 + T.NOISE_SHARE) * busy_ns)
+
+
+def cpu_each_ns(side: SpanSet) -> float:
+    """The whole job's, as a request's work may be done in any of its threads and processes."""
+    # A slice's time is spread evenly over it, so the spans' own edges would cut some off.
+    window = Window.of(_beside(side)).padded(SLICE_NS, SLICE_NS)
+    ran = side.scope.time_in(State.RUNNING, side.scope.threads(side.scope.own_pids)[:MAX_THREADS])
+    return window.total(ran, "dur_ns") / max(window.shares(_nearby(side)).sum(), 1)
+
+
+def surge(c: Contrast) -> Fact | None:
+    """Says so if requests, of this name or of all, both came faster and overlapped more."""
+    slow, usual = c.sides
+    found = _surge(slow.spans, slow.nearby, usual.spans, usual.nearby)
+    if found or not slow.series.is_requests:
+        return found
+    return _surge(_beside(slow), _nearby(slow), _beside(usual), _nearby(usual))
+
+
+def _surge(slow: Table, came: Table, usual: Table, usually_came: Table) -> Fact | None:
+    """Takes each side's requests, and all that came at about its time."""
+    in_flight, usual_in_flight = (
+        lengths_ns(spans).sum() / Window.of(spans).length_ns for spans in (slow, usual)
+    )
+    starts_ns = np.sort(usually_came["start_ns"])
+    if in_flight < T.RISE_TIMES * usual_in_flight or len(starts_ns) < 2:
+        return None
+    at = np.searchsorted(starts_ns, usual["start_ns"]).clip(0, len(starts_ns) - 2)
+    usual_rate = SECOND / max(float(np.diff(starts_ns)[at].mean()), 1)
+    # Over the stretches in which requests were slow: between bursts the rate falls back.
+    window = Window.of(slow).padded(BIN_NS, BIN_NS)
+    count, expected = window.count(np.sort(came["start_ns"])), usual_rate * window.length_s
+    if count < max(T.RISE_TIMES * expected, expected + T.CHANCE_SIGMAS * np.sqrt(expected)):
+        return None
+    # And over the whole incident, as within it they are slowest where chance brought them together.
+    first_ns, last_ns = slow["start_ns"].min(), slow["start_ns"].max()
+    in_all = ((came["start_ns"] >= first_ns) & (came["start_ns"] <= last_ns)).sum()
+    return Fact(
+        "surge",
+        rate=count / window.length_s,
+        usual_rate=usual_rate,
+        overall_times=in_all * SECOND / max(last_ns - first_ns, 1) / usual_rate,
+        in_flight=in_flight,
+        usual_in_flight=usual_in_flight,
+    )
+
+
+def preemption(c: Contrast) -> Fact | None:
+    """Says so if, by its own word, the server ran out of KV cache more than it does when calm."""
+    slow, usual = (
+        side.scope.job_activities(Activity.PREEMPTING, side.window)["value"].sum()
+        / side.window.length_s
+        for side in c.sides
+    )
+    for rate, usual_rate in [(slow, usual), *c.levels(Signal.PREEMPTIONS, c.slow.window).values()]:
+        if rate > T.RISE_TIMES * (usual_rate or 0):
+            return Fact("preempted", level=rate)
+    return None
+
+
+def core_times(c: Contrast) -> float | None:
+    """How much longer the core may have taken for the same work, if its speed was measured. The
+    probes, or else `span()`, time a fixed piece of work beside the job."""
+    paces_ns = []
+    for side in c.sides:
+        timed = side.rows.compress(
+            (side.rows["state"] == State.RUNNING) & (side.rows["holder"] > 0)
+        )
+        marked = side.spans["pace_ns"]
+        paces_ns.append([_typical(timed["holder"], timed["dur_ns"]), _typical(marked, marked > 0)])
+    if not (
+        ratios := [slow / usual for slow, usual in zip(*paces_ns, strict=True) if slow * usual]
+    ):
+        return None
+    # A job's own code may follow that yardstick more than in proportion.
+    return float(np.clip(np.mean(ratios) ** 2, 1, T.MAX_SLOW_CORE_TIMES))
+
+
+def _typical(values: Table, weights: Table) -> float:
+    """A mean, less the measurements that an interrupt hit."""
+    if not weights.any():
+        return 0
+    most = T.MAX_SLOW_CORE_TIMES * np.quantile(values[weights > 0], T.NOTABLE_SHARE)
+    return float(np.average(np.minimum(values, most), weights=weights))

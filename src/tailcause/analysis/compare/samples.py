@@ -1,0 +1,178 @@
+"""The samples and Python stacks that fall in some of a side's time."""
+
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tailcause.analysis.breakdown.table import ROWS
+from tailcause.analysis.compare.growth import Amount
+from tailcause.analysis.compare.span_set import SpanSet
+from tailcause.analysis.limits import MAX_THREADS
+from tailcause.analysis.window import time_until_ns
+from tailcause.model import thresholds as T
+from tailcause.model.sites import NAME, OBJECT, STACK, Doing, Stack
+from tailcause.model.states import State
+from tailcause.model.tables import (
+    MS,
+    Activity,
+    Floats,
+    Table,
+    convert,
+    groups,
+    is_in,
+    joined,
+    lengths_ns,
+)
+
+_SAMPLE_NS, _STACK_PERIOD_NS = 10 * MS, 40 * MS  # what a probe's sample and a stack stand for
+_ON_CPU = (State.RUNNING, State.GC, State.IMPORT)
+
+
+class View(Enum):
+    """Whose samples tell about a piece of time."""
+
+    SPENDER = auto()  # the thread at the end of the chain of waits
+    WAITER = auto()  # the span's own thread
+    HOLDER = auto()  # the thread that had the CPU
+    THREAD = auto()  # the threads that the focus names
+
+
+class Focus(NamedTuple):
+    """Some rows. `tids` narrow them to helpers or holders, and `state` to what a helper did."""
+
+    states: tuple[State, ...]
+    view: View = View.SPENDER
+    tids: tuple[int, ...] = ()
+    state: State | None = None
+    activity: int | None = None
+
+    @property
+    def main_state(self) -> State:
+        return self.states[0] if self.state is None else self.state
+
+    @property
+    def is_running(self) -> bool:
+        return self.main_state in _ON_CPU or self.view in (View.HOLDER, View.THREAD)
+
+
+class Seen(NamedTuple):
+    """A sample in words, which mean the same in any recording. `who` is of its own side."""
+
+    doing: Doing
+    call: str
+    object: str
+    library: str
+    function: str
+    who: int
+
+
+_SEEN = np.dtype([(name, "u4") for name in Seen._fields])
+
+
+class Sampled:
+    def __init__(self, side: SpanSet, focus: Focus) -> None:
+        self._scope, self.is_running, every = side.scope, focus.is_running, side.rows
+        is_chosen = is_in(every["state"], focus.states)
+        if focus.tids and focus.view is not View.THREAD:
+            is_chosen &= is_in(every["holder" if focus.view is View.HOLDER else "tid"], focus.tids)
+        if focus.state is not None:
+            is_chosen &= every["thread_state"] == focus.state
+        if focus.activity is not None:
+            is_chosen &= every["activity"] == focus.activity
+        self.rows = every.compress(is_chosen)
+        self.ns = float(self.rows["dur_ns"].sum())
+        if focus.view is View.WAITER:
+            every, self.rows["tid"] = convert(every, ROWS, tid=every["waiter"]), self.rows["waiter"]
+        elif focus.view is View.HOLDER:
+            every, self.rows["tid"] = self.rows, self.rows["holder"]
+        elif focus.view is View.THREAD:
+            every = self.rows = joined([convert(self.rows, ROWS, tid=tid) for tid in focus.tids])
+        self._every = every
+        self._states = [*focus.states, State.THREAD] if focus.view is View.WAITER else focus.states
+        self._states = self._states if focus.state is None else [focus.state]
+        threads = list(groups(self.rows["tid"]).items())
+        threads.sort(key=lambda thread: -self.rows["dur_ns"][thread[1]].sum())
+        self._threads = {tid: self.rows.take(at) for tid, at in threads[:MAX_THREADS]}
+
+    @cached_property
+    def is_mixed(self) -> bool:
+        """Whether it is mostly short waits, of which only the sum in each slice is known."""
+        own, every = (x["start_ns"] ^ x["span"].astype(int) << 40 for x in (self.rows, self._every))
+        keys, counts = np.unique(every, return_counts=True)
+        return bool(self.rows["dur_ns"][is_in(own, keys[counts > 1])].sum() > 0.5 * self.ns)
+
+    def _rows(self) -> tuple[Table, Floats]:
+        """The samples, and how many times each counts."""
+        found, times = [self._scope.samples(0)], [np.zeros(0)]
+        for tid, spent in self._threads.items():
+            rows = self._scope.samples(tid)
+            rows = rows.compress((rows["state"] == State.RUNNING) == self.is_running)
+            own = _density(spent, rows["start_ns"], rows["end_ns"])
+            every = self._every.compress(self._every["tid"] == tid)
+            whole = _density(every, rows["start_ns"], rows["end_ns"])
+            # A short wait or a tick shares its slice with other states, and says which is its own.
+            is_short = self.is_running | (lengths_ns(rows) < MS)
+            is_ours = self.is_running | is_in(rows["state"], self._states)
+            counts = np.where(is_short, whole * (is_ours & (own > 0)), own)
+            found.append(rows.compress(counts > 0))
+            times.append(counts[counts > 0])
+        return joined(found), np.concatenate(times)
+
+    @cached_property
+    def samples(self) -> dict[Seen, Amount]:
+        rows, times = self._rows()
+        kinds, at = np.unique(convert(rows, _SEEN), return_inverse=True)
+        sums = zip(
+            *(np.bincount(at, rows["dur_ns"] * x) for x in (times, 1 / _SAMPLE_NS)), strict=True
+        )
+        found: dict[Seen, Amount] = {}
+        for (doing, call, thing, library, function, who), (ns, count) in zip(
+            kinds.tolist(), sums, strict=True
+        ):
+            texts = map(self._text, (NAME, OBJECT, NAME, NAME), (call, thing, library, function))
+            seen = Seen._make([doing, *texts, who])
+            before = found.get(seen, Amount(0, 0))
+            found[seen] = Amount(before.ns + ns, before.samples + count)
+        return found
+
+    def _text(self, kind: str, number: int) -> str:
+        label = self._scope.labels.get((kind, number))
+        return label.text if label else ""
+
+    @cached_property
+    def stacks(self) -> dict[Stack | None, Amount]:
+        """They add up to its time, with None for those that are not known."""
+        by_number: dict[int, Floats] = {}
+        for tid, spent in self._threads.items():
+            rows = self._scope.activities(tid, Activity.STACK)[0]
+            # From when a stack was due until it could be taken, no other Python code ran.
+            due_ns = np.minimum(rows["start_ns"] + _STACK_PERIOD_NS, rows["end_ns"] - 1)
+            periods = (rows["end_ns"] - rows["start_ns"]) / _STACK_PERIOD_NS
+            times = _density(spent, due_ns, rows["end_ns"])
+            # One that was taken at the brisk rate stands for less time, and is still one sample.
+            counts = np.maximum(periods, 1) * times / max(times.max(initial=0), T.TINY)
+            amounts = np.c_[periods * times, counts]
+            numbers = np.where(rows["is_late"] & self.is_running, -1, rows["value"].astype(int))
+            kinds, at = np.unique(numbers[is_hit := times > 0], return_inverse=True)
+            totals = np.transpose([np.bincount(at, column) for column in amounts[is_hit].T])
+            for number, total in zip(kinds.tolist(), totals, strict=True):
+                by_number[number] = by_number.get(number, 0) + total
+        if not by_number:
+            return {}
+        whole, samples = np.sum(list(by_number.values()), axis=0)
+        found: dict[Stack | None, Amount] = {}
+        for number, (weight, _) in by_number.items():
+            label = self._scope.labels.get((STACK, number))
+            stack = Stack.of(label) if label and label.text else None
+            ns, count = found.get(stack, Amount(0, 0))
+            found[stack] = Amount(ns + self.ns * weight / whole, count + samples * weight / whole)
+        return found
+
+
+def _density(rows: Table, start_ns: Table, end_ns: Table) -> Floats:
+    """The rows' time in each interval, over its length. Spans in flight together add up."""
+    before_ns, after_ns = time_until_ns(rows, np.array([start_ns, end_ns]))
+    inside_ns = after_ns - before_ns
+    return np.asarray(inside_ns * (inside_ns >= 1) / (end_ns - start_ns).clip(1))

@@ -1,0 +1,1 @@
+"""Finds the spans that were slow, had far more to do, or failed in a run."""

@@ -1,1 +1,0 @@
-"""All spans of a name: their percentiles, a median span's time, and what the slowest lose."""

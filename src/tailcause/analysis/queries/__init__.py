@@ -1,0 +1,1 @@
+"""The questions that a diagnosis asks of the breakdown."""

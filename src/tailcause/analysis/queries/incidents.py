@@ -1,0 +1,185 @@
+"""Incidents: each slow stretch of one series, against the calm around it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from tailcause.analysis import verdict
+from tailcause.analysis.breakdown import sizes, table, wall_clock
+from tailcause.analysis.breakdown.series import Series, span_keys
+from tailcause.analysis.compare import Contrast, correlation, startup
+from tailcause.analysis.compare.contrast import expected
+from tailcause.analysis.compare.span_set import SpanSet
+from tailcause.analysis.detect.detector import Detection, backlog, detect
+from tailcause.model import thresholds as T
+from tailcause.model.columns import chosen
+from tailcause.model.states import State
+from tailcause.model.tables import MS, SECOND, SPANS, Ints, convert, lengths_ns
+from tailcause.model.verdicts import Slowdown
+
+_MIN_PHASE_NS = 400 * MS  # longer than a burst of one of two mixed causes
+_MAX_STARTUP_NS = 1200 * SECOND  # a first call after this long has no start-up before it
+
+
+def by_correlation(series: Series) -> list[Slowdown]:
+    found = detect(series.spans, series.dur_ns)
+    return [_correlated(series, found, rows, is_asked_for=True) for rows in found.incidents]
+
+
+def by_contrast(series: Series, after_ns: int) -> list[Slowdown]:
+    """Spans that began by `after_ns` need no explaining."""
+    is_cold = series.spans["is_first"] > 0
+    if not is_cold.any() or (~is_cold).sum() < T.MIN_SPANS:
+        return _among(series, detected(series), after_ns)
+    # Cold calls are reported against warm ones, but each kind has its own baseline.
+    cold, warm = series[is_cold], series[~is_cold]
+    detection = detected(warm)
+    found = [*_cold_starts(cold, warm, detection, after_ns), *_among(warm, detection, after_ns)]
+    if len(cold) >= T.MIN_SPANS:
+        found += _among(replace(cold, name=f"{series.name} (cold)"), detected(cold), after_ns)
+    return found
+
+
+def detected(series: Series) -> Detection:
+    """Its normal spans are those that a contrast can use."""
+    found = detect(series.spans, series.dur_ns)
+    is_usable = chosen(series.job.has_detail(series.spans), found.normal)
+    if is_usable.all() or not is_usable.any():
+        return found
+    return replace(found, normal=found.normal[is_usable])
+
+
+def alone(series: Series, detection: Detection, row: int) -> Slowdown:
+    """One span against its like. It has no parts if it took no longer than those."""
+    rows, expected_ns = np.array([row]), detection.expected_ns[row : row + 1]
+    if _lost_ns(series, detection, rows) < T.NOISE_SHARE * expected_ns[0]:
+        return verdict.slowdown(series[rows], "ledger", (), expected_ns, 0)
+    return _explained(series, detection, rows, 0)[0]
+
+
+def _among(series: Series, detection: Detection, after_ns: int) -> list[Slowdown]:
+    found = []
+    for rows in detection.incidents:
+        rest = rows[series.spans["start_ns"][rows] > after_ns]
+        if _lost_ns(series, detection, rest) >= T.MIN_EXCESS_NS:
+            found += _explained(series, detection, rest, T.MIN_SAMPLES)
+    return _with_backlog(series, found)
+
+
+def _lost_ns(series: Series, detection: Detection, rows: Ints) -> float:
+    own = series[rows]
+    return float((own.dur_ns - detection.expected_ns[rows]) @ sizes.requests_of(own.spans))
+
+
+def _explained(series: Series, detection: Detection, rows: Ints, splits: int) -> list[Slowdown]:
+    """One incident, or several where the first cause changed on the way."""
+    slow = series[rows]
+    if not (slow.has_parts or len(series.large)):
+        return [_correlated(series, detection, rows, is_asked_for=False)]
+    c = Contrast(slow, series[detection.reference(rows)], detection.expected_ns[rows])
+    turns = (_turning_point(c), _after_pause(c)) if splits and c.slow.tids else ()
+    for turn in dict.fromkeys(filter(None, turns)):
+        sides = np.split(rows, [turn])
+        if all(_lost_ns(series, detection, side) >= T.MIN_EXCESS_NS for side in sides):
+            found = [one for s in sides for one in _explained(series, detection, s, splits - 1)]
+            if _are_distinct(found):
+                return found
+    whole = verdict.judge(c, None, detection.is_slow[rows])
+    if whole.parts[0].cause == "unknown" and not (slow.tids.any() or series.job.is_traced):
+        return [_correlated(series, detection, rows, is_asked_for=False)]
+    return [whole]
+
+
+def _correlated(series: Series, found: Detection, rows: Ints, *, is_asked_for: bool) -> Slowdown:
+    """Unasked, it is only for spans with no thread at all, as beside a GPU log."""
+    parts = correlation.correlate(series, found, rows, is_host_wide=is_asked_for)
+    parts = parts if is_asked_for else [replace(part, score=None) for part in parts]
+    size = found.expected_ns[rows], _lost_ns(series, found, rows), found.is_slow[rows]
+    return verdict.slowdown(series[rows], "correlation", parts, *size)
+
+
+def _turning_point(c: Contrast) -> int | None:
+    """The number of the first span after a turn, if each side lost its time in another way."""
+    end_ns, expected_ns = c.slow.sample.spans["end_ns"], c.expected_ns[c.slow.sampled]
+    if len(end_ns) <= T.MIN_SPANS:
+        return None
+    grown = table.by_span(c.slow.rows, c.slow.rows["state"], (len(end_ns), len(State)))
+    grown -= table.by_state(c.reference.rows) * expected_ns[:, None] / expected_ns.sum()
+    grown[:, State.QUEUED] = 0  # any slowdown makes a queue
+    before = np.cumsum(grown, axis=0)
+    whole, before = before[-1], before[:-1]
+    after, count = whole - before, np.arange(1, len(end_ns))
+    gain = before.max(axis=1) + after.max(axis=1) - whole.max()
+    # Two causes at once also trade the lead, but by less.
+    smaller = np.minimum(*(np.maximum(side, 0).sum(axis=1) for side in (before, after)))
+    is_turn = (
+        (gain > np.maximum(T.NOTABLE_SHARE * smaller, T.MIN_EXCESS_NS))
+        & (np.minimum(count, len(end_ns) - count) > T.MIN_SPANS / 2)
+        & (np.minimum(end_ns[:-1] - end_ns[0], end_ns[-1] - end_ns[1:]) >= _MIN_PHASE_NS)
+    )
+    return int(c.slow.sampled[np.argmax(gain * is_turn) + 1]) if is_turn.any() else None
+
+
+def _after_pause(c: Contrast) -> int | None:
+    """The number of the first span after the longest calm. A queue hides how time was lost."""
+    pauses_ns = c.slow.spans["start_ns"][1:] - c.slow.spans["end_ns"][:-1]
+    return int(pauses_ns.argmax()) + 1 if pauses_ns.max(initial=0) >= _MIN_PHASE_NS else None
+
+
+def _are_distinct(found: list[Slowdown]) -> bool:
+    """A backlog that an earlier trouble left behind is still that trouble's doing."""
+    is_backlog = any(
+        later.parts[0].cause == "queueing"
+        and earlier.end_ns - later.start_ns > T.LARGE_RISE_TIMES * later.normal_ns
+        for earlier, later in pairwise(found)
+    )
+    causes = {one.parts[0].cause for one in found} - {"unknown"}
+    culprits = {task.process_comm for one in found if (task := one.parts[0].culprit)}
+    return not is_backlog and max(len(causes), len(culprits)) > 1
+
+
+def _cold_starts(
+    cold: Series, warm: Series, detection: Detection, after_ns: int
+) -> Iterator[Slowdown]:
+    """Each first call with the start-up before it. A lone process's is news only if that call was
+    slow too."""
+    for row in np.flatnonzero((cold.spans["end_ns"] > after_ns) & (cold.tids > 0)):
+        slow = call = cold[row : row + 1]
+        at = np.searchsorted(warm.spans["end_ns"], call.spans["end_ns"]).clip(max=len(warm) - 1)
+        like = warm[detection.reference(at)]
+        usual_ns, begun_ns = expected(call, like), int(call.spans["start_ns"][0])
+        least_ns = max(usual_ns[0], T.MIN_EXCESS_NS)
+        if (task := cold.job.outline.task(int(call.tids[0]), begun_ns)) is None:
+            continue
+        # The first evaluation, an hour into training, has no start-up before it.
+        follows_start = begun_ns - task.started_ns < _MAX_STARTUP_NS
+        follows_start &= begun_ns <= cold.job.first_starts_ns.get(task.pid, begun_ns)
+        if not (len(cold) > 1 and follows_start) and call.dur_ns[0] - usual_ns[0] <= least_ns:
+            continue
+        if follows_start and (before := wall_clock.startup(call)):
+            both = {"spans": np.r_[before.spans, call.spans], "tids": np.r_[before.tids, call.tids]}
+            slow, usual_ns = replace(call, **both), np.r_[0, usual_ns]
+        lost_ns = sum(startup.phases(SpanSet.unweighted(slow), usual_ns.sum()).values())
+        if lost_ns >= least_ns:
+            found = verdict.judge(Contrast(slow, like, usual_ns, lost_ns))
+            keys = span_keys(call.spans["start_ns"], call.spans["end_ns"])
+            found = replace(found, span_keys=keys, slow_spans=1, ruled_out=())
+            yield replace(found, worst_ns=found.end_ns - found.start_ns, normal_ns=usual_ns.sum())
+
+
+def _with_backlog(series: Series, found: list[Slowdown]) -> list[Slowdown]:
+    """A queue that keeps growing is compared with the time that it took to serve its requests."""
+    if (rows := backlog(series.spans)) is None:
+        return found
+    slow = series[rows].without_threads()
+    taken_ns = slow.spans["start_ns"] + slow.spans["queue_ns"]
+    served = convert(slow.spans, SPANS, start_ns=taken_ns, queue_ns=0)
+    c = Contrast(slow, replace(slow, spans=served), lengths_ns(served).astype(float))
+    before = [one for one in found if one.end_ns < c.slow.window.start_ns]
+    during = [one for one in found if one.end_ns >= c.slow.window.start_ns]
+    # The ledger may know why the server fell behind.
+    if sum(one.excess_ns for one in during if one.method == "ledger") > 0.5 * c.lost_ns:
+        return found
+    return [*before, verdict.judge(c, "queue_times")]

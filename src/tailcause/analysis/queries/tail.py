@@ -1,0 +1,201 @@
+"""What the slowest spans lose against a median one, and the p99 without each cause.
+
+A span in an incident shares that incident's causes. The others are compared with usual spans.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tailcause.analysis import verdict
+from tailcause.analysis.breakdown.series import Series, span_keys
+from tailcause.analysis.breakdown.sizes import SizeCurve
+from tailcause.analysis.compare import Contrast
+from tailcause.analysis.detect.detector import MAX_REFERENCE_SPANS
+from tailcause.analysis.limits import MAX_SAMPLED_SPANS, READ_BLOCK_NS
+from tailcause.model import thresholds as T
+from tailcause.model.causes import CauseName
+from tailcause.model.columns import blockwise, constant
+from tailcause.model.profiles import QUANTILES, Percentiles, TailPart
+from tailcause.model.tables import SPANS, Floats, Ints, Table, convert, groups
+from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part, Slowdown
+
+_MIN_TAIL_SPANS = 5  # enough for a mean
+_SIZE, _SPIKE, _CALM = -3, -2, -1  # in place of an incident's number
+
+
+def slowest(dur_ns: Floats) -> Ints:
+    count = min(max(round((1 - QUANTILES[2]) * len(dur_ns)), _MIN_TAIL_SPANS), len(dur_ns))
+    return np.sort(np.argpartition(dur_ns, -count)[-count:])
+
+
+def densest(spans: Table, rows: Ints) -> Ints:
+    """All spans of the time that holds most of these rows, and is short enough to be read."""
+    end_ns = spans["end_ns"]
+    ends_ns = end_ns[rows]
+    counts = np.searchsorted(ends_ns, ends_ns + READ_BLOCK_NS) - np.arange(len(rows))
+    first_ns = min(ends_ns[counts.argmax()], end_ns[-1] - READ_BLOCK_NS)
+    first, last = np.searchsorted(end_ns, [first_ns, first_ns + READ_BLOCK_NS + 1])
+    return np.arange(max(first - T.MIN_SPANS, 0), min(last + T.MIN_SPANS, len(end_ns)))
+
+
+def evenly(rows: Ints, most: int) -> Ints:
+    return rows[:: len(rows) // most + 1]
+
+
+class _Finding(NamedTuple):
+    """A part's share of one incident, or of the spikes in none, and what that cost the tail."""
+
+    where: int
+    part: Part
+    share: float
+    ns: float
+
+
+class Tail:
+    def __init__(self, series: Series, incidents: Sequence[Slowdown], usual: Percentiles) -> None:
+        self._series, self._usual, self._dur_ns = series, usual, series.dur_ns
+        self._parts = {number: one.parts for number, one in enumerate(incidents)}
+        self._p50_ns = p50_ns = float(np.median(self._dur_ns))
+        self._each = usual.p50_ns / p50_ns  # where a row stands for several steps
+        rows, self._owner = slowest(self._dur_ns), _owners(series, incidents)
+        self._count, self._rows = len(rows), rows[self._dur_ns[rows] > p50_ns]
+        self._expected_ns, size = constant(p50_ns, len(series), float), series.spans["size"]
+        if np.isfinite(size).all() and size.min() < size.max() and len(self._rows):
+            some = slice(None, None, len(series) // MAX_SAMPLED_SPANS + 1)
+            curve = SizeCurve(size[some], self._dur_ns[some], self._owner[some] == _CALM)
+            more_ns = curve.expected_ns(size) - curve.expected_ns(np.median(size)[None])
+            times = (size[self._rows] / max(np.median(size), T.TINY)).clip(1)
+            # A few more bytes may mark another route, but are not why it takes long.
+            if np.mean(more_ns[self._rows] > p50_ns * times * np.sqrt(times)) > 0.5:
+                self._series = replace(series, spans=convert(series.spans, SPANS, size=np.nan))
+            else:
+                self._expected_ns = self._expected_ns + more_ns
+        self._may_overlap_gpu = False
+
+    def _for_size_ns(self, rows: Ints | slice) -> Floats:
+        expected_ns = np.minimum(self._expected_ns[rows], self._dur_ns[rows])
+        return np.asarray((expected_ns - self._p50_ns).clip(0))
+
+    def parts(self, reads_ledger: bool) -> tuple[TailPart, ...]:
+        """Worst first. With no look at the ledger, what no incident explains is unknown."""
+        alike: dict[Hashable, list[_Finding]] = defaultdict(list)
+        for one in self._findings(reads_ledger):
+            part, place = one.part, one.part.place
+            site = place and (place.object, place.frame)
+            who = part.culprit and part.culprit.process_comm
+            alike[part.cause if part.cause == "unknown" else (part.cause, who, site)].append(one)
+        found, total_ns = [], sum(map(_cost_ns, alike.values()))
+        for same in sorted(_folded(list(alike.values())), key=_cost_ns, reverse=True):
+            if (ns := _cost_ns(same)) > T.NOISE_SHARE * total_ns:
+                lead = max(same, key=lambda one: one.ns).part
+                part = replace(lead, excess_ns=ns * self._each / self._count)
+                found.append(TailPart(part, self._p99_without_ns(same)))
+        return tuple(found)
+
+    def _findings(self, reads_ledger: bool) -> Iterator[_Finding]:
+        rows, size_ns = self._rows, self._for_size_ns(self._rows)
+        left_ns = self._dur_ns[rows] - self._p50_ns - size_ns
+        if size_ns.any():
+            size = self._series.spans["size"]
+            fact = Fact("tail_sizes", size=size[rows].mean(), usual=np.median(size))
+            yield _Finding(_SIZE, _part("larger_input", Basis.MEASURED, fact), 1, size_ns.sum())
+        for where, members in groups(self._owner[rows]).items():
+            ns = float(left_ns[members].sum())
+            if where == _CALM and ns < T.MINOR_SHARE * (left_ns.sum() + size_ns.sum()):
+                self._parts[_SPIKE] = (_part("unknown", Basis.NONE, Fact("small_parts", ns=ns)),)
+            elif where == _CALM:
+                self._parts[_SPIKE] = self._outside_incidents(rows[members], reads_ledger)
+                # Those that lost half as much are taken to have had the same causes.
+                is_spike = self._dur_ns - self._expected_ns > 0.5 * np.median(left_ns[members])
+                self._owner = np.where(is_spike & (self._owner == _CALM), _SPIKE, self._owner)
+            parts = self._parts[where := _SPIKE if where == _CALM else where]
+            # Correlation cannot split an incident, so its best guess stands for all of it.
+            amounts = [one.excess_ns or float(one is parts[0]) for one in parts]
+            for one, amount in zip(parts, amounts, strict=True):
+                yield _Finding(where, one, share := amount / sum(amounts), share * ns)
+
+    def _outside_incidents(self, rows: Ints, reads_ledger: bool) -> tuple[Part, ...]:
+        series = self._series
+        if not (reads_ledger and series.has_parts):
+            fact = Fact("tail_unread" if series.tids.any() else "only_durations")
+            return (_part("unknown", Basis.NONE, fact, Fact("try_run_again")),)
+        block = densest(series.spans, rows)
+        is_calm, spans = self._owner[block] == _CALM, series.spans[block]
+        usual = np.setdiff1d(block[is_calm & series.job.has_detail(spans)], self._rows)
+        slow = np.intersect1d(block[~series.job.is_summed(spans)], rows)
+        sides = [series[evenly(x, MAX_REFERENCE_SPANS // 2)] for x in (slow, usual)]
+        if len(usual) and len(slow) and (c := Contrast(sides[0], sides[1])).lost_ns > 0:
+            self._may_overlap_gpu = bool(c.scope.gpus) or series.job.is_traced
+            return tuple(verdict.explain(c)[0])
+        return (_part("unknown", Basis.NONE, Fact("tail_unread")),)
+
+    def _p99_without_ns(self, same: list[_Finding]) -> float | None:
+        calm = np.flatnonzero(self._owner == _CALM)
+        # The other ranks would still be waited for, and a short delay may hide behind the GPU.
+        is_unsure = self._series.job.id.rank is not None or len(calm) < T.MIN_SPANS
+        is_unsure |= self._may_overlap_gpu and any(one.where == _SPIKE for one in same)
+        if is_unsure or same[0].part.cause == "unknown" or not all(x.part.excess_ns for x in same):
+            return None
+        dur_ns, others = self._dur_ns.copy(), np.full(len(self._parts) - _SIZE, np.nan)
+        for one in same:
+            if one.where == _SIZE:
+                dur_ns -= self._for_size_ns(slice(None))
+            else:
+                so_far = np.nan_to_num(others[one.where], nan=_named_share(self._parts[one.where]))
+                others[one.where] = max(so_far - one.share, 0)
+        # Such a span would have been like a calm one, but for its other causes.
+        hit = np.flatnonzero(blockwise(np.isfinite(others).__getitem__, self._owner))
+        like_ns = dur_ns[calm[np.linspace(0, len(calm) - 1, len(hit)).astype(int)]]
+        left_ns = (self._dur_ns[hit] - self._expected_ns[hit]).clip(0) * others[self._owner[hit]]
+        dur_ns[hit] = np.minimum(like_ns + left_ns, np.maximum(dur_ns[hit], like_ns))
+        p99_ns = np.quantile(dur_ns, QUANTILES[2], overwrite_input=True)
+        return min(float(p99_ns) * self._each, self._usual.p99_ns)
+
+
+def _part(cause: CauseName, basis: Basis, fact: Fact, advice: Fact | None = None) -> Part:
+    return Part(cause, 1, EvidenceKind(basis, True), (fact,), advice=advice)
+
+
+def _cost_ns(same: list[_Finding]) -> float:
+    return sum(one.ns for one in same)
+
+
+def _folded(alike: list[list[_Finding]]) -> list[list[_Finding]]:
+    """A cause's small parts, and those with too few samples for a site, join its largest."""
+    total_ns, kept = sum(map(_cost_ns, alike)), list[list[_Finding]]()
+    for same in sorted(alike, key=_cost_ns, reverse=True):
+        part = same[0].part
+        is_vague = not (part.culprit or (part.place and (part.place.object or part.place.frame)))
+        larger = next((other for other in kept if other[0].part.cause == part.cause), None)
+        if larger and (is_vague or _cost_ns(same) < T.NOISE_SHARE * total_ns):
+            larger += same
+        else:
+            kept.append(same)
+    return kept
+
+
+def _named_share(parts: tuple[Part, ...]) -> float:
+    """A little that is unexplained comes with any cause, and goes with it."""
+    lost_ns = max(sum(part.excess_ns or 0 for part in parts), 1)
+    unknown = sum(part.excess_ns or 0 for part in parts if part.cause == "unknown") / lost_ns
+    return 1 - unknown if unknown < T.MINOR_SHARE else 1
+
+
+def _owners(series: Series, incidents: Sequence[Slowdown]) -> Table:
+    """For each span, the number of its incident."""
+    if not incidents:
+        return constant(_CALM, len(series), np.int32)
+    known = np.concatenate([one.span_keys for one in incidents])
+    counts, order = [len(one.span_keys) for one in incidents], np.argsort(known)
+    known, numbers = known[order], np.repeat(np.arange(len(counts), dtype=np.int32), counts)[order]
+
+    def owners(start_ns: Ints, end_ns: Ints) -> Table:
+        keys = span_keys(start_ns, end_ns)
+        at = np.searchsorted(known, keys).clip(max=len(known) - 1)
+        return np.where(known[at] == keys, numbers[at], _CALM)
+
+    return blockwise(owners, series.spans["start_ns"], series.spans["end_ns"])
