@@ -7,9 +7,9 @@ import pytest
 from support import ROOT
 
 import tailcause
+from tailcause.analysis.ranks import grid
 from tailcause.lab.generated import Delay, GeneratedJob
 from tailcause.model import columns
-from tailcause.analysis.ranks import grid
 from tailcause.model.columns import Columns
 from tailcause.model.states import State
 from tailcause.model.tables import SPANS, convert, joined, table

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tailcause.analysis.detect.detector import Baseline, detect, roughly_on_fast_core_ns
+from tailcause.analysis.detect.core_speed import on_fast_core_ns
+from tailcause.analysis.detect.detector import Baseline, detect
 from tailcause.model import thresholds
 from tailcause.model.tables import SPANS, Table, joined, lengths_ns
 
@@ -29,7 +30,7 @@ class Recent:
         if len(spans) < thresholds.MIN_SPANS:
             return
         # A slower core is no incident, and on a shared host it comes and goes all day.
-        dur_ns = roughly_on_fast_core_ns(spans)
+        dur_ns = on_fast_core_ns(spans)
         if self._baseline is None or self._unfitted > len(spans) / 2:
             self._baseline, self._unfitted = Baseline(spans, dur_ns), 0
         last = np.s_[-len(new) - _LEAD_IN_SPANS :]

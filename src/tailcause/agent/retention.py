@@ -9,10 +9,10 @@ import numpy as np
 
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.series import by_name
+from tailcause.analysis.detect.core_speed import on_fast_core_ns
 from tailcause.analysis.detect.detector import (
     MIN_REFERENCE_SPANS,
     detect,
-    roughly_on_fast_core_ns,
 )
 from tailcause.analysis.window import Window
 from tailcause.model.tables import (
@@ -75,7 +75,7 @@ def _worth_keeping(spans: Table) -> Iterator[_Intervals]:
     count = np.clip(round(len(spans) / 100), *_KEPT_SLOWEST)
     tail = np.argpartition(dur_ns, -count)[-count:]
     yield start_ns[tail], end_ns[tail]
-    own_ns = roughly_on_fast_core_ns(spans)
+    own_ns = on_fast_core_ns(spans)
     found = detect(spans, own_ns)
     for rows in found.incidents:
         lost_ns = (own_ns[rows] - found.expected_ns[rows]).sum()

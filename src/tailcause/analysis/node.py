@@ -121,6 +121,7 @@ def _job(job: Job, options: Options) -> Result:
         name for name in named if name not in sparse or (job.is_traced and len(named[name]))
     ):
         series = replace(Series.of(job, name, named[name]), large=large[name])
+        series = incidents.with_core_speed(series)
         found = [] if name in sparse else _incidents(series, options)
         told = token_gaps.with_stalls(series, found)
         result.slowdowns += [one for one in told if one.worst_ns > options.slo_ms * MS]
@@ -131,6 +132,7 @@ def _job(job: Job, options: Options) -> Result:
             every.append(series)
         result.remarks += [] if options.tenant else steady.crowding(series)
         core_ns = sum(part.ns_of("slow_core") for one in found for part in one.parts)
+        core_ns = core_ns if series.slowed_ns is None else series.slowed_ns.sum(dtype=float)
         if (share := core_ns / max(total_ns(series.spans), 1)) >= T.NOISE_SHARE:
             blind.append(Fact("cpu_speed", name=name, ns=core_ns, share=share))
     profiled = {profile.name for profile in result.profiles}

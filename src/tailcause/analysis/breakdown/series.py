@@ -67,6 +67,7 @@ class Series:
     whole: Table  # the spans that these were taken from
     thread_fact: Fact | None = None  # how the threads were inferred, if they were
     large: Table = field(default_factory=lambda: np.zeros(0))  # inputs that may delay them
+    slowed_ns: Floats | None = None  # what a slower core is known to have added
 
     @staticmethod
     def of(job: Job, name: str, spans: Table) -> "Series":
@@ -78,14 +79,20 @@ class Series:
 
     def __getitem__(self, rows: Ints | Mask | slice) -> "Series":
         rows = as_slice(rows)
-        return replace(self, spans=picked(self.spans, rows), tids=chosen(self.tids, rows))
+        spans, tids = picked(self.spans, rows), chosen(self.tids, rows)
+        slowed_ns = None if self.slowed_ns is None else self.slowed_ns[rows]
+        return replace(self, spans=spans, tids=tids, slowed_ns=slowed_ns)
 
     def without_threads(self) -> "Series":
-        return replace(self, tids=np.zeros(len(self), int), thread_fact=None)
+        return replace(self, tids=np.zeros(len(self), int), thread_fact=None, slowed_ns=None)
 
     @property
     def dur_ns(self) -> Floats:
         return np.asarray(np.maximum(dur_ns := float_lengths_ns(self.spans), 1, out=dur_ns))
+
+    @property
+    def on_fast_core_ns(self) -> Floats:
+        return self.dur_ns if self.slowed_ns is None else (self.dur_ns - self.slowed_ns).clip(1)
 
     @property
     def is_requests(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -42,11 +43,11 @@ class Contrast:
     ) -> None:
         self.expected_ns = expected(slow, reference) if expected_ns is None else expected_ns
         counts = sizes.requests_of(slow.spans).astype(float)
-        self.lost_ns = lost_ns or float((slow.dur_ns - self.expected_ns) @ counts)
+        self.lost_ns = lost_ns or float((slow.on_fast_core_ns - self.expected_ns) @ counts)
         if reference.job.is_summed(reference.spans).all():  # then all would seem to have grown
             slow = slow.without_threads()
         weights = _like(slow, reference)
-        weights *= self.expected_ns @ counts / max(weights @ reference.dur_ns, T.TINY)
+        weights *= self.expected_ns @ counts / max(weights @ reference.on_fast_core_ns, T.TINY)
         self.is_one_job = slow.job is reference.job
         self.slow, self.reference = (
             SpanSet.of((slow, counts), (reference, weights))
@@ -62,13 +63,20 @@ class Contrast:
     @staticmethod
     def with_nothing(series: Series) -> "Contrast":
         """All of their time counts, and all that went on meanwhile is usual."""
+        series = replace(series, slowed_ns=None)
         return Contrast(series, series, series.dur_ns * T.TINY)
 
     @cached_property
     def excess(self) -> Floats:
         """The latency lost, by state. What shrank offsets what grew, and nothing is scaled up."""
         own, usual = (by_state(side.rows.compress(side.rows["hops"] == 0)) for side in self.sides)
-        grown = (own - usual + self._in_helpers()).clip(0)
+        grown = own - usual + self._in_helpers()
+        slowed_ns = self.slow.slowed_ns - self.reference.slowed_ns
+        for state in (State.RUNNING, State.HELPER, State.RUNNABLE) if slowed_ns > 0 else ():
+            taken_ns = np.clip(grown[state], 0, slowed_ns)
+            grown[state], slowed_ns = grown[state] - taken_ns, slowed_ns - taken_ns
+        grown[State.RUNNING] -= min(slowed_ns, 0)
+        grown = grown.clip(0)
         grown *= min(max(self.lost_ns, 0) / max(grown.sum(), T.TINY), 1)
         grown[State.UNSEEN] += max(self.lost_ns - grown.sum(), 0)
         return np.asarray(grown)
@@ -225,7 +233,7 @@ class Contrast:
 
 def expected(slow: Series, reference: Series) -> Floats:
     is_calm = np.ones(len(reference), bool)
-    curve = sizes.SizeCurve(reference.spans["size"], reference.dur_ns, is_calm)
+    curve = sizes.SizeCurve(reference.spans["size"], reference.on_fast_core_ns, is_calm)
     return curve.expected_ns(slow.spans["size"])
 
 

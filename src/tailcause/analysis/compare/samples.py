@@ -27,6 +27,7 @@ from tailcause.model.tables import (
 )
 
 _SAMPLE_NS, _STACK_PERIOD_NS = 10 * MS, 40 * MS  # what a probe's sample and a stack stand for
+_ROUNDING_SHARE = 1e-6  # what is left where sums of rates should cancel
 _ON_CPU = (State.RUNNING, State.GC, State.IMPORT)
 
 
@@ -174,5 +175,5 @@ class Sampled:
 def _density(rows: Table, start_ns: Table, end_ns: Table) -> Floats:
     """The rows' time in each interval, over its length. Spans in flight together add up."""
     before_ns, after_ns = time_until_ns(rows, np.array([start_ns, end_ns]))
-    inside_ns = after_ns - before_ns
-    return np.asarray(inside_ns * (inside_ns >= 1) / (end_ns - start_ns).clip(1))
+    found = (after_ns - before_ns) / (end_ns - start_ns).clip(1)
+    return np.asarray(found * (found > _ROUNDING_SHARE))

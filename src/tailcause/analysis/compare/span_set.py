@@ -24,6 +24,7 @@ class SpanSet:
         self.series, self.spans, self.weights = series, series.spans, weights
         self.window, dur_ns = Window.of(series.spans), lengths_ns(series.spans)
         self.sum_ns = float(dur_ns.sum())
+        self.slowed_ns = 0 if series.slowed_ns is None else float(series.slowed_ns @ weights)
         self.in_flight = self.sum_ns / self.window.length_ns
         kept, shares = _stand_ins(series, weights)
         taken, self.sample_weights = _thinned(dur_ns[kept], shares[kept])

@@ -170,18 +170,6 @@ def _tightened(rows: Ints, spans: Table, excess_ns: Floats, is_slow: Mask) -> li
     return [rows[(rows >= part[0]) & (rows <= part[-1])] for part in parts]
 
 
-def roughly_on_fast_core_ns(spans: Table) -> Floats:
-    """Durations, less what the spans' own yardstick puts down to a slower core. It is for a quick
-    look at whether to collect or diagnose, and steers no verdict."""
-    pace_ns, dur_ns = spans["pace_ns"].astype(float), lengths_ns(spans).clip(1).astype(float)
-    if len(pace_ns) <= 2 or not pace_ns.any():
-        return dur_ns
-    # An interrupt can hit any one measurement.
-    pace_ns[1:-1] = np.median([pace_ns[:-2], pace_ns[1:-1], pace_ns[2:]], axis=0)
-    times = pace_ns / max(np.quantile(spans["pace_ns"][spans["pace_ns"] > 0], T.NOISE_SHARE), 1)
-    return np.asarray(dur_ns / times.clip(1, T.MAX_SLOW_CORE_TIMES) ** T.DOMINANT_SHARE)
-
-
 def backlog(spans: Table) -> Ints | None:
     """The last requests, if the queue is most of their latency and keeps growing. A server that
     is overloaded from the start has no calm spans to show that."""

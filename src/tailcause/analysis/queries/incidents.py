@@ -12,7 +12,10 @@ from tailcause.analysis.breakdown.series import Series, span_keys
 from tailcause.analysis.compare import Contrast, correlation, startup
 from tailcause.analysis.compare.contrast import expected
 from tailcause.analysis.compare.span_set import SpanSet
+from tailcause.analysis.detect import core_speed
 from tailcause.analysis.detect.detector import Detection, backlog, detect
+from tailcause.analysis.queries.reporting import SLOW_CORE_SPELL_NS, is_slow_core
+from tailcause.analysis.queries.usual import representative
 from tailcause.model import thresholds as T
 from tailcause.model.columns import chosen
 from tailcause.model.states import State
@@ -23,8 +26,24 @@ _MIN_PHASE_NS = 400 * MS  # longer than a burst of one of two mixed causes
 _MAX_STARTUP_NS = 1200 * SECOND  # a first call after this long has no start-up before it
 
 
+def with_core_speed(series: Series) -> Series:
+    """Only the part of a span that is on the CPU can follow the core. Beside a GPU, that part may
+    be a wait that spins, unless hooks timed the GPU."""
+    has_gpu = any(kind == "gpu" for kind, _ in series.job.outline.labels)
+    if not (series.spans["pace_ns"].any() and series.tids.any()) or (
+        has_gpu and not series.is_hooked
+    ):
+        return series
+    usual = SpanSet.unweighted(representative(series))
+    rows = usual.rows.compress(usual.sample.dur_ns[usual.rows["span"]] <= np.median(series.dur_ns))
+    cpu_share = (
+        rows["dur_ns"] @ (rows["thread_state"] == State.RUNNING) / max(rows["dur_ns"].sum(), 1)
+    )
+    return replace(series, slowed_ns=core_speed.slowed_ns(series.spans, cpu_share))
+
+
 def by_correlation(series: Series) -> list[Slowdown]:
-    found = detect(series.spans, series.dur_ns)
+    found = detect(series.spans, series.on_fast_core_ns)
     return [_correlated(series, found, rows, is_asked_for=True) for rows in found.incidents]
 
 
@@ -44,7 +63,7 @@ def by_contrast(series: Series, after_ns: int) -> list[Slowdown]:
 
 def detected(series: Series) -> Detection:
     """Its normal spans are those that a contrast can use."""
-    found = detect(series.spans, series.dur_ns)
+    found = detect(series.spans, series.on_fast_core_ns)
     is_usable = chosen(series.job.has_detail(series.spans), found.normal)
     if is_usable.all() or not is_usable.any():
         return found
@@ -65,12 +84,26 @@ def _among(series: Series, detection: Detection, after_ns: int) -> list[Slowdown
         rest = rows[series.spans["start_ns"][rows] > after_ns]
         if _lost_ns(series, detection, rest) >= T.MIN_EXCESS_NS:
             found += _explained(series, detection, rest, T.MIN_SAMPLES)
-    return _with_backlog(series, found)
+    return _with_backlog(series, found) + list(_slow_core_spells(series, detection))
+
+
+def _slow_core_spells(series: Series, known: Detection) -> Iterator[Slowdown]:
+    """A slower core is taken off all spans, so a long spell on one is looked for apart."""
+    if series.slowed_ns is None or series.slowed_ns.sum() < T.NOTABLE_SHARE * SLOW_CORE_SPELL_NS:
+        return
+    detection = detected(raw := replace(series, slowed_ns=None))
+    is_told = np.zeros(len(series), bool)
+    for rows in known.incidents:
+        is_told[rows[0] : rows[-1] + 1] = True
+    for rows in detection.incidents:
+        for spell in np.split(rows, np.flatnonzero(np.diff(is_told[rows])) + 1):
+            if not is_told[spell[0]] and raw[spell].dur_ns.sum() >= SLOW_CORE_SPELL_NS:
+                yield from filter(is_slow_core, _explained(raw, detection, spell, 0))
 
 
 def _lost_ns(series: Series, detection: Detection, rows: Ints) -> float:
     own = series[rows]
-    return float((own.dur_ns - detection.expected_ns[rows]) @ sizes.requests_of(own.spans))
+    return float((own.on_fast_core_ns - detection.expected_ns[rows]) @ sizes.requests_of(own.spans))
 
 
 def _explained(series: Series, detection: Detection, rows: Ints, splits: int) -> list[Slowdown]:
@@ -146,7 +179,7 @@ def _cold_starts(
     """Each first call with the start-up before it. A lone process's is news only if that call was
     slow too."""
     for row in np.flatnonzero((cold.spans["end_ns"] > after_ns) & (cold.tids > 0)):
-        slow = call = cold[row : row + 1]
+        slow = call = replace(cold[row : row + 1], slowed_ns=None)
         at = np.searchsorted(warm.spans["end_ns"], call.spans["end_ns"]).clip(max=len(warm) - 1)
         like = warm[detection.reference(at)]
         usual_ns, begun_ns = expected(call, like), int(call.spans["start_ns"][0])

@@ -52,6 +52,7 @@ def durations_ns(spans: Table) -> Floats:
 
 
 def of(series: Series, incidents: Sequence[Slowdown], *, reads_ledger: bool) -> SpanProfile:
+    series = replace(series, slowed_ns=None)  # a profile is of the time as it was
     profile = figures(series.job, series.name, series.spans)
     good = series[series.spans["failed"] == 0] if profile.failed else series
     percentiles = profile.percentiles

@@ -13,7 +13,7 @@ from tailcause.model.tables import SECOND, SpanSource, Table
 from tailcause.model.verdicts import Basis, Part, Slowdown
 
 _ALWAYS = ("event", "hang", "baseline", "failures")
-_SLOW_CORE_SPELL_NS = 5 * SECOND  # shorter ones come all day on a shared VM
+SLOW_CORE_SPELL_NS = 5 * SECOND  # shorter ones come all day on a shared VM
 
 
 def floor_ns(profiles: Sequence[SpanProfile], usual_floor_ns: float) -> float:
@@ -24,11 +24,14 @@ def floor_ns(profiles: Sequence[SpanProfile], usual_floor_ns: float) -> float:
     return min(usual_floor_ns, max(0.5 * total_ns, T.MIN_EXCESS_NS))
 
 
+def is_slow_core(found: Slowdown) -> bool:
+    return found.parts[0].facts[0].key == "slow_core"
+
+
 def is_large(found: Slowdown, min_loss_ns: float) -> bool:
     if found.method in _ALWAYS or not min_loss_ns:
         return True
-    is_brief = found.end_ns - found.start_ns < _SLOW_CORE_SPELL_NS
-    if is_brief and found.parts[0].facts[0].key == "slow_core":
+    if is_slow_core(found) and found.end_ns - found.start_ns < SLOW_CORE_SPELL_NS:
         return False
     first, least_ns = found.parts[0], min_loss_ns * _times(found.parts[0])
     # A queue magnifies any passing delay, so it counts for nothing below the usual floor.

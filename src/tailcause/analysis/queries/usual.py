@@ -54,7 +54,7 @@ _NOWHERE = ("queueing", "unknown", "cpu_contention", "cpu_throttling", "cpu_stea
 
 class Usual:
     def __init__(self, series: Series, p50_ns: float) -> None:
-        self.series, self._p50_ns = series[_representative(series)], p50_ns
+        self.series, self._p50_ns = representative(series), p50_ns
         self._contrast = c = Contrast.with_nothing(self.series)
         off_ns = np.abs((dur_ns := c.slow.sample.dur_ns) - np.median(series.dur_ns))
         self._is_middle: Mask = off_ns <= np.quantile(off_ns, T.LEADER_SHARE) + 1
@@ -169,7 +169,7 @@ class Usual:
         return tuple(found)
 
 
-def _representative(series: Series) -> Ints | slice:
+def representative(series: Series) -> Series:
     """The stretch whose median is nearest to that of all."""
     is_kept, dur_ns = series.job.has_detail(series.spans), series.dur_ns
     p50_ns, end_ns, kept = np.median(dur_ns), series.spans["end_ns"], None
@@ -180,4 +180,4 @@ def _representative(series: Series) -> Ints | slice:
     width = len(dur_ns) // count
     medians_ns = np.median(dur_ns[: width * count].reshape(count, width), 1, overwrite_input=True)
     first = int(np.abs(medians_ns - p50_ns).argmin()) * width
-    return slice(first, first + width) if kept is None else kept[first : first + width]
+    return series[slice(first, first + width) if kept is None else kept[first : first + width]]

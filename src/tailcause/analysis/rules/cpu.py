@@ -149,7 +149,7 @@ def _slow_core(c: Contrast, lost: Losses) -> Iterator[Claim]:
     """As with a busy hyperthread. A wait for a GPU that spins is no quicker on any core."""
     if (times := load.core_times(c) or 1) > 1 + T.MINOR_SHARE and not gpu_waits.may_spin(c):
         work = lost.of(State.RUNNING, State.HELPER).plus(lost.own(c, State.RUNNABLE))
-        usual = c.reference.rows
+        usual, known_ns = c.reference.rows, c.slow.slowed_ns - c.reference.slowed_ns
         usual_ns = usual["dur_ns"] @ (usual["thread_state"] == State.RUNNING)
         found = unknown(work, Fact("slow_core"), advice=Fact("try_whole_cores"))
-        yield replace(found, order=Order.SLOW_CORE, most_ns=usual_ns * (times - 1))
+        yield replace(found, order=Order.SLOW_CORE, most_ns=usual_ns * (times - 1) - known_ns)
