@@ -263,11 +263,10 @@ def test_the_series_of_a_cgroup_that_is_gone_are_let_go():
 def test_a_stuck_span_is_on_the_screen_before_it_ends(ebpf, rig, stop, verdict):
     code = f"""
 import os, signal, time, tailcause
-until = time.monotonic() + 3
 while True:
     with tailcause.span("step\\x1b[31m"):
         time.sleep(0.01)
-        if time.monotonic() > until: {stop}
+        if os.path.exists("{rig.scratch}/stuck"): {stop}
 """
     job, (screen, terminal) = rig.start([sys.executable, "-c", code]), os.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "200", "NO_COLOR": "1"}
@@ -281,8 +280,11 @@ while True:
     command = [*TAILCAUSE, "watch", "--pid", str(job.pid)]
     with subprocess.Popen(command, stdout=terminal, env=environment) as agent:
         try:
-            wait_for(lambda: re.search(rf"open .*: [\d.]+ m?s {verdict}", shown()), 20)
-            assert re.search(r"step\\x1b\[31m .* 1\d ms .*% sleeping", shown())
+            # At least a hundred usual spans, however long the agent took to start.
+            usual = r"step\\x1b\[31m +\d{3} +1\d ms .*% sleeping"
+            wait_for(lambda: re.search(usual, shown()))
+            (rig.scratch / "stuck").touch()
+            wait_for(lambda: re.search(rf"open .*: [\d.]+ m?s {verdict}", shown()), 17)
         finally:
             agent.kill()
             os.close(screen)

@@ -84,6 +84,7 @@ def test_a_wait_that_never_ends_is_in_the_ledger(ebpf, rig):
     job = rig.start([sys.executable, "-c", STEPPER]).await_ready()
     recorder = start_recorder(rig, job.pid, rig.scratch / "r")
     job.signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, job.pid, os.WSTOPPED)
     stopped_ns = time.monotonic_ns()
     time.sleep(1)
     stop_recorder(recorder)
@@ -212,31 +213,55 @@ def test_without_privileges_run_falls_back_and_says_so(tmp_path):
     )
 
 
-def test_turns_too_quick_to_follow_are_summed_rightly_and_a_stall_among_them_is_not(ebpf, rig):
-    code = """
-import os, time
-there, back = os.pipe(), os.pipe()
-if not (pid := os.fork()):
+# It logs each sleep, and each time that a hundred turns took far longer than they do.
+QUICK_TURNS = """
+import os, sys, time
+there, back, log = os.pipe(), os.pipe(), open(sys.argv[1], "w", buffering=1)
+if not os.fork():
     while True: os.write(back[1], os.read(there[0], 1))
 print(flush=True)
+now_ns = time.monotonic_ns()
 while True:
-    for _ in range(20_000): os.write(there[1], b"x"); os.read(back[0], 1)
+    for _ in range(200):
+        for _ in range(100): os.write(there[1], b"x"); os.read(back[0], 1)
+        before_ns, now_ns = now_ns, time.monotonic_ns()
+        if now_ns - before_ns > 10e6: log.write(f"0 {before_ns} {now_ns}\\n")
     time.sleep(0.03)
+    before_ns, now_ns = now_ns, time.monotonic_ns()
+    log.write(f"1 {before_ns} {now_ns}\\n")
 """
-    job = rig.start([sys.executable, "-Sc", code], cpus=[rig.job_cpu]).await_ready()
+
+
+def test_turns_too_quick_to_follow_are_summed_rightly_and_a_stall_among_them_is_not(ebpf, rig):
+    command = [sys.executable, "-Sc", QUICK_TURNS, str(rig.scratch / "log")]
+    job = rig.start(command, cpus=[rig.job_cpu]).await_ready()
     recorder = start_recorder(rig, job.pid, rig.scratch / "r")
     before = counters(job.pid)
     time.sleep(2)
     after = counters(job.pid)
     stop_recorder(recorder)
+    partners = set(procfs.children(job.pid))
+    job.end()
     telemetry = reader.read(rig.scratch / "r")
     wall_ns, run_ns, queued_ns = np.subtract(after, before)
     states = by_state(telemetry, job.pid, before[0], after[0])
     assert "summed" in telemetry.unobserved["quick turns"]
     assert states.sum() == pytest.approx(wall_ns, rel=0.02)
     assert states[State.RUNNING] == pytest.approx(run_ns, rel=0.15)
-    assert states[State.RUNNABLE] == pytest.approx(queued_ns, abs=0.05 * wall_ns)
+    # The kernel counts what is stolen from a queued thread as its wait.
+    room_ns = 0.05 * wall_ns + states[State.STOLEN]
+    assert states[State.RUNNABLE] == pytest.approx(queued_ns, abs=room_ns)
     rows = telemetry["ledger"][telemetry["ledger"]["tid"] == job.pid]
-    waits = rows[(rows["dur_ns"] > 25e6) & (rows["state"] != State.RUNNABLE)]
-    assert set(waits[["state", "what"]].tolist()) == {(State.TIMER, Call.SLEEP)}
-    assert set(rows["who"][rows["state"] == State.THREAD]) == set(procfs.children(job.pid))
+    assert set(rows["who"][rows["state"] == State.THREAD]) == partners
+
+    log = np.loadtxt(rig.scratch / "log", np.int64)
+    long = rows[rows["dur_ns"] > 25e6]
+    sleeps = log[(log[:, 0] == 1) & (log[:, 1] > before[0]) & (log[:, 2] < after[0])]
+    assert len(sleeps) > 2
+    for _, start_ns, end_ns in sleeps:
+        during = long[(long["start_ns"] < end_ns) & (long["end_ns"] > start_ns)]
+        assert (State.TIMER, Call.SLEEP) in during[["state", "what"]].tolist()
+    # A hypervisor can hold a thread up in any state, and report no steal. But the job sees it too.
+    for row in long[(long["start_ns"] > before[0]) & (long["end_ns"] < after[0])]:
+        overlaps_ns = np.minimum(log[:, 2], row["end_ns"]) - np.maximum(log[:, 1], row["start_ns"])
+        assert overlaps_ns.clip(0).sum() > row["dur_ns"] / 2, row

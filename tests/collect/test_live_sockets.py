@@ -7,7 +7,6 @@ import ssl
 import struct
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -270,14 +269,26 @@ def test_under_tls_turns_are_requests(rig, recorder, certificate, version):
     assert len(recorder.spans(port, 0)) == len(paths)  # closing adds none
 
 
+def has_unread_bytes(port):
+    """On the server's side of a connection to that port."""
+    rows = [line.split() for line in procfs.read("/proc/net/tcp").splitlines()[1:]]
+    connected = [row for row in rows if row[1].endswith(f":{port:04X}") and row[3] == "01"]
+    return any(int(row[4].partition(":")[2], 16) for row in connected)
+
+
 def test_under_tls_the_wait_for_a_handshake_is_queueing(rig, recorder, certificate):
     server, port = start_server(rig, certificate)
     recorder.watch(server.pid)
     with closing(connect(port, tls_context())) as client:
         server.signal(signal.SIGSTOP)
-        threading.Timer(0.3, server.signal, [signal.SIGCONT]).start()
-        ask(client, "/")
-    assert recorder.spans(port, 1)["queue_ns"][0] > 150 * MS
+        os.waitid(os.P_PID, server.pid, os.WSTOPPED)
+        with ThreadPoolExecutor(1) as pool:
+            asking = pool.submit(ask, client, "/")
+            wait_for(lambda: has_unread_bytes(port))
+            time.sleep(0.2)
+            server.signal(signal.SIGCONT)
+        asking.result()
+    assert recorder.spans(port, 1)["queue_ns"][0] > 200 * MS
 
 
 @pytest.mark.parametrize("is_secure", [False, True])

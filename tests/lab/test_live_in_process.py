@@ -140,9 +140,12 @@ for number in range(30):
         if not number:
             weights, buffer = os.open(file.name, os.O_DIRECT), mmap.mmap(-1, 1 << 16)
             while os.readv(weights, [buffer]): pass
+            start = time.monotonic()
             cuda.cuDevicePrimaryCtxRetain(None, 0)
+            cuda_init_ms = 1000 * (time.monotonic() - start)
             subprocess.run(["cc", "-xc", "-S", "-o", os.devnull, "-"], input=b"#include <stdio.h>")
         time.sleep(0.01)
+open({str(tmp_path / "cuda_init_ms")!r}, "w").write(str(cuda_init_ms))
 """
     incident = worst(
         tmp_path, code, env=os.environ | SimulatedGpus(rig.folder, rig.scratch).environment
@@ -151,7 +154,9 @@ for number in range(30):
     phases_ms = {key: fact["ns"] / 1e6 for key, fact in facts(part).items() if key != "first_call"}
     assert part.cause == "cold_start"
     assert {"process_start", "imports", "weights", "compiling"} <= phases_ms.keys()
-    assert phases_ms["cuda_init"] == pytest.approx(300, rel=0.2)
+    true_ms = float((tmp_path / "cuda_init_ms").read_text())
+    assert true_ms >= 300
+    assert phases_ms["cuda_init"] == pytest.approx(true_ms, rel=0.2)
     assert incident.excess_ns < incident.worst_ns - 9e8  # the second of waiting is no part of it
 
 

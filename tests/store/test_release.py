@@ -1,5 +1,10 @@
-"""What the releases promised. The files in `release/` are 6c41931's own, but for the made-up one of
-format 2, and are never redone."""
+"""What the releases promised. The files in `release/` are never redone.
+
+Those named `second_*` were recorded by 6d4a588, and `second_summed` is in format 2: its segments
+were 11 s long, so that the writer summed one. Only the names in their notes were replaced.
+`made_up_summed` is made up, and the rest are 6c41931's own. Beside each recording is what its
+commit read in it.
+"""
 
 import inspect
 import json
@@ -9,6 +14,7 @@ import sys
 from typing import get_args
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import typer.main
 from support import ROOT, cli
@@ -17,6 +23,7 @@ import tailcause
 from tailcause.cli.app import app
 from tailcause.lab.stage import start_recorder, stop_recorder
 from tailcause.model.causes import CauseName
+from tailcause.model.notes import NOTE_TYPES
 from tailcause.model.tables import Activity
 from tailcause.model.updates import Update
 from tailcause.report.metrics import Metrics
@@ -24,12 +31,15 @@ from tailcause.store import reader
 
 RELEASE = ROOT / "tests/release"
 SURFACE = json.loads((RELEASE / "surface.json").read_text())
+RECORDINGS = sorted(RELEASE.glob("*.rec"))
 JOB = """
-import gc, time, tailcause
+import gc, os, time, tailcause
 assert not hasattr(tailcause, "instrument") and tailcause.__file__.startswith({folder!r})
 heap = [[n] for n in range(500_000)]
 print(flush=True)
-for step in range({steps}):
+while not os.path.exists({clock!r}):  # however long a late recorder takes to start
+    with tailcause.span("step", size=7, queued_s=0.001): time.sleep(0.005)
+for step in range(400):
     with tailcause.span("step", size=7, queued_s=0.001):
         time.sleep(0.005)
         if step % 200 > 190: gc.collect()
@@ -46,15 +56,35 @@ def fields(value, path=""):
     return {path} if value is None else {path, f"{path}: {kind}"}
 
 
-@pytest.mark.parametrize("path", sorted(RELEASE.glob("*.rec")), ids=lambda path: path.stem)
-def test_its_recordings_open_whole_and_keep_their_verdicts(path):
+def digest(column):
+    if column.dtype.kind == "S":
+        return sum(map(sum, column.tolist()))
+    return np.nan_to_num(column).astype(np.int64).sum() % 10**9
+
+
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
+def test_every_row_of_its_recordings_is_read(path):
     expected, read = json.loads(path.with_suffix(".json").read_text()), reader.read(path)
-    assert len(read.notes) == expected["notes"]
+    assert {name for name, rows in read.tables.items() if len(rows)} == expected["tables"].keys()
     for name, held in expected["tables"].items():
-        sums = {
-            c: np.nan_to_num(read[name][c]).astype(np.int64).sum() % 10**9 for c in held["sums"]
-        }
-        assert (len(read[name]), sums) == (held["rows"], held["sums"])
+        sums = {column: digest(read[name][column]) for column in held["sums"]}
+        assert (len(read[name]), sums) == (held["rows"], held["sums"]), name
+
+
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
+def test_every_field_of_their_notes_is_read(path):
+    files = sorted(path.glob("*.notes.arrows"))
+    stored = [row for file in files for row in pa.ipc.open_stream(file).read_all().to_pylist()]
+    assert len(stored) == json.loads(path.with_suffix(".json").read_text())["notes"]
+    for row, note in zip(stored, reader.read(path).notes, strict=True):
+        values = json.loads(row["json"])
+        assert type(note) is NOTE_TYPES[row["kind"]]
+        assert {key: getattr(note, key) for key in values} == values
+
+
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
+def test_its_recordings_keep_their_verdicts(path):
+    expected = json.loads(path.with_suffix(".json").read_text())
     cause = max(tailcause.diagnose(path).incidents, key=lambda one: one.excess_ms).causes[0]
     assert (cause.cause, cause.culprit and cause.culprit.pid) == (
         expected["cause"],
@@ -122,10 +152,10 @@ def released_package(tmp_path_factory):
 @pytest.mark.live
 @pytest.mark.parametrize("is_attached_late", [False, True])
 def test_a_job_that_imports_it_is_recorded(rig, released_package, is_attached_late):
-    code = f"import sys; sys.path.insert(0, {released_package!r})" + JOB.format(
-        folder=released_package, steps=400
-    )
     path = rig.scratch / "r"
+    code = f"import sys; sys.path.insert(0, {released_package!r})" + JOB.format(
+        folder=released_package, clock=str(path / "000000.clock.arrows")
+    )
     if is_attached_late:
         job = rig.start([sys.executable, "-c", code], cpus=[rig.job_cpu]).await_ready()
         recorder = start_recorder(rig, job.pid, path)
@@ -134,7 +164,7 @@ def test_a_job_that_imports_it_is_recorded(rig, released_package, is_attached_la
     else:
         assert cli("run", "-o", path, "--", sys.executable, "-c", code).returncode == 0
     seen = reader.read(path)
-    assert len(seen["spans"]) >= (200 if is_attached_late else 400)
+    assert len(seen["spans"]) >= 400
     assert set(seen["spans"][["size", "name"]].tolist()) == {(7, 0)}
     assert seen["spans"]["queue_ns"] == pytest.approx(10**6, rel=0.01)
     assert "python_gc" in {one.causes[0].cause for one in tailcause.diagnose(path).incidents}
