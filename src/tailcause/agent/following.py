@@ -147,11 +147,12 @@ def _same(candidates: list[_Known], incident: Incident) -> _Known | None:
         return not known.is_closed, has_cause, overlap_s(known)
 
     # What follows a closed one may overlap its last spans.
+    half_s = (incident.end - incident.start) / 2
     same = [
         known
         for known in candidates
         if known.incident.name == incident.name
-        and overlap_s(known) >= (incident.end - incident.start) / 2 * known.is_closed
+        and overlap_s(known) >= (half_s if known.is_closed else 0)
     ]
     return max(same, key=likeness, default=None)
 

@@ -125,13 +125,15 @@ class Recorder:
                 f"Writing {path} failed ({self.writer.error}), and what came before is kept; "
                 "record to another disk."
             )
-        counts["spans"] = self._tally.count_once()
-        calls = f"{counted(counts['calls'], 'GPU call')}, " if counts["calls"] else ""
+        spans, seen = self._tally.count_once(), [length]
+        if spans or not counts["intervals"]:
+            seen.append(counted(spans, "span"))
+        for key, noun in (("intervals", "scraped interval"), ("calls", "GPU call")):
+            if counts[key]:
+                seen.append(counted(counts[key], noun))
         lost = counted(counts["lost"] + self.writer.dropped_chunks, "event")
-        seen = [counted(counts["spans"], "span")] * bool(counts["spans"] or not counts["intervals"])
-        seen += [counted(counts["intervals"], "scraped interval")] * bool(counts["intervals"])
         dropped = f"; {self.writer.dropped}" if self.writer.dropped else ""
-        return f"Saved {path}: {length}, {', '.join(seen)}, {calls}{lost} lost{dropped}."
+        return f"Saved {path}: {', '.join(seen)}, {lost} lost{dropped}."
 
 
 def gave_way(shortage: str, path: Path) -> str:

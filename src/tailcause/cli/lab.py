@@ -150,7 +150,7 @@ def ranks(
     from tailcause.lab import ranks
 
     folder = _new_folder(output)
-    ranks.run(folder, seed, trials, controls, ["--no-ebpf"] * no_ebpf, say)
+    ranks.run(folder, seed, trials, controls, ["--no-ebpf"] if no_ebpf else [], say)
     score([folder], as_json)
 
 

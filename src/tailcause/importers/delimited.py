@@ -70,7 +70,7 @@ def sheets(path: Path, blocks: Iterable[str], header: Header) -> Iterator[Sheet]
             start = _first_row_above(block, header, start)
             above = block[: min(start, header.start)].split("\n")
             count = sum(bool(one.strip(f"`{_DELIMITERS} ")) for one in above)
-            title = (Skip("above the table", count, 1),) * bool(count)
+            title = (Skip("above the table", count, 1),) if count else ()
             line, block = block.count("\n", 0, start) + 1, block[start:]
         block, rest = _outside_quotes(rest + block)
         sheet, line = _sheet(path, block.encode(), header, names, line)

@@ -132,10 +132,11 @@ def readings(sheet: Sheet, name: str, kind: Kind) -> Floats:
     if (is_wrong := (values > kind.most) | (values < (-60 if kind.unit == "C" else 0))).any():
         row = int(is_wrong.argmax())
         fix = f"if it holds something else, name the right column with --column {kind.role}=NAME"
+        fix = f"{fix}, or else remove the line" if kind.role else "remove the line"
         raise sheet.error(
             row,
             f"{name} is {sheet.cell(name, row)!r}, which no GPU reports in {kind.unit or 'it'}; "
-            f"{f'{fix}, or else ' * bool(kind.role)}remove the line.",
+            f"{fix}.",
         )
     return values * kind.worth
 

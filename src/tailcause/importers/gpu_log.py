@@ -95,9 +95,8 @@ class GpuLog:
             for reason, bits in THROTTLE_REASONS.items()
             if (masks & bits).any()
         ]
-        return ", ".join(found) or "no throttle reason" + " (idle is none)" * bool(
-            (masks & 1).any()
-        )
+        idle = " (idle is none)" if (masks & 1).any() else ""
+        return ", ".join(found) or f"no throttle reason{idle}"
 
 
 def read(path: Path, hints: Hints) -> GpuLog:
@@ -133,7 +132,7 @@ def read(path: Path, hints: Hints) -> GpuLog:
     if wall_ns is not None and not ids:
         _check_one_gpu(sheet, wall_ns)
     known = {name for names in columns.values() for name in names}
-    took = [title, ", ".join([ids] * bool(ids) + used)]
+    took = [title, ", ".join([ids, *used] if ids else used)]
     took += [
         f"not {some(rest, 8)}" for rest in [[x for x in sheet.columns if x not in known]] if rest
     ]

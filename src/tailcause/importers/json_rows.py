@@ -51,7 +51,8 @@ def sheets(
 
 def of_batch(path: Path, batch: Batch, depth: int = MAX_DEPTH) -> Sheet:
     skipped = [Skip("with no JSON", len(batch.other_lines), x, True) for x in batch.other_lines[:1]]
-    skipped += [Skip(CUT, 1, batch.cut_line, True)] * bool(batch.cut_line)
+    if batch.cut_line:
+        skipped.append(Skip(CUT, 1, batch.cut_line, True))
     lines = np.array(batch.lines, np.int64)
     return Sheet(path, _columns(path, batch.records, depth), lines, tuple(skipped))
 

@@ -172,7 +172,7 @@ class _Gathered:
             for name in self._undated[:1]
         ]
         doubt = "" if "success" in roles else self._statuses.doubt()
-        doubts = [f"In {sheet.path}, {doubt}"] * bool(doubt)
+        doubts = [f"In {sheet.path}, {doubt}"] if doubt else []
         given = tuple(x for x in ("start", "end") if x in roles)
         return LatencyLog(
             sheet.path,
@@ -205,19 +205,19 @@ class _Gathered:
         unit, fields = self._first.unit, rows.dtype.names or ()
         unread = {"rank", "step", "steps", "group", "kind", "host"}
         columns = [
-            (role if role == name else f"{role}={name}") + f" in {unit}" * (role == "duration")
+            (role if role == name else f"{role}={name}")
+            + (f" in {unit}" if role == "duration" else "")
             for role, name in self._roles.items()
             if role not in unread
         ]
-        took = [
-            self._layout.title,
-            ", ".join(columns),
-            *["no dates, so by position"] * (not is_dated),
-        ]
+        took = [self._layout.title, ", ".join(columns)]
+        if not is_dated:
+            took.append("no dates, so by position")
         counts = np.bincount(rows["failed"] if "failed" in fields else [], minlength=len(Outcome))
         more = f" for {int(rows['size'].sum()):,} steps" if "steps" in self._roles else ""
         more += f", {counts[Outcome.FAILED]:,} failed"
-        more += f", {counts[Outcome.CUT_SHORT]:,} cut short" * bool(counts[Outcome.CUT_SHORT])
+        if counts[Outcome.CUT_SHORT]:
+            more += f", {counts[Outcome.CUT_SHORT]:,} cut short"
         return sheets.summary(self._last.path, took, len(rows), more, self._skipped)
 
 
@@ -234,7 +234,8 @@ def _date_columns(sheet: Sheet) -> list[str]:
 def _joined(parts: list[_Columns], count: int, *, has_steps: bool) -> tuple[Table, _Columns]:
     """Each part is let go as soon as it is copied."""
     keys = dict.fromkeys(("start_ns", "end_ns", *(key for one in parts for key in one)))
-    fields = [(x, SPANS[x]) for x in (*keys, *["source"] * has_steps) if x in (SPANS.names or ())]
+    names = [*keys, "source"] if has_steps else list(keys)
+    fields = [(x, SPANS[x]) for x in names if x in (SPANS.names or ())]
     fields.sort(key=lambda field: -field[1].itemsize)
     rows, at = np.zeros(count, np.dtype(fields, align=True)), 0
     extra = defaultdict(list)

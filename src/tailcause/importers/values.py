@@ -101,6 +101,8 @@ def durations_ns(sheet: Sheet, name: str, unit: str | None) -> tuple[Floats, str
     else:
         dur_ns = values * each_ns
     if (is_wrong := (dur_ns < 0) | (dur_ns > _MAX_DURATION_NS)).any():
-        cell = sheet.cell(name, row := int(is_wrong.argmax())) + f" {unit}" * (units is None)
+        cell = sheet.cell(name, row := int(is_wrong.argmax())) + (
+            f" {unit}" if units is None else ""
+        )
         raise sheet.error(row, f"{name} is {cell}; fix the row, or give --unit.")
     return dur_ns, (unit or "no unit") if units is None else "each cell's unit"

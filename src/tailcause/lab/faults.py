@@ -192,7 +192,7 @@ def _memory_hog(stage: Stage, strength: float, name: str) -> Armed:
 def _knob(knob: Knob, low: float, high: float, culprit: str | None = None) -> Arm:
     def arm(stage: Stage, strength: float, name: str) -> Armed:
         def switch(is_on: bool) -> None:
-            stage.knobs[knob] = between(low, high, strength) * is_on
+            stage.knobs[knob] = between(low, high, strength) if is_on else 0
 
         return Armed(switch, stage.process(culprit).pid if culprit else None)
 

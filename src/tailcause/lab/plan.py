@@ -57,11 +57,12 @@ def _trial(
 ) -> Trial:
     length_s = math.exp(chance.uniform(*map(math.log, lengths_s)))
     length_s = min(length_s, _ONE_OFF_S) if fault in _ONE_OFFS else length_s
+    strength, bystander = round(chance.random(), 2), chance.choice(_bystanders(workload))
     return Trial(
         [fault],
         length_s=round(length_s, 2),
-        strength=round(chance.random(), 2),
-        bystanders=[chance.choice(_bystanders(workload))] * has_bystander,
+        strength=strength,
+        bystanders=[bystander] if has_bystander else [],
         in_bursts=fault == "checkpoint" or (length_s > 1 and chance.random() < 0.25),
         quiet_s=round(chance.uniform(1.9, 2.5), 2),
     )
@@ -138,7 +139,8 @@ def among_jobs(sessions: list[Session], traces: Sequence[Path]) -> list[Session]
     for number, job in enumerate(jobs):
         shares = [replace(trial, length_s=trial.length_s / len(jobs)) for trial in quiet[:1]]
         for own in (trials[number :: len(jobs)], shares + quiet[1 + number :: len(jobs)]):
-            found += [Session(SIMULATED, own, job)] * bool(own)
+            if own:
+                found.append(Session(SIMULATED, own, job))
     return found
 
 

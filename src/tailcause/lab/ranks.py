@@ -53,7 +53,7 @@ def run(
         ]
         for number, (fault, rank) in enumerate(plan, 1):
             say(f"[{number}/{len(plan)}] {f'{fault} on rank {rank}' if fault else 'A control'}.")
-            trial = Trial([fault] * bool(fault), chance.uniform(1, 3), round(chance.random(), 2))
+            trial = Trial([fault] if fault else [], chance.uniform(1, 3), round(chance.random(), 2))
             _inject(cluster, trial, rank)
             done.append({"rank": rank, "trial": asdict(trial)})
         for recorder in recorders:

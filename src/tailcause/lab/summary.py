@@ -92,11 +92,12 @@ def _by_evidence(harmful: list[Outcome], methods: list[str]) -> list[dict[str, A
     hits: dict[EvidenceKind, list[bool]] = defaultdict(list)
     for outcome, method in product(harmful, sorted(set(methods) - {"gpu_only"})):
         if verdict := outcome.verdicts[method]:
-            for cause, kind in list(zip(verdict.causes, verdict.kinds, strict=True))[
-                : len(outcome.truth)
-            ]:
-                hits[kind] += [cause in outcome.truth] * (cause != "unknown")
-    return [kind._asdict() | proportion(hits[kind]) for kind in sorted(hits) if hits[kind]]
+            for cause, kind in zip(
+                verdict.causes[: len(outcome.truth)], verdict.kinds, strict=False
+            ):
+                if cause != "unknown":
+                    hits[kind].append(cause in outcome.truth)
+    return [kind._asdict() | proportion(hits[kind]) for kind in sorted(hits)]
 
 
 def _live(harmful: list[Outcome]) -> dict[str, Any] | None:

@@ -55,6 +55,7 @@ def inject(stage: Stage, trial: Trial, name: str = "") -> None:
             for armed in faults + bystanders:
                 armed.switch(False)
             trial.end = time.time()
-            time.sleep(_PAUSE_S * trial.in_bursts)
+            if trial.in_bursts:
+                time.sleep(_PAUSE_S)
         if stage.workload.endswith("gpu"):
             time.sleep(_LINGER_S)

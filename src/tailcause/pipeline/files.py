@@ -80,7 +80,7 @@ def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
     slowest = found.findings.slowest[: count + asked.slowest if asked != options.wanted else None]
     findings, has_spans = found.findings, bool(found.result.jobs)
     blind = [f"{log.path}: {text}" for log in gpu_logs for text in _gaps(log, findings, has_spans)]
-    sampled = has_spans * sum(len(log.spans) for log in samples)
+    sampled = sum(len(log.spans) for log in samples) if has_spans else 0
     findings = replace(
         findings,
         slowest=slowest,

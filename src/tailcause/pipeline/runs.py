@@ -48,7 +48,8 @@ def compare(before: Path, after: Path, hints: Hints) -> Compared:
     if all(len(side) == 1 for side in stems):
         was, now = (side.pop() for side in stems)
         names = [(x, name) for name in new if (x := was + name.removeprefix(now)) in old]
-        unobserved += [f"names: {now} was compared with the first run's {was}"] * (was != now)
+        if was != now:
+            unobserved.append(f"names: {now} was compared with the first run's {was}")
     for path, own, paired in ((before, old, dict(names)), (after, new, {b: a for a, b in names})):
         if not own:
             unobserved.append(f"{path} has no spans; `tailcause diagnose` says how to get some")

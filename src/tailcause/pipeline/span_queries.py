@@ -49,7 +49,7 @@ def with_time(
         )
         at_s = (moment + timedelta(is_next_day)).timestamp()
     elif offset := _FROM_START.fullmatch(text):
-        at_s = float(offset[1]) + first_s * (first_s >= RELATIVE_BELOW_S)
+        at_s = float(offset[1]) + (first_s if first_s >= RELATIVE_BELOW_S else 0)
     else:
         try:
             at_s = (replace(hints, start_time=text).start_ns or 0) / SECOND

@@ -56,7 +56,7 @@ def warnings(comparison: Comparison) -> list[str]:
 def headline(comparison: Comparison) -> str:
     if any(one.side == "after" and one.is_hang for one in comparison.never_ended):
         return "The second run hung."
-    return _of_figures(comparison) + " A run is incomplete." * bool(comparison.incomplete)
+    return _of_figures(comparison) + (" A run is incomplete." if comparison.incomplete else "")
 
 
 def _of_figures(comparison: Comparison) -> str:
@@ -116,9 +116,9 @@ def show(comparison: Comparison, stream: TextIO) -> None:
         page.line((NOTHING_IN_COMMON, "bold"))
     for change in comparison.changes:
         before, after = change.before, change.after
-        failed = f"; {before.failed:,} and {after.failed:,} failed" * (
-            before.failed + after.failed > 0
-        )
+        failed = ""
+        if before.failed or after.failed:
+            failed = f"; {before.failed:,} and {after.failed:,} failed"
         style = "bold red" if _rose(change.failed_change) else _STYLES.get(change.verdict, "bold")
         page.line(
             (title(change), style),
@@ -131,7 +131,7 @@ def show(comparison: Comparison, stream: TextIO) -> None:
         what = "one of the slowest" if change.parts_of == "tail" else "a median span"
         # A trace has parts, though too few steps for a verdict.
         has_parts = change.verdict in _STYLES or change.p50_change is None
-        for part in change.parts[: _MAX_PARTS * has_parts]:
+        for part in change.parts[:_MAX_PARTS] if has_parts else ():
             amount, where = ms(part.change_ms, "+"), profiles.where(part.site)
             text = f"{amount:>9}  {profiles.title(part.part)}, in {what}{where and ': '}{where}"
             page.line(text, indent=9)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tailcause.model.causes import CAUSES
 from tailcause.model.findings import Findings, Incident, Profile, Site, TailCause, TypicalPart
 from tailcause.model.tables import MS
-from tailcause.model.units import duration
+from tailcause.model.units import counted, duration
 from tailcause.report.page import Page
 from tailcause.report.summary import is_urgent, named
 
@@ -30,7 +30,7 @@ def ms(value_ms: float | None, sign: str = "") -> str:
     if value_ms is None:
         return "-"
     text = f"{round(value_ms, 3):.3g} ms" if abs(value_ms) < 100 else duration(value_ms * MS)
-    return sign * (value_ms > 0) + text
+    return sign + text if value_ms > 0 else text
 
 
 def title(part: str) -> str:
@@ -50,7 +50,7 @@ def costliest(profiles: Sequence[Profile]) -> list[Profile]:
     def rank_order(one: Profile) -> tuple[bool, float, int]:
         own = (part.ms for part in one.typical if part.part not in (*_WORK, "network", "peer"))
         is_waiting = (wait_ms := max(own, default=0)) > _BOUND_SHARE * (one.p50_ms or 0)
-        return not one.typical, -wait_ms * is_waiting, one.rank or 0
+        return not one.typical, -wait_ms if is_waiting else 0, one.rank or 0
 
     ranked: dict[str, Profile] = {}
     for one in sorted((one for one in profiles if one.rank is not None), key=rank_order):
@@ -89,10 +89,12 @@ def headline(profile: Profile, wait: TypicalPart) -> str:
 
 
 def figures(profile: Profile) -> str:
-    count = f"{profile.count:,} span{'s' * (profile.count != 1)}"
-    count += f", {profile.failed:,} failed" * bool(profile.failed)
+    count = counted(profile.count, "span")
+    if profile.failed:
+        count += f", {profile.failed:,} failed"
     if profile.p50_ms is None:
-        return count + ", with no percentiles from scraped metrics" * (profile.source == "metrics")
+        is_scraped = profile.source == "metrics"
+        return f"{count}, with no percentiles from scraped metrics" if is_scraped else count
     p50, p99, most = map(ms, (profile.p50_ms, profile.p99_ms, profile.max_ms))
     return f"{count}   median {p50}   p99 {p99}   max {most}"
 
@@ -141,7 +143,9 @@ def _is_long_sleep(part: TypicalPart, profile: Profile) -> bool:
 
 
 def show(page: Page, profile: Profile, *, with_host: bool = False, is_brief: bool = False) -> None:
-    place = [profile.host] * with_host + [f"rank {profile.rank}"] * (profile.rank is not None)
+    place = [profile.host] if with_host else []
+    if profile.rank is not None:
+        place.append(f"rank {profile.rank}")
     page.line((profile.name, "bold"), *(f"  {text}" for text in (*place, figures(profile))))
     if is_brief:
         return

@@ -44,5 +44,6 @@ def advice(part: Part) -> str | None:
         is_for_it = state == place.state or (state is None and place.state != "gpu")
         if is_for_it and all(known[field] for field in fields):
             is_on_loop = any(fact.key == "event_loop" for fact in part.facts)
-            return template.format(**known) + ", and move it off the event loop" * is_on_loop
+            text = template.format(**known)
+            return f"{text}, and move it off the event loop" if is_on_loop else text
     return None

@@ -44,14 +44,9 @@ def costs(incidents: Sequence[Incident]) -> list[Cost]:
             kind = (cause.cause, who, cure, cause.gpu_uuid, bool(is_kernels), is_first)
             # With a culprit, it matters little where the job was hit.
             site = None if who or cause.cause == "unknown" else cause.site
-            key: tuple[object, ...] = (
-                *kind,
-                *((site.object, site._frame) if site else (None, None)),
-            )
-            if key[-2:] == (
-                None,
-                None,
-            ):  # too few samples for a site: most likely one more of those
+            where = (site.object, site._frame) if site else (None, None)
+            key: tuple[object, ...] = (kind, where)
+            if where == (None, None):  # too few samples for a site: most likely one more of those
                 key = first_keys.get(kind, key)
             first_keys.setdefault(kind, key)
             cost = found.setdefault(key, Cost(cause))
@@ -72,10 +67,11 @@ def tally(findings: Findings) -> str:
     if findings.intervals:
         spans = f"{counted(findings.spans, 'request')} over " if findings.spans else ""
         spans += counted(findings.intervals, "scraped interval")
-    small = f" {counted(findings.small_incidents, 'smaller one')} went to the tail."
-    small *= bool(findings.small_incidents)
+    small = ""
+    if findings.small_incidents:
+        small = f" {counted(findings.small_incidents, 'smaller one')} went to the tail."
     if not findings.incidents:
-        return f"No {'other ' * bool(findings.stragglers)}incidents, in {spans}.{small}"
+        return f"No {'other ' if findings.stragglers else ''}incidents, in {spans}.{small}"
     parts = [counted(len(findings.incidents), "incident")]
     most = max(costs(findings.incidents), key=lambda cost: len(cost.incidents), default=None)
     count = len(most.incidents) if most else 0

@@ -79,7 +79,8 @@ def intact(data: bytes, usual: pa.Schema) -> Intact:
     found = Intact(has_end=data[runs[-1][1] :] == END_OF_STREAM)
     end = len(schema)
     for start, next_end, first_us, last_us in runs:
-        found.holes_ns += [(found.last_ns, first_us * 1000)] * (start != end)
+        if start != end:
+            found.holes_ns.append((found.last_ns, first_us * 1000))
         found.runs.append((first_us, b"".join((schema, view[start:next_end]))))
         end, found.last_ns = next_end, last_us * 1000
     return found

@@ -130,7 +130,7 @@ class Memory:
         passing = [note for note in chunk.notes if _subject(note) is None]
         for job, tables in parts.items():
             pids = (np.unique(tables[x]["pid"]).tolist() for x in _OWN_TABLES if x in tables)
-            seen = Telemetry(tables, passing * (job == _HOST))
+            seen = Telemetry(tables, passing if job == _HOST else [])
             self._shelves[job].add(_Piece(now_ns, seen, frozenset[int]().union(*pids)))
         shelves = [*self._shelves.values(), *(shelf for shelf, _ in self._pinned.values())]
         while sum(shelf.size_bytes for shelf in shelves) > _MAX_BYTES:

@@ -82,17 +82,20 @@ def read(
             if not (is_read and found.has_end) and (is_finished or _has_sequel(file)):
                 found.holes_ns.append((found.last_ns, LATEST_NS))
             losses += [Loss(*hole, DAMAGED, 1) for hole in found.holes_ns]
-            damaged += [file.name] * bool(found.holes_ns)
+            if found.holes_ns:
+                damaged.append(file.name)
     if is_finished and has_seals:  # the first release neither sealed nor listed its files
         listed = (path / format.FINISHED).read_text("ascii", errors="replace")
         names = {name for name in listed.split() if name.endswith(format.SUFFIX)}
-        missing = sorted(names - set(os.listdir(path)))
-        damaged += missing + [format.FINISHED] * (not listed.endswith(format.END_OF_LIST))
-        losses += [Loss(EARLIEST_NS, LATEST_NS, DAMAGED, len(missing))] * bool(missing)
-    problems = [f"damaged parts of {', '.join(damaged)} were left out"] * bool(damaged)
+        if missing := sorted(names - set(os.listdir(path))):
+            damaged += missing
+            losses.append(Loss(EARLIEST_NS, LATEST_NS, DAMAGED, len(missing)))
+        if not listed.endswith(format.END_OF_LIST):
+            damaged.append(format.FINISHED)
+    problems = [f"damaged parts of {', '.join(damaged)} were left out"] if damaged else []
     if not is_finished:
         problems += ["it is still being written or was cut off, so its last seconds may be missing"]
-    notes = [Unobserved(Topic.RECORDING.value, "; ".join(problems))] * bool(problems)
+    notes = [Unobserved(Topic.RECORDING.value, "; ".join(problems))] if problems else []
     if (later := places.of_run(path, 2)).exists():
         notes.append(
             Unobserved("later runs", f"they were recorded beside it, from {later.name} on")

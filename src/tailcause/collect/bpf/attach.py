@@ -103,7 +103,8 @@ class Attacher:
                 process.pid, path, site.offset, cookie, is_return=is_return
             )
             process.links.setdefault(function.kind, []).append(link)
-        return (_SINGLE_STEP_NS if site.is_single_stepped else _TRAP_NS) + _TRAP_NS * awaits_return
+        entry_ns = _SINGLE_STEP_NS if site.is_single_stepped else _TRAP_NS
+        return entry_ns + _TRAP_NS if awaits_return else entry_ns
 
 
 def detach(process: Process, kinds: list[GpuFunction]) -> None:

@@ -65,8 +65,9 @@ class Names:
             is_alive = record.pid in self.alive
             place = is_alive and places(record.pid)
             cgroup, owner = place or after_exit(record.cgroup_id, record.cpu_cgroup_id)
-            # A process that has already gone is taken to have been its parent's user's.
-            pids = (record.pid,) * is_alive + (record.parent_pid,) if record.is_target else ()
+            uid = uid_of(record.pid) if record.is_target and is_alive else None
+            if record.is_target and uid is None:  # it has gone, and was most likely its parent's
+                uid = uid_of(record.parent_pid)
             task = Task(
                 t_ns=record.at_ns,
                 tid=record.tid,
@@ -80,7 +81,7 @@ class Names:
                 started_ns=record.started_ns,
                 cgroup=cgroup,
                 owner=owner,
-                uid=next((uid for uid in map(uid_of, pids) if uid is not None), None),
+                uid=uid,
             )
             found.append(task)
             self._sink.note(task)

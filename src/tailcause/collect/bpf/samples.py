@@ -51,8 +51,13 @@ def _decode(record: Any) -> _Object:
     if form == Form.FUNCTIONS:
         functions = "".join(names).split()
         return _Object(next((name for name in functions if not _GENERIC.match(name)), ""))
-    start = {Form.LEVELS: "/", Form.CUT_LEVELS: ".../" * (len(names) > 1)}.get(form, "")
-    text = start + "/".join(reversed(names)) + "..." * (form == Form.CUT_TEXT)
+    text = "/".join(reversed(names))
+    if form == Form.LEVELS:
+        text = f"/{text}"
+    elif form == Form.CUT_LEVELS and len(names) > 1:
+        text = f".../{text}"
+    elif form == Form.CUT_TEXT:
+        text = f"{text}..."
     return _Object(text, inode=int(record["inode"]))
 
 

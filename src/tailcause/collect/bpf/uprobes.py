@@ -84,7 +84,7 @@ class Uprobes:
     def _scan(self, processes: list[Process], now_ns: int) -> None:
         for process in processes:
             process.scans += 1
-            process.next_scan_ns = now_ns + _SCAN_PERIOD_NS * (process.scans > _EAGER_SCANS)
+            process.next_scan_ns = now_ns + _SCAN_PERIOD_NS if process.scans > _EAGER_SCANS else 0
             # A large job's list of mappings is slow to read, and news only if its code grew.
             code_kb = procfs.number(procfs.read(f"/proc/{process.pid}/status"), "VmLib:")
             is_same = self._code_kb.get(process.pid) == code_kb and not process.paused_until_ns

@@ -153,7 +153,7 @@ class Gpu:
         if listed:
             is_blind = min(listed | clients) >= HIDDEN_ID and not self._sink.host_pids.has_any
             text = "the driver's pids are the host's; record with eBPF, or in its PID namespace"
-            self._later(self._sink.unobserved, "GPU processes", text * is_blind)
+            self._later(self._sink.unobserved, "GPU processes", text if is_blind else "")
 
     def _named(self, driver_pid: int) -> int:
         pid = self._sink.host_pids.ours(driver_pid)

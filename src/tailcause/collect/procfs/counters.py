@@ -97,7 +97,7 @@ class Counters:
         followed = {text: self._follow(text) for text in set(self._memberships.values())}
         if self._hierarchy.mount("cpu"):
             is_hidden = any(text and not paths for text, paths in followed.items())
-            self._sink.unobserved("cgroups", _HIDDEN * is_hidden)
+            self._sink.unobserved("cgroups", _HIDDEN if is_hidden else "")
         for pid, text in self._memberships.items():
             if text and text != known.get(pid):
                 self._sink.note(Uses(pid, "cgroup", followed[text]))

@@ -68,9 +68,8 @@ def named(ports: Iterable[int]) -> str:
     """Such as "port 80" or "ports 80, 443"."""
     ordered = sorted(set(ports))
     listed = ", ".join(map(str, ordered[:_MOST_PORTS_NAMED]))
-    return (
-        f"port{'s' * (len(ordered) > 1)} {listed}{' and more' * (len(ordered) > _MOST_PORTS_NAMED)}"
-    )
+    more = " and more" if len(ordered) > _MOST_PORTS_NAMED else ""
+    return f"ports {listed}{more}" if len(ordered) > 1 else f"port {listed}"
 
 
 class Untimed:

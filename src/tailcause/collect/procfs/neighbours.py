@@ -97,7 +97,7 @@ def open_disks(pid: int) -> set[int]:
     found = set()
     for device in {fields[2] for fields in mounts if int(fields[0]) in used}:
         is_partition = os.path.exists(f"/sys/dev/block/{device}/partition")
-        if number := procfs.read(f"/sys/dev/block/{device}/{'../' * is_partition}dev"):
+        if number := procfs.read(f"/sys/dev/block/{device}/{'../' if is_partition else ''}dev"):
             found.add(procfs.device_number(number))
     return found
 

@@ -113,9 +113,8 @@ class Memory:
         words = memoryview(self.read(keys + at, count * width * 8)).cast("Q")
         found = words[width - 1 :: width]
         if values:  # an instance's, which shares its keys with the others of its class
-            found = memoryview(self.read(values + 8 * (self.layout.minor >= 13), count * 8)).cast(
-                "Q"
-            )
+            first = values + 8 if self.layout.minor >= 13 else values
+            found = memoryview(self.read(first, count * 8)).cast("Q")
         return [pair for pair in zip(words[width - 2 :: width], found, strict=True) if pair[1]]
 
     def attribute(self, address: int, name: str) -> int:

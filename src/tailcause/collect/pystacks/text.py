@@ -28,10 +28,12 @@ def describe(frames: Sequence[Place], thread: str, *, is_spinning: bool = False)
     kept = [*range(inner), *range(own, len(frames))][:MAX_FRAMES]
     texts, last = [], -1
     for at in kept:
-        texts += [f"({at - last - 1} more)"] * (at > last + 1)
+        if at > last + 1:
+            texts.append(f"({at - last - 1} more)")
         name, file, line = frames[last := at]
         text = f"{name[:MAX_FRAME_CHARS]} ({os.path.basename(file)[:MAX_FRAME_CHARS]}:{line})"
         texts.append(text.replace(" < ", "<"))
-    texts += [f"({len(frames) - last - 1} more)"] * (last + 1 < len(frames))
+    if last + 1 < len(frames):
+        texts.append(f"({len(frames) - last - 1} more)")
     detail = f"{inner + (own > inner)} {int(is_spinning)} {thread[:MAX_FRAME_CHARS]}"
     return " < ".join(texts), detail

@@ -110,7 +110,7 @@ def _vllm_requests(result: Record) -> dict[str, list[Any]]:
     found["is_first"] = [True] + [False] * (len(firsts) - 1)
     starts = found.get("start_times", [])
     began_s = next(filter(None, starts), None)
-    for at in range(len(starts) * (not all(starts))):  # one that was never sent has no start
+    for at in range(0 if all(starts) else len(starts)):  # one that was never sent has no start
         starts[at] = began_s = starts[at] if starts[at] or found["success"][at] else began_s
     return found
 

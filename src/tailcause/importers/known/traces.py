@@ -59,7 +59,7 @@ def _camel(span: Record) -> Record:
 
 def _jaeger_spans(found: Record) -> Iterator[Record]:
     for trace in objects(found.get("data")) or [found]:
-        for span in trace.get("spans") or [trace] * ("spanID" in trace):
+        for span in trace.get("spans") or ([trace] if "spanID" in trace else []):
             if tags := {one.get("key"): one.get("value") for one in span.get("tags") or ()}:
                 _add_tags(span, tags)
                 span["kind"] = tags.get("span.kind")

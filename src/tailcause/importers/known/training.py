@@ -26,7 +26,9 @@ def _steps(sheet: Sheet, hints: Hints, *, is_mean: bool = False) -> Sheet:
     """
     is_aside = ~cells.are_missing(sheet["aside"])
     asides = cells.text(sheet["aside"].filter(is_aside)).to_pylist()
-    remarks = [f"The times of steps {units.some(asides, 6)} include an evaluation."] * bool(asides)
+    remarks = []
+    if asides:
+        remarks.append(f"The times of steps {units.some(asides, 6)} include an evaluation.")
     sheet = sheet.without(is_aside, "of other text")
     is_undated = cells.are_missing(sheet["date"])
     if 2 * is_undated.sum() < len(sheet):
@@ -104,13 +106,14 @@ def _restarts(
     is_stop = (is_first | (idle_ns > max(_STOP_TIMES * usual_ns, _STOP_NS))) & ~np.roll(is_mark, 1)
     rows = np.flatnonzero(is_stop[1:]) + 1
     for row in rows[:_MAX_RESTARTS]:
-        stop = "stopped" + f" for {idle_ns[row] / 1e9:,.0f} s" * bool(idle_ns[row] > 0)
+        stop = f"stopped for {idle_ns[row] / 1e9:,.0f} s" if idle_ns[row] > 0 else "stopped"
         again = step[row] + 1 if is_mark[row] else step[row] - max(counts[row], 1) + 1
         how = f"restarted from step {again:.0f}" if is_first[row] else "went on"
-        both = "; both tries count" * bool(again <= step[row - 1])
+        both = "; both tries count" if again <= step[row - 1] else ""
         found.append(f"After step {step[row - 1]:.0f} the job {stop}, and {how}{both}.")
-    more = len(rows) - _MAX_RESTARTS
-    return found + [f"It stopped {units.counted(more, 'more time')}."] * (more > 0)
+    if (more := len(rows) - _MAX_RESTARTS) > 0:
+        found.append(f"It stopped {units.counted(more, 'more time')}.")
+    return found
 
 
 _NANOGPT = Layout(

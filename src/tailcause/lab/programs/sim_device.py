@@ -22,7 +22,7 @@ class Device:
     def __init__(self, index: int, *, sleeps_in_waits: bool = False) -> None:
         self.cuda = cuda = c.CDLL("libcuda.so.1")
         cuda.cudaSetDevice(index)
-        cuda.cuCtxSetFlags(_BLOCKING_SYNC * sleeps_in_waits)
+        cuda.cuCtxSetFlags(_BLOCKING_SYNC if sleeps_in_waits else 0)
         self._streams = {MAIN: _word(MAIN), SIDE: _made(cuda.cudaStreamCreate)}
         self._events = [_made(cuda.cuEventCreate, x >= BLOCKING_EVENT) for x in range(8)]
         self._pinned = _made(cuda.cudaHostAlloc, _word(1))  # no bytes move, so one is enough

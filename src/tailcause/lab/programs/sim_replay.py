@@ -61,10 +61,9 @@ class Replay:
             if make := self._maker(call["name"], work, collectives):
                 host_s = max(call["ts"] - since_us, 0) / 1e6
                 script.append(_Call(call["tid"] == step["tid"], host_s, make))
-                is_wait = "Synchronize" in call["name"] or any(
-                    "Pageable" in x["name"] for x in work
-                )
-                since_us = max(since_us, call["ts"] + call["dur"] * is_wait)
+                is_pageable = any("Pageable" in one["name"] for one in work)
+                wait_us = call["dur"] if is_pageable or "Synchronize" in call["name"] else 0
+                since_us = max(since_us, call["ts"] + wait_us)
         return [*script, _Call(True, max(step["ts"] + step["dur"] - since_us, 0) / 1e6, int)]
 
     def _maker(
