@@ -1,12 +1,14 @@
 """What our two small HTTP servers, and our clients, have in common."""
 
+import base64
+import os
 import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
-from tailcause.model.errors import InputError
+from tailcause.model.errors import InputError, as_input_error
 
 
 def parse_address(text: str) -> tuple[str, int]:
@@ -29,6 +31,15 @@ def host_of(url: str) -> str:
     raise InputError(f"{shown!r} is not an HTTP URL; write it like http://localhost:8000/path.")
 
 
+def split_login(url: str) -> tuple[str, dict[str, str]]:
+    """The URL without its login, and the header that carries that instead."""
+    parts = urlsplit(url)
+    login, _, address = parts.netloc.rpartition("@")
+    pair = base64.b64encode(unquote_to_bytes(os.fsencode(login if ":" in login else f"{login}:")))
+    headers = {"Authorization": f"Basic {pair.decode()}"} if login else {}
+    return parts._replace(netloc=address).geturl(), headers
+
+
 class Handler(BaseHTTPRequestHandler):
     timeout = 10
 
@@ -49,12 +60,8 @@ class Server(ThreadingHTTPServer):
     def __init__(self, address: str, handler: type[Handler]) -> None:
         host, port = parse_address(address)
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
+        with as_input_error(f"Cannot listen on {address}", "choose another address"):
             super().__init__((host, port), handler)
-        except OSError as error:
-            raise InputError(
-                f"Cannot listen on {address} ({error.strerror}); choose another address."
-            ) from None
         threading.Thread(target=self.serve_forever, args=[1], daemon=True).start()
 
     def handle_error(self, *arguments: object) -> None:

@@ -183,8 +183,8 @@ def export(*spans, scope="", resource=()):
 
 def traced(*exports):
     """Each request's name, length and queue time, in milliseconds."""
-    found, parts = [one for spans in exports for one in traces.read(spans)], traces.Parts()
-    for part in (one for one in found if isinstance(one, traces.Part)):
+    found, parts = [one for spans in exports for one in traces.read(spans)], traces.InnerSpans()
+    for part in (one for one in found if isinstance(one, traces.InnerSpan)):
         parts.add(part)
     return [
         (
@@ -241,10 +241,10 @@ def test_sglangs_wait_comes_later_from_its_schedulers():
 
 
 def test_parts_whose_request_never_comes_are_let_go():
-    parts = traces.Parts()
+    parts = traces.InnerSpans()
     for number in range(60_000):
-        parts.add(traces.Part(b"wait", b"%d" % number, 1, 6))
-    assert [parts.take_queue_ns(traces.Part(id, b"")) for id in (b"0", b"59999")] == [0, 5]
+        parts.add(traces.InnerSpan(b"wait", b"%d" % number, 1, 6))
+    assert [parts.take_queue_ns(traces.InnerSpan(id, b"")) for id in (b"0", b"59999")] == [0, 5]
 
 
 def test_only_vllms_requests_count_and_its_pid_is_a_string():

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from tailcause.cli.options import AsJson, NoEbpf
 from tailcause.cli.output import print_json, progress, say
-from tailcause.model.errors import InputError
+from tailcause.model.errors import InputError, as_input_error
 
 app = typer.Typer(
     help="Measure the diagnosis against faults that we inject.",
@@ -27,14 +27,10 @@ Output = Annotated[
 
 def _new_folder(output: Path | None) -> Path:
     folder = output or Path(f"lab-{time.strftime('%Y%m%d-%H%M%S')}")
-    try:
+    with as_input_error(f"Cannot create {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         if not any(folder.iterdir()):
             return folder
-    except OSError as error:
-        raise InputError(
-            f"Cannot create {folder} ({error.strerror}); choose another path."
-        ) from None
     raise InputError(f"{folder} is not empty; choose another path or remove it.")
 
 
@@ -118,9 +114,8 @@ def score(
         return
     if (folders[0] / ranks.LABELS).exists():
         found = ranks.score(folders[0])
-        print(
-            json.dumps(found, indent=2) if as_json else tables.ranks_markdown(found, ranks.CLOCKS)
-        )
+        text = tables.ranks_markdown(found, ranks.CLOCKS)
+        print(json.dumps(found, indent=2) if as_json else text)
         return
     figures = summary.summarise(score.score(folders))
     if as_json:

@@ -15,12 +15,12 @@ from tailcause.collect.bpf.uprobes import Uprobes
 from tailcause.collect.gpu import Nvml
 from tailcause.collect.options import Options
 from tailcause.collect.pathless import Pathless
+from tailcause.collect.procfs import span_hints
 from tailcause.collect.procfs.counters import Counters
 from tailcause.collect.procfs.environments import Ranks
 from tailcause.collect.procfs.listeners import Untimed
 from tailcause.collect.procfs.rdma import Rdma
 from tailcause.collect.procfs.sampler import Sampler
-from tailcause.collect.procfs.span_hints import Leads
 from tailcause.collect.procfs.targets import Targets
 from tailcause.collect.pystacks.source import PythonStacks
 from tailcause.collect.sink import Sink, Source
@@ -71,7 +71,6 @@ class Collector:
             Counters(sink, targets, _TICK_NS if has_probes else 100 * MS, has_probes=has_probes),
             self.nvml,
             Ranks(sink, targets),
-            Leads(sink, targets),
             *([rdma] if (rdma := Rdma(sink, targets)).ports else []),
             *from_servers,
         ]
@@ -184,6 +183,7 @@ class Collector:
                 closing.callback(source.close)
             self.poll(everything=True)
             self._sample_clock()
+            span_hints.note(self.sink, self.targets)
         return self._taken()
 
 

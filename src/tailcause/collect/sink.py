@@ -24,6 +24,7 @@ class Source(Protocol):
 
     def close(self) -> None:
         """Delivers what is left, and frees what the source holds."""
+        return
 
 
 class Sink:

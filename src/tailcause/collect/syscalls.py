@@ -1,10 +1,14 @@
-"""The system calls that can take long, with their numbers on x86-64 and on arm64."""
+"""The names of system calls, and what those that can take long wait for."""
 
 import platform
 from enum import IntEnum
 from typing import NamedTuple
 
+import system_calls
+
 from tailcause.model.tables import Call
+
+_ARCHITECTURES = {"x86_64": "x86_64", "aarch64": "arm64"}
 
 
 class Operand(IntEnum):
@@ -26,46 +30,34 @@ class SystemCall(NamedTuple):
 
 
 _CALLS = {
-    (Call.FUTEX, Operand.NONE): "futex:202:98 futex_waitv:449:449 futex_wait:455:455",
-    (Call.POLL, Operand.POLLED_FDS): "poll:7: ppoll:271:73",
-    (Call.POLL, Operand.NONE): """select:23: pselect6:270:72 epoll_wait:232: epoll_pwait:281:22
-        epoll_pwait2:441:441""",
-    (Call.POLL, Operand.COMPLETIONS): "io_uring_enter:426:426",
-    (Call.OTHER, Operand.COMPLETIONS): "io_getevents:208:4 io_pgetevents:333:292",
-    (Call.SLEEP, Operand.NONE): "nanosleep:35:101 clock_nanosleep:230:115",
-    (Call.CHILD, Operand.NONE): "vfork:58: wait4:61:260 waitid:247:95",
-    (Call.FD, Operand.FD): """read:0:63 write:1:64 fstat:5:80 pread64:17:67 pwrite64:18:68
-        readv:19:65 writev:20:66 sendfile:40:71 accept:43:202 sendto:44:206 recvfrom:45:207
-        sendmsg:46:211 recvmsg:47:212 fsync:74:82 fdatasync:75:83 ftruncate:77:46
-        getdents64:217:61 sync_file_range:277:84 fallocate:285:47 accept4:288:242 preadv:295:69
-        pwritev:296:70 recvmmsg:299:243 sendmmsg:307:269 preadv2:327:286 pwritev2:328:287""",
-    (Call.FD, Operand.ADDRESS): "connect:42:203",
-    (Call.PATH, Operand.PATH): """open:2: stat:4: lstat:6: access:21: rename:82: mkdir:83:
-        rmdir:84: unlink:87: readlink:89: openat:257:56 mkdirat:258:34 newfstatat:262:79
-        unlinkat:263:35 renameat:264:38 readlinkat:267:78 faccessat:269:48 renameat2:316:276
-        statx:332:291 openat2:437:437 faccessat2:439:439""",
-    (Call.PATH, Operand.NONE): "sync:162:81 syncfs:306:267",
-    (Call.OTHER, Operand.FD): """ioctl:16:29 splice:275:76 copy_file_range:326:285
-        fadvise64:221:223 readahead:187:213 lseek:8:62""",
-    (Call.OTHER, Operand.YIELDS): "sched_yield:24:124",
-    (Call.OTHER, Operand.NONE): """close:3:57 flock:73:32 fcntl:72:25 clone:56:220 clone3:435:435
-        fork:57: execve:59:221 mmap:9:222 munmap:11:215 mremap:25:216 mprotect:10:226
-        madvise:28:233 msync:26:227 mlock:149:228 brk:12:214 io_submit:209:2
-        getrandom:318:278 pause:34: rt_sigsuspend:130:133
-        rt_sigtimedwait:128:137 semop:65:193 semtimedop:220:192 kill:62:129 socket:41:198
-        bind:49:200 epoll_ctl:233:21 getrusage:98:165 clock_gettime:228:113
-        sched_setaffinity:203:122 close_range:436:436 link:86: linkat:265:37 symlink:88:
-        symlinkat:266:36 truncate:76:45""",
+    (Call.FUTEX, Operand.NONE): "futex futex_waitv futex_wait",
+    (Call.POLL, Operand.POLLED_FDS): "poll ppoll",
+    (Call.POLL, Operand.NONE): "select pselect6 epoll_wait epoll_pwait epoll_pwait2",
+    (Call.POLL, Operand.COMPLETIONS): "io_uring_enter",
+    (Call.OTHER, Operand.COMPLETIONS): "io_getevents io_pgetevents",
+    (Call.SLEEP, Operand.NONE): "nanosleep clock_nanosleep",
+    (Call.CHILD, Operand.NONE): "vfork wait4 waitid",
+    (Call.FD, Operand.FD): """read write fstat pread64 pwrite64 readv writev sendfile accept sendto
+        recvfrom sendmsg recvmsg fsync fdatasync ftruncate getdents64 sync_file_range fallocate
+        accept4 preadv pwritev recvmmsg sendmmsg preadv2 pwritev2""",
+    (Call.FD, Operand.ADDRESS): "connect",
+    (Call.PATH, Operand.PATH): """open stat lstat access rename mkdir rmdir unlink readlink openat
+        mkdirat newfstatat unlinkat renameat readlinkat faccessat renameat2 statx openat2
+        faccessat2""",
+    (Call.PATH, Operand.NONE): "sync syncfs",
+    (Call.OTHER, Operand.FD): "ioctl splice copy_file_range fadvise64 readahead lseek",
+    (Call.OTHER, Operand.YIELDS): "sched_yield",
 }
 
 
 def by_number(machine: str = platform.machine()) -> dict[int, SystemCall]:
-    column = {"x86_64": 1, "aarch64": 2}.get(machine)
+    if machine not in _ARCHITECTURES:
+        return {}
+    numbers = system_calls.syscalls().load_arch_table(_ARCHITECTURES[machine])
+    waits = {name: wait for wait, names in _CALLS.items() for name in names.split()}
     return {
-        int(fields[column]): SystemCall(fields[0], kind, operand)
-        for (kind, operand), text in _CALLS.items()
-        for fields in (entry.split(":") for entry in text.split())
-        if column and fields[column]
+        number: SystemCall(name, *waits.get(name, (Call.OTHER, Operand.NONE)))
+        for name, number in numbers.items()
     }
 
 
@@ -74,4 +66,6 @@ CALLS = by_number()
 
 def name(number: int) -> str:
     """Empty outside a call."""
-    return CALLS[number].name if number in CALLS else f"system call {number}" * (number >= 0)
+    if number < 0:
+        return ""
+    return CALLS[number].name if number in CALLS else f"system call {number}"

@@ -68,7 +68,7 @@ class _Gathered:
         self._names: dict[str, int] = {}
         self._parts: list[_Columns] = []
         self._skipped: list[Skip] = []
-        self._first: spans.Part | None = None  # that had any spans
+        self._first: spans.SheetSpans | None = None  # that had any spans
         self._last = Sheet(Path(), {}, np.zeros(0, np.int64))
         self._headings: dict[str, None] = {}
         self._undated: list[str] = []
@@ -99,7 +99,7 @@ class _Gathered:
         self._skipped += sheet.skipped
         self._last = replace(sheet, columns={}, lines=sheet.lines[:0])
 
-    def _take(self, part: spans.Part) -> None:
+    def _take(self, part: spans.SheetSpans) -> None:
         if self._first is None:
             self._first = replace(part, sheet=self._last, columns={})
             self._undated = [] if "start_ns" in part.columns else _date_columns(part.sheet)

@@ -27,7 +27,7 @@ _MAX_PID, _MIN_DOUBTFUL = 2**22, 10
 
 
 @dataclass
-class Part:
+class SheetSpans:
     """`columns` are those of SPANS, or `dur_ns` where there are no dates, and some extra ones."""
 
     sheet: Sheet
@@ -39,7 +39,7 @@ class Part:
 
 def read(
     sheet: Sheet, layout: Layout, roles: dict[str, str], hints: Hints, statuses: Statuses
-) -> Part:
+) -> SheetSpans:
     sheet = sheet.with_columns(
         **{roles[x]: cells.typed(sheet[roles[x]]) for x in TIMES if x in roles}
     )
@@ -49,7 +49,7 @@ def read(
     # A failure need not say how long it took.
     is_timed = np.logical_or.reduce([failed > 0, *(has[x] for x in has if x != anchor)])
     is_timed &= has[anchor] if anchor else True
-    part = Part(sheet := sheet.without(~is_timed, NO_TIME, is_loss=True))
+    part = SheetSpans(sheet := sheet.without(~is_timed, NO_TIME, is_loss=True))
     if not len(sheet):
         return part
     if not is_timed.all():
@@ -80,7 +80,7 @@ def read(
 
 
 def _with_times(
-    part: Part, layout: Layout, roles: dict[str, str], hints: Hints, has: dict[str, Mask]
+    part: SheetSpans, layout: Layout, roles: dict[str, str], hints: Hints, has: dict[str, Mask]
 ) -> Ints:
     """Sets the edges, and gives the durations."""
     sheet, edges = part.sheet, [x for x in ("start", "end") if x in roles]

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from tailcause.lab import harm, plan, runner
 from tailcause.lab.plan import Kind, Session
-from tailcause.lab.rig import Unavailable
 
 _MAX_ROUNDS = 4
 
@@ -51,23 +50,17 @@ class Campaign:
             self._run_all(plan.singles(self._chance, choices, counts))
 
     def _run_all(self, sessions: list[Session]) -> None:
-        """A session that cannot run is reported in the results, and the others go on."""
         sessions = plan.among_jobs(sessions, self._traces)
         for number, session in enumerate(sessions):
-            left = (
-                "about "
-                f"{sum(map(runner.length_s, sessions[number:])) / 60:.0f} min left in this round"
-            )
+            left_s = sum(map(runner.length_s, sessions[number:]))
+            left = f"about {left_s / 60:.0f} min left in this round"
             what = "a control" if session.is_control else f"{len(session.trials)} trials"
             self._say(f"[{number + 1}/{len(sessions)}] {session.workload}: {what}; {left}.")
             self._sessions += 1
             folder = self._folder / f"{self._sessions:02d}-{session.workload}"
-            try:
+            with runner.skipping(self._folder, f"{session.workload}, {what}", self._say):
                 runner.run_session(session, folder, self._say, self._is_live)
                 self._count(folder, session.workload)
-            except Unavailable as error:
-                self._say(f"Skipped {session.workload}: {error}.")
-                runner.note_skipped(self._folder, f"{session.workload}, {what}: {error}")
 
     def _count(self, folder: Path, workload: str) -> None:
         log, trials = harm.read_log(folder / runner.LOG), runner.read_labels(folder)[1]

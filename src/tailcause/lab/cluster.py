@@ -1,15 +1,13 @@
 """A gloo job with each rank in a network namespace of its own, and faults that hit one rank."""
 
 import os
-import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from tailcause.collect import procfs
 from tailcause.collect.procfs import cgroups
 from tailcause.lab import network
-from tailcause.lab.faults import between, weighted_cpu_hog
+from tailcause.lab.faults import Armed, between, limit, pausable, turning, weighted_cpu_hog
 from tailcause.lab.programs.common import Knob, open_knobs
 from tailcause.lab.programs.work import BLOCK_BYTES
 from tailcause.lab.rig import Process, Rig, Unavailable
@@ -17,7 +15,6 @@ from tailcause.lab.stage import require, write_datasets
 from tailcause.model.causes import CauseName
 
 RANKS = 4
-Start = Callable[[], object]
 
 
 class Cluster:
@@ -52,62 +49,38 @@ class Cluster:
         del self.rig.environment["RANK"]
         return job
 
-    @contextmanager
-    def cpu(self, rank: int, strength: float) -> Iterator[Start]:
+    def cpu(self, rank: int, strength: float) -> Armed:
         """For the while, the victim and the hog have one CPU to themselves, like a node."""
-        rig, hog = self.rig, weighted_cpu_hog(self.rig, 0.5 + strength, "")
-        others = set(rig.allowed_cpus) - {rig.job_cpu}
-        if not others:
+        every, victims = set(self.rig.allowed_cpus), {self.rig.job_cpu}
+        if every == victims:
             raise Unavailable("there is only one CPU")
+        hog = weighted_cpu_hog(self.rig, 0.5 + strength, "")
 
-        def start() -> None:
+        def switch(is_on: bool) -> None:
             for number, job in enumerate(self.jobs):
-                _pin(job.pid, {rig.job_cpu} if number == rank else others)
-            hog.switch(True)
+                apart = victims if number == rank else every - victims
+                _pin(job.pid, apart if is_on else every)
+            hog.switch(is_on)
 
-        try:
-            yield start
-        finally:
-            hog.end()
-            for job in self.jobs:
-                _pin(job.pid, set(rig.allowed_cpus))
+        return replace(hog, switch=switch)
 
-    @contextmanager
-    def disk(self, rank: int, strength: float) -> Iterator[Start]:
+    def disk(self, rank: int, strength: float) -> Armed:
         """The ranks share one disk here, so the victim's is slowed by a limit on its cgroup."""
         group, device = self._disk_groups[rank], _whole_disk(self.rig.folder)
+        bytes_per_s = int(BLOCK_BYTES * between(24, 10, strength))
+        file, key, no_limit = "blkio.throttle.read_bps_device", f"{device} ", "0"
+        if group.is_v2:
+            file, key, no_limit = "io.max", f"{device} rbps=", "max"
+        return limit(group.folder / file, f"{key}{bytes_per_s}", f"{key}{no_limit}")
 
-        def limit(bytes_per_s: int | None) -> None:
-            if group.is_v2:
-                (group.folder / "io.max").write_text(f"{device} rbps={bytes_per_s or 'max'}")
-            else:
-                file = group.folder / "blkio.throttle.read_bps_device"
-                file.write_text(f"{device} {bytes_per_s or 0}")
-
-        try:
-            yield lambda: limit(int(BLOCK_BYTES * between(24, 10, strength)))
-        finally:
-            limit(None)
-
-    @contextmanager
-    def link(self, rank: int, strength: float) -> Iterator[Start]:
+    def link(self, rank: int, strength: float) -> Armed:
         load = {"address": network.star_address(RANKS), "streams": 2 + int(strength * 2.99)}
-        flood = self.rig.program(
-            "loads.network", load | {"udp": False}, network=self.networks[rank]
-        )
-        try:
-            flood.await_pause()
-            yield lambda: flood.signal(signal.SIGCONT)
-        finally:
-            flood.end()
+        flood = self.rig.program("loads.network", load, network=self.networks[rank])
+        return pausable(flood.await_pause())
 
-    @contextmanager
-    def gc(self, rank: int, strength: float) -> Iterator[Start]:
+    def gc(self, rank: int, strength: float) -> Armed:
         knobs = open_knobs(str(self.scratches[rank]))
-        try:
-            yield lambda: knobs.__setitem__(Knob.GC_SHARE, between(0.3, 1, strength))
-        finally:
-            knobs[Knob.GC_SHARE] = 0
+        return Armed(turning(knobs, Knob.GC_SHARE, between(0.3, 1, strength)))
 
 
 # Each is a method of Cluster.
@@ -129,6 +102,5 @@ def _whole_disk(path: Path) -> str:
     device = Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve()
     if not device.exists():
         raise Unavailable(f"{path} is not on a block device")
-    return (
-        ((device.parent if (device / "partition").exists() else device) / "dev").read_text().strip()
-    )
+    disk = device.parent if (device / "partition").exists() else device
+    return (disk / "dev").read_text().strip()

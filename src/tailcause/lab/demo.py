@@ -1,16 +1,21 @@
 """Injects a few strong faults, and shows each beside what was diagnosed."""
 
+import http.client
+import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
 from typing import TextIO
 
 from tailcause._api import diagnose
-from tailcause.lab.demo_gain import show_gain
 from tailcause.lab.faults import FAULTS
 from tailcause.lab.rig import Unavailable, open_rig
 from tailcause.lab.score import incident_during
 from tailcause.lab.stage import Stage, stop_recorder
 from tailcause.lab.trials import Trial, inject
+from tailcause.model.findings import Profile
+from tailcause.report import profiles
 from tailcause.report.page import Page
 from tailcause.report.terminal import show_incident
 
@@ -22,6 +27,8 @@ _SHOWN = [
     ("disk_reader", "another process flooding the job's disk", "indexer"),
     ("more_work", "more work in the job's own code", ""),
 ]
+_PROGRAM = Path(__file__).parent / "programs/unedited/shop.py"
+_REQUESTS, _PAUSE_MS = 120, 15
 
 
 def run_demo(say: Callable[[str], None], stream: TextIO) -> None:
@@ -45,7 +52,7 @@ def run_demo(say: Callable[[str], None], stream: TextIO) -> None:
     page, right = Page(stream), 0
     say("Running a web server with no edit, with a slow line and without.")
     try:
-        show_gain(page)
+        _show_gain(page)
     except Unavailable as error:
         say(f"Skipped: {error}.")
     for trial, text, name in injected:
@@ -61,3 +68,28 @@ def run_demo(say: Callable[[str], None], stream: TextIO) -> None:
     page.line((f"{right} of {len(injected)} injected faults were diagnosed correctly.", "bold"))
     for text in findings.unobserved:
         page.line((f"not observed: {text}", "dim"))
+
+
+def _profile(pause_ms: float) -> Profile:
+    with open_rig(life_s=60) as rig:
+        run = [sys.executable, "-m", "tailcause", "run", "-o", str(rig.scratch / "rec"), "--"]
+        command = [*run, sys.executable, str(_PROGRAM), str(_REQUESTS), str(pause_ms)]
+        server = rig.start(command, cpus=rig.allowed_cpus)
+        assert server.popen.stdout
+        if not (port := server.popen.stdout.readline().strip()):
+            raise Unavailable(f"the server did not start: {server.last_error()}")
+        for _ in range(_REQUESTS):
+            with closing(http.client.HTTPConnection("127.0.0.1", int(port))) as link:
+                link.request("GET", "/")
+                link.getresponse().read()
+        server.popen.wait()
+        return profiles.costliest(diagnose(rig.scratch / "rec").profiles)[0]
+
+
+def _show_gain(page: Page) -> None:
+    """Names the line that a program waits in, and tests the predicted gain."""
+    before, after = _profile(_PAUSE_MS), _profile(0)
+    page.line((f"$ tailcause run -- python {_PROGRAM.name}", "bold"), "    # a server, unedited")
+    profiles.show(page, before)
+    page.line(f"With that line taken out, the median was {profiles.ms(after.p50_ms)}.")
+    page.line()

@@ -8,12 +8,12 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tailcause.collect import procfs
-from tailcause.collect.procfs.cgroups import Cgroup
 from tailcause.lab import network, simgpu
 from tailcause.lab.gpu_stage import GpuStage
 from tailcause.lab.programs.common import Knob
@@ -30,13 +30,14 @@ _CACHED = ("loop", "server", "gateway", "batcher")  # they read through the page
 _READERS = (*_CACHED, "training")
 _REAL = (*_READERS, "all_reduce")
 WORKLOADS = (*_REAL, SIMULATED)
+Switch = Callable[[bool], object]
 
 
 @dataclass
 class Armed:
     """`culprit` is the process that a diagnosis should name, if there is one."""
 
-    switch: Callable[[bool], None]
+    switch: Switch
     culprit: int | None = None
     processes: list[Process] = field(default_factory=list)
 
@@ -60,7 +61,7 @@ def between(low: float, high: float, strength: float) -> float:
     return float(low * (high / low) ** strength)
 
 
-def _pausable(process: Process, *others: Process, all_at_once: bool = False) -> Armed:
+def pausable(process: Process, *others: Process, all_at_once: bool = False) -> Armed:
     def switch(is_on: bool) -> None:
         for one in (process, *others) if all_at_once else (process,):
             one.signal(signal.SIGCONT if is_on else signal.SIGSTOP)
@@ -68,8 +69,20 @@ def _pausable(process: Process, *others: Process, all_at_once: bool = False) -> 
     return Armed(switch, process.pid, [process, *others])
 
 
+def limit(file: Path, on: str, off: str) -> Armed:
+    """One of a cgroup's."""
+    return Armed(lambda is_on: file.write_text(on if is_on else off))
+
+
+def turning(knobs: "memoryview[float]", knob: Knob, value: float) -> Switch:
+    def switch(is_on: bool) -> None:
+        knobs[knob] = value if is_on else 0
+
+    return switch
+
+
 def _load(stage: Stage, name: str, function: str, arguments: dict[str, Any], **where: Any) -> Armed:
-    return _pausable(stage.rig.program(function, arguments, name=name, **where).await_pause())
+    return pausable(stage.rig.program(function, arguments, name=name, **where).await_pause())
 
 
 def _tool(stage: Stage, command: str, *others: Process, **where: Any) -> Armed:
@@ -78,7 +91,7 @@ def _tool(stage: Stage, command: str, *others: Process, **where: Any) -> Armed:
     if shutil.which(words[0]) is None:
         raise Unavailable(f"{words[0]} is not installed")
     gate = ["sh", "-c", 'echo; kill -STOP $$; exec "$@" >/dev/null', "sh"]
-    return _pausable(stage.rig.start([*gate, *words], **where).await_pause(), *others)
+    return pausable(stage.rig.start([*gate, *words], **where).await_pause(), *others)
 
 
 def _cpu_hog(stage: Stage, strength: float, name: str) -> Armed:
@@ -99,7 +112,7 @@ def weighted_cpu_hog(rig: Rig, strength: float, name: str) -> Armed:
     hogs = [
         rig.program("loads.cpu", {"threads": threads}, name=name, **where) for _ in range(count)
     ]
-    return _pausable(*(hog.await_pause() for hog in hogs), all_at_once=True)
+    return pausable(*(hog.await_pause() for hog in hogs), all_at_once=True)
 
 
 def _stress_ng(stage: Stage, strength: float, name: str) -> Armed:
@@ -114,16 +127,9 @@ def _stress_ng(stage: Stage, strength: float, name: str) -> Armed:
 def _quota(stage: Stage, strength: float, name: str) -> Armed:
     group = stage.cgroup("cpu")
     quota_us = max(int(_QUOTA_PERIOD_US * stage.cpu_share * between(0.75, 0.2, strength)), 1000)
-
-    def switch(is_on: bool) -> None:
-        if group.is_v2:
-            (group.folder / "cpu.max").write_text(
-                f"{quota_us if is_on else 'max'} {_QUOTA_PERIOD_US}"
-            )
-        else:
-            (group.folder / "cpu.cfs_quota_us").write_text(str(quota_us if is_on else -1))
-
-    return Armed(switch)
+    if group.is_v2:
+        return limit(group.folder / "cpu.max", f"{quota_us} {_QUOTA_PERIOD_US}", "max")
+    return limit(group.folder / "cpu.cfs_quota_us", str(quota_us), "-1")
 
 
 def _flood(
@@ -163,14 +169,6 @@ def _fio(stage: Stage, strength: float, name: str) -> Armed:
     return _tool(stage, f"fio --name=load --thread {load} {bounds}")
 
 
-def _set_memory_limit(group: Cgroup, limit_bytes: int | None) -> None:
-    name, no_limit = ("memory.max", "max") if group.is_v2 else ("memory.limit_in_bytes", "-1")
-    with suppress(
-        OSError
-    ):  # v1 refuses a limit below what it can free; the trial then does no harm
-        (group.folder / name).write_text(no_limit if limit_bytes is None else str(limit_bytes))
-
-
 def _memory_hog(stage: Stage, strength: float, name: str) -> Armed:
     """A neighbour under the same limit pushes the job's dataset out of the page cache."""
     group, room_mb = stage.cgroup("memory"), 16
@@ -181,19 +179,19 @@ def _memory_hog(stage: Stage, strength: float, name: str) -> Armed:
     hog = _load(stage, name, "loads.memory", {"megabytes": megabytes}, groups=[group.folder])
     used_file = "memory.current" if group.is_v2 else "memory.usage_in_bytes"
     limit_bytes = int(procfs.read(f"{group.folder}/{used_file}")) + (room_mb << 20)
+    file, no_limit = ("memory.max", "max") if group.is_v2 else ("memory.limit_in_bytes", "-1")
 
     def switch(is_on: bool) -> None:
-        _set_memory_limit(group, limit_bytes if is_on else None)
+        with suppress(OSError):  # v1 refuses a limit below what it can free, so there is no harm
+            (group.folder / file).write_text(str(limit_bytes) if is_on else no_limit)
         hog.switch(is_on)
 
-    return Armed(switch, hog.culprit, hog.processes)
+    return replace(hog, switch=switch)
 
 
 def _knob(knob: Knob, low: float, high: float, culprit: str | None = None) -> Arm:
     def arm(stage: Stage, strength: float, name: str) -> Armed:
-        def switch(is_on: bool) -> None:
-            stage.knobs[knob] = between(low, high, strength) if is_on else 0
-
+        switch = turning(stage.knobs, knob, between(low, high, strength))
         return Armed(switch, stage.process(culprit).pid if culprit else None)
 
     return arm
@@ -202,7 +200,7 @@ def _knob(knob: Knob, low: float, high: float, culprit: str | None = None) -> Ar
 def _stops(stage: Stage, strength: float, name: str) -> Armed:
     arguments = {"scratch": stage.rig.scratch, "group": stage.cgroup("cpu").folder}
     stopper = stage.rig.program("loads.stops", arguments, name=name).await_ready()
-    switch = _knob(Knob.STOP_MS, 30, 150)(stage, strength, name).switch
+    switch = turning(stage.knobs, Knob.STOP_MS, between(30, 150, strength))
 
     def switch_and_settle(is_on: bool) -> None:
         switch(is_on)
@@ -242,19 +240,15 @@ def _narrow_link(stage: Stage, strength: float, name: str) -> Armed:
 def _tenant(gpu: int, argument: str, low: float, high: float) -> Arm:
     def arm(stage: Stage, strength: float, name: str) -> Armed:
         stage.gpus  # noqa: B018 - raises if there is none
-        return _load(
-            stage,
-            name,
-            "sim_jobs.tenant",
-            {"gpu": gpu, argument: round(between(low, high, strength))},
-        )
+        load = {"gpu": gpu, argument: round(between(low, high, strength))}
+        return _load(stage, name, "sim_jobs.tenant", load)
 
     return arm
 
 
 def _real_neighbour(load: str, stage: Stage, strength: float, name: str) -> Armed:
     assert isinstance(stage, GpuStage)
-    return _pausable(stage.neighbour(load, name))
+    return pausable(stage.neighbour(load, name))
 
 
 def _other_core_hog(stage: Stage, strength: float, name: str) -> Armed:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tailcause.lab import runner
 from tailcause.lab.gpu_stage import WITH_RANKS, Device, GpuStage, Loop
-from tailcause.lab.rig import Unavailable, open_rig
+from tailcause.lab.rig import open_rig
 from tailcause.lab.stage import start_recorder, stop_recorder
 from tailcause.lab.trials import Trial, inject
 
@@ -18,11 +18,7 @@ LOOPS = ("every1", "every50", "accelerate", "graph", "trainer", "lightning", "dd
 OTHER_LOOPS = ("fsdp2", "deepspeed2")  # only on request. The number is of ranks
 _FAULTS = ["slow_loader", "longer_kernel", "long_kernel", "gpu_tenant", "gpu_heat", "more_sleep"]
 _HOST_STALLS = ("slow_loader", "more_sleep")
-_FAR_AHEAD = (
-    "every50",
-    "graph",
-    "lightning",
-)  # their hosts queue many steps, so no hog starves them
+_FAR_AHEAD = ("every50", "graph", "lightning")  # they queue many steps, so no hog starves them
 _STARVED_BY_A_HOG = ("every1", "accelerate", "trainer")  # ranks have no CPU of their own
 _QUIET_S, _BASELINE_S, _SETTLE_S, _SPARE_S = 1.2, 3, 0.5, 180
 
@@ -69,11 +65,8 @@ def run(
         sessions += [(f"healthy-{name}", _loop(name, chance), [], each_s) for name in names]
     for number, (title, loop, trials, healthy_s) in enumerate(sessions, 1):
         say(f"[{number}/{len(sessions)}] {title}: {len(trials)} faults.")
-        try:
+        with runner.skipping(folder, title, say):
             record(folder / title, loop, device, trials, healthy_s, also_without_ebpf=True)
-        except Unavailable as error:
-            runner.note_skipped(folder, f"{title}: {error}")
-            say(f"Skipped {title}: {error}.")
 
 
 def record(

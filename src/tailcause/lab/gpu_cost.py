@@ -45,14 +45,14 @@ def of_nvml(folder: Path, device: Device) -> Json:
     starts_s = []
     with open_rig(_LIFE_S) as rig:
         stage = GpuStage(rig, Loop("every1"), device, folder)
-        poller = rig.program("poller.nvml", {}).await_pause()
+        poller = rig.program("nvml_cost.poll", {}).await_pause()
         stage.await_steps()
         for number in (signal.SIGCONT, signal.SIGSTOP) * _PAIRS:
             poller.signal(number)
             starts_s.append(time.monotonic())
             time.sleep(_BLOCK_S)
         poller.end()  # it may have been stopped inside the driver
-        timer = rig.program("nvml_timer.time_calls", {"path": folder.absolute() / NVML_CALLS})
+        timer = rig.program("nvml_cost.time_calls", {"path": folder.absolute() / NVML_CALLS})
         if timer.popen.wait():
             raise Unavailable(f"NVML's calls could not be timed: {timer.last_error()}")
         stage.stop()

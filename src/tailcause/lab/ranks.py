@@ -15,6 +15,7 @@ from tailcause import pipeline
 from tailcause.lab import harm, runner
 from tailcause.lab.blind import blind
 from tailcause.lab.cluster import FAULTS, RANKS, Cluster
+from tailcause.lab.faults import Armed
 from tailcause.lab.rig import open_rig
 from tailcause.lab.stage import start_recorder, stop_recorder
 from tailcause.lab.summary import proportion
@@ -66,16 +67,16 @@ def run(
 
 
 def _inject(cluster: Cluster, trial: Trial, rank: int) -> None:
-    if not trial.faults:
+    armed = Armed(lambda is_on: None)
+    if trial.faults:
+        armed = getattr(cluster, trial.faults[0])(rank, trial.strength)
+    try:
         time.sleep(_QUIET_S)
         trial.start = time.time()
-        time.sleep(_CONTROL_S - _QUIET_S)
-    else:
-        with getattr(cluster, trial.faults[0])(rank, trial.strength) as start:
-            time.sleep(_QUIET_S)
-            trial.start = time.time()
-            start()
-            time.sleep(trial.length_s)
+        armed.switch(True)
+        time.sleep(trial.length_s if trial.faults else _CONTROL_S - _QUIET_S)
+    finally:
+        armed.end()
     trial.end = time.time()
     time.sleep(_AFTER_S)
 
@@ -138,11 +139,8 @@ def load(folder: Path) -> tuple[dict[str, Any], list[Telemetry]]:
 
 def score(folder: Path) -> dict[str, Any]:
     (labels, hosts), log = load(folder), harm.read_log(folder / runner.LOG)
-    trials, chance, outcomes = (
-        [Trial(**one["trial"]) for one in labels["trials"]],
-        random.Random(0),
-        [],
-    )
+    trials = [Trial(**one["trial"]) for one in labels["trials"]]
+    chance, outcomes = random.Random(0), []
     for trial, label in zip(trials, labels["trials"], strict=True):
         found = [diagnose(hosts, trial, clocks).stragglers[:1] for clocks in (None, chance)]
         outcomes.append(

@@ -5,7 +5,8 @@ import os
 import platform
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from tailcause.collect import procfs
 from tailcause.lab import live
 from tailcause.lab.plan import Session
-from tailcause.lab.rig import Unavailable, open_rig
+from tailcause.lab.rig import Rig, Unavailable, open_rig
 from tailcause.lab.stage import Stage, stop_recorder
 from tailcause.lab.trials import Trial, inject
 
@@ -23,10 +24,9 @@ _SETTLE_S = 1.5
 
 
 def hardware() -> str:
-    model = (procfs.field(procfs.read("/proc/cpuinfo"), "model name") or platform.machine()).lstrip(
-        ": "
-    )
-    return f"{os.cpu_count()} CPUs ({model}), Linux {platform.release().partition('-')[0]}"
+    model = (procfs.field(procfs.read("/proc/cpuinfo"), "model name") or "").lstrip(": ")
+    kernel = platform.release().partition("-")[0]
+    return f"{os.cpu_count()} CPUs ({model or platform.machine()}), Linux {kernel}"
 
 
 def length_s(session: Session) -> float:
@@ -56,9 +56,7 @@ def run_session(
         if stop_watch:
             stop_watch(folder)
         stage.job.end()
-        for name in (*flags, LOG):
-            shutil.move(rig.scratch / name, folder / name)
-    (folder / LABELS).write_text(json.dumps(labels))
+        save(rig, folder, flags, labels)
 
 
 def run_trials(stage: Stage, session: Session, say: Callable[[str], None]) -> dict[str, Any]:
@@ -82,9 +80,23 @@ def run_trials(stage: Stage, session: Session, say: Callable[[str], None]) -> di
     }
 
 
-def note_skipped(folder: Path, text: str) -> None:
-    with open(folder / SKIPPED, "a") as skipped:
-        print(text, file=skipped)
+def save(rig: Rig, folder: Path, recordings: Iterable[str], labels: dict[str, Any]) -> None:
+    """Moves what a session made out of memory."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in (*recordings, LOG):
+        shutil.move(rig.scratch / name, folder / name)
+    (folder / LABELS).write_text(json.dumps(labels))
+
+
+@contextmanager
+def skipping(folder: Path, what: str, say: Callable[[str], None]) -> Iterator[None]:
+    """What cannot run here is reported in the results, and the rest goes on."""
+    try:
+        yield
+    except Unavailable as error:
+        say(f"Skipped {what}: {error}.")
+        with open(folder / SKIPPED, "a") as skipped:
+            print(f"{what}: {error}", file=skipped)
 
 
 def read_labels(folder: Path) -> tuple[dict[str, Any], list[Trial]]:

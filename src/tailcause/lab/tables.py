@@ -1,5 +1,6 @@
 """The lab's figures as Markdown tables, which read well in a terminal too, and as a plot."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -43,100 +44,74 @@ def _table(rows: list[list[str]]) -> str:
 
 
 def markdown(summary: dict[str, Any]) -> str:
-    methods = summary["methods"]
-    titles = [_TITLES[method] for method in methods]
-    parts = [
-        f"Hardware: {'; '.join(summary['hardware'])}. Cells are share (right/trials; 95% interval)."
-    ]
+    methods, hardware = summary["methods"], "; ".join(summary["hardware"])
+    parts = [f"Hardware: {hardware}. Cells are share (right/trials; 95% interval)."]
     for section, title in _SECTIONS.items():
-        harmless = summary[section]["harmless"]
-        if not harmless:
-            continue
-        figures = [summary[section]["by_method"][method] for method in methods]
-        rows = [["", "Harmless", *titles]]
-        rows += [
-            [cause, str(count), *(_cell(f["by_cause"][cause]) for f in figures)]
-            for cause, count in harmless.items()
-        ]
-        rows += [[text, "", *(_cell(f[key]) for f in figures)] for key, text in _ROWS.items()]
-        for key, text in (
-            ("calibration", "Right at confidence {}"),
-            ("by_workload", "Top-1 on {}"),
-        ):
-            rows += [
-                [text.format(name), "", *(_cell(f[key][name]) for f in figures)]
-                for name in figures[0][key]
-            ]
-        rows += [
-            [
-                f"Mean confidence at {band}",
-                "",
-                *(_share(f["mean_confidence"][band]) for f in figures),
-            ]
-            for band in figures[0]["mean_confidence"]
-        ]
-        confusion = [
-            [
-                cause,
-                *(
-                    ", ".join(
-                        f"{name} {n}" for name, n in f["confusion"][cause].items() if name != cause
-                    )
-                    or "-"
-                    for f in figures
-                ),
-            ]
-            for cause in harmless
-        ]
-        parts += [
-            f"### {title}",
-            _table(rows),
-            "Confusion: what was said instead.",
-            _table([["Injected", *titles], *confusion]),
-        ]
+        if harmless := summary[section]["harmless"]:
+            figures = {_TITLES[method]: summary[section]["by_method"][method] for method in methods}
+            parts += [f"### {title}", _accuracy_table(figures, harmless)]
+            parts += ["Confusion: what was said instead.", _confusion_table(figures, harmless)]
     pairs, controls = summary["two_faults"], summary["controls"]
-    rates = controls["accusations_per_hour"]
-    rows = [
-        ["", *titles],
-        [
-            f"Two faults, both lead ({pairs['harmless']} harmless)",
-            *(_cell(pairs["both_lead"][m]) for m in methods),
-        ],
-        [
-            f"False accusations in {controls['minutes']:.1f} min",
-            *(str(len(controls["accusations"][m])) for m in methods),
-        ],
-        [
-            "False accusations an hour",
-            *("-" if rates[m] is None else f"{rates[m]:.1f}" for m in methods),
-        ],
-        [
-            "Incidents in those minutes",
-            *(
-                ", ".join(f"{c} {n}" for c, n in sorted(controls["incidents"][m].items())) or "-"
-                for m in methods
-            ),
-        ],
-    ]
     if controls["minutes"] or pairs["harmless"] or pairs["both_lead"]["default"]["of"]:
-        parts += ["### Two faults, and controls with none", _table(rows)]
+        parts += ["### Two faults, and controls with none", _controls_table(summary)]
     if summary["spans"]:
         parts += ["### Spans, against the program's own log", _spans_table(summary["spans"])]
     if summary["evidence"]:
         rows = [["Basis", "Probes", "Dominant", "Right"]]
-        rows += [
-            [
-                x["basis"].value,
-                *("yes" if x[key] else "no" for key in ("has_probes", "is_dominant")),
-                _cell(x),
-            ]
-            for x in summary["evidence"]
-        ]
+        for x in summary["evidence"]:
+            traits = ("yes" if x[key] else "no" for key in ("has_probes", "is_dominant"))
+            rows.append([x["basis"].value, *traits, _cell(x)])
         parts += ["### Real faults, by the verdict's kind of evidence", _table(rows)]
     if live := summary["live"]:
         parts += ["### Live, on the real faults", _live_table(live)]
     parts += [f"Skipped: {text}" for text in sorted(set(summary["skipped"]))]
     return "\n\n".join(parts)
+
+
+def _accuracy_table(by_title: dict[str, Any], harmless: dict[str, int]) -> str:
+    rows, figures = [["", "Harmless", *by_title]], list(by_title.values())
+    for cause, count in harmless.items():
+        rows.append([cause, str(count), *(_cell(f["by_cause"][cause]) for f in figures)])
+    rows += [[text, "", *(_cell(f[key]) for f in figures)] for key, text in _ROWS.items()]
+    for key, text, show in (
+        ("calibration", "Right at confidence", _cell),
+        ("by_workload", "Top-1 on", _cell),
+        ("mean_confidence", "Mean confidence at", _share),
+    ):
+        for name in figures[0][key]:
+            rows.append([f"{text} {name}", "", *(show(f[key][name]) for f in figures)])
+    return _table(rows)
+
+
+def _confusion_table(by_title: dict[str, Any], causes: Iterable[str]) -> str:
+    rows = [["Injected", *by_title]]
+    for cause in causes:
+        said = (figures["confusion"][cause].items() for figures in by_title.values())
+        rows.append([cause, *(_counts(x for x in one if x[0] != cause) for one in said)])
+    return _table(rows)
+
+
+def _controls_table(summary: dict[str, Any]) -> str:
+    pairs, controls = summary["two_faults"], summary["controls"]
+    rows = [
+        [""],
+        [f"Two faults, both lead ({pairs['harmless']} harmless)"],
+        [f"False accusations in {controls['minutes']:.1f} min"],
+        ["False accusations an hour"],
+        ["Incidents in those minutes"],
+    ]
+    for method in summary["methods"]:
+        rate = controls["accusations_per_hour"][method]
+        rows[0].append(_TITLES[method])
+        rows[1].append(_cell(pairs["both_lead"][method]))
+        rows[2].append(str(len(controls["accusations"][method])))
+        rows[3].append("-" if rate is None else f"{rate:.1f}")
+        rows[4].append(_counts(sorted(controls["incidents"][method].items())))
+    return _table(rows)
+
+
+def _counts(by_cause: Iterable[tuple[str, int]]) -> str:
+    return ", ".join(f"{cause} {count}" for cause, count in by_cause) or "-"
 
 
 def _spans_table(agreements: list[dict[str, Any]]) -> str:

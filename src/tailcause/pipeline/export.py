@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tailcause.analysis.job import Job
 from tailcause.model import units
-from tailcause.model.errors import InputError
+from tailcause.model.errors import InputError, as_input_error
 from tailcause.model.findings import Findings
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.verdicts import JobId
@@ -41,12 +41,8 @@ def perfetto(recording: Path, output: Path, report: Report) -> None:
         paths = units.some([str(node.parts[0]) for node in nodes], 2)
         raise InputError(f"A trace shows one collector's recording; give one of {paths}.")
     _require_new(output)
-    try:
+    with as_input_error(f"Cannot write {output}"):
         perfetto.write(_whole(nodes[0]), _findings(recording, report), output)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {output} ({error.strerror}); choose another path."
-        ) from None
 
 
 def parquet(recording: Path, output: Path, report: Report) -> None:
@@ -54,13 +50,9 @@ def parquet(recording: Path, output: Path, report: Report) -> None:
 
     nodes = inputs.recordings([recording])[0]
     _require_new(output)
-    try:
+    with as_input_error(f"Cannot create {output}"):
         owner.new_folder(output)
         folder = owner.Pinned(output)
-    except OSError as error:
-        raise InputError(
-            f"Cannot create {output} ({error.strerror}); choose another path."
-        ) from None
     try:
         with closing(folder), Warehouse(folder.path) as warehouse:
             warehouse.add_findings(_findings(recording, report))

@@ -17,7 +17,7 @@ from tailcause.model.columns import compact
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Findings
 from tailcause.model.tables import SECOND
-from tailcause.pipeline import Diagnosis, explain, inputs, places, span_queries
+from tailcause.pipeline import Diagnosis, explain, inputs, log_rows, span_queries
 from tailcause.pipeline.workers import workers
 
 Report = Callable[[str], None]
@@ -87,7 +87,7 @@ def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
         spans=sampled if are_traces else findings.spans - sampled,
         unobserved=(*findings.unobserved, *(f"recording: {error}" for error in unread), *blind),
         remarks=(*findings.remarks, *took, *(text for x in gpu_logs for text in x.overview())),
-        incidents=tuple(places.with_places(one, logs) for one in findings.incidents),
+        incidents=tuple(log_rows.with_rows(one, logs) for one in findings.incidents),
     )
     return replace(found, findings=findings)
 

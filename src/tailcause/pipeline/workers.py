@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from tailcause.analysis.engine import Map
@@ -31,7 +32,7 @@ def workers(cluster: str | None) -> Iterator[Map]:
 
     def on_cluster(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
         # Wrapped, or Dask would search the arguments for tasks of its own.
-        futures = deque(client.map(_call, [_Call(function, item) for item in items], pure=False))
+        futures = deque(client.map(_call, [partial(function, item) for item in items], pure=False))
         while futures:  # a worker keeps a result for as long as we keep its future
             yield futures.popleft().result()
 
@@ -43,13 +44,8 @@ def workers(cluster: str | None) -> Iterator[Map]:
         yield on_cluster
 
 
-class _Call:
-    def __init__(self, function: Callable[[Any], Any], item: Any) -> None:
-        self.function, self.item = function, item
-
-
-def _call(call: _Call) -> Any:
-    return call.function(call.item)
+def _call(work: Callable[[], Any]) -> Any:
+    return work()
 
 
 def _locally(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:

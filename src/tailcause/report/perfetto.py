@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from tailcause.model.clock import Clock
-from tailcause.model.errors import InputError, TailcauseError
+from tailcause.model.errors import TailcauseError
 from tailcause.model.findings import Findings, Incident
 from tailcause.model.servers import are_intervals, counted_in
 from tailcause.model.signals import Signal
@@ -43,19 +43,16 @@ def write(telemetry: Telemetry, findings: Findings, path: Path) -> None:
         raise TailcauseError(
             "Perfetto export needs the perfetto package; pip install 'tailcause[perfetto]'."
         ) from error
-    try:
-        with open(path, "xb", opener=owner.new_file) as file:
-            trace = _Trace(protos, file, telemetry)
-            clock = Clock(telemetry["clock"])
-            trace.lanes("Incidents", 0, (_incident(clock, one) for one in findings.incidents))
-            calm = telemetry["summed"][["start_ns", "end_ns"]].tolist()
-            trace.lanes("Summed", 0, (_Slice(a, b, "only totals", {}) for a, b in calm))
-            _spans(trace, telemetry)
-            _threads(trace, telemetry)
-            _counters(trace, telemetry)
-            trace.flush()
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}; choose another -o.") from error
+    with open(path, "xb", opener=owner.new_file) as file:
+        trace = _Trace(protos, file, telemetry)
+        clock = Clock(telemetry["clock"])
+        trace.lanes("Incidents", 0, (_incident(clock, one) for one in findings.incidents))
+        calm = telemetry["summed"][["start_ns", "end_ns"]].tolist()
+        trace.lanes("Summed", 0, (_Slice(a, b, "only totals", {}) for a, b in calm))
+        _spans(trace, telemetry)
+        _threads(trace, telemetry)
+        _counters(trace, telemetry)
+        trace.flush()
 
 
 class _Trace:

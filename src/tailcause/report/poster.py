@@ -1,14 +1,13 @@
 """Posts updates as JSON."""
 
-import base64
 import re
 import urllib.request
 from collections.abc import Callable
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote
 
 import urllib3
 
-from tailcause._http import host_of
+from tailcause._http import host_of, split_login
 from tailcause.model.updates import Update
 
 _TIMEOUT_S, _MOST_REPLY_BYTES = 5, 4096
@@ -30,12 +29,9 @@ def poster(
 
     Of the URL only the host is ever shown, as the login, the path and the query may be secrets.
     """
-    host, parts, said = host_of(url), urlsplit(url), ""
-    login, _, address = parts.netloc.rpartition("@")
-    url, headers = parts._replace(netloc=address).geturl(), {"Content-Type": "application/json"}
-    if login:
-        pair = unquote_to_bytes(login if ":" in login else f"{login}:")
-        headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+    host, said = host_of(url), ""
+    url, headers = split_login(url)
+    headers["Content-Type"] = "application/json"
     proxy = urllib.request.getproxies().get(url.partition(":")[0].lower())
     pool = urllib3.PoolManager()
     if proxy and not urllib.request.proxy_bypass(host):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from tailcause.model.coverage import Topic
-from tailcause.model.errors import InputError
+from tailcause.model.errors import InputError, as_input_error
 from tailcause.model.notes import DAMAGED, Loss, Note, Origin, Unobserved
 from tailcause.model.store import EARLIEST_NS, LATEST_NS
 from tailcause.model.tables import TABLES, Table
@@ -132,10 +132,8 @@ def _check_manifest(path: Path) -> bool:
 
 
 def _intact(file: Path, name: str) -> blocks.Intact:
-    try:
+    with as_input_error(f"Cannot read {file}", "check its owner"):
         return blocks.intact(file.read_bytes(), format.schema(name))
-    except OSError as error:
-        raise InputError(f"Cannot read {file} ({error.strerror}); check its owner.") from None
 
 
 class _Damaged(Exception):

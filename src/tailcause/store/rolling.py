@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from tailcause._outlet import Outlet
-from tailcause.model.errors import InputError
+from tailcause.model.errors import as_input_error
 from tailcause.model.notes import Note
 from tailcause.model.telemetry import Telemetry
 from tailcause.store import format, owner
@@ -32,14 +32,10 @@ class Rolling:
         names: Callable[[], list[Note]],
         on_drop: Callable[[float], None],
     ) -> None:
-        try:
+        with as_input_error(f"Cannot create {folder}"):
             with suppress(FileExistsError):
                 owner.new_folder(folder)
             self._pinned = owner.Pinned(folder)
-        except OSError as error:
-            raise InputError(
-                f"Cannot create {folder} ({error.strerror}); choose another path."
-            ) from None
         self._given, self._folder, self._names = folder, self._pinned.path, names
         self._most_bytes = self._cap_bytes = cap_bytes
         self._appended_s, self._chunk_s = time.monotonic(), 0.0

@@ -9,7 +9,7 @@ from functools import cached_property
 from tailcause.collect import procfs
 from tailcause.collect.bpf import canary, symbols
 from tailcause.collect.bpf.libbpf import BpfError, Link, Object
-from tailcause.collect.bpf.symbols import FUNCTIONS, Function, Library, Site
+from tailcause.collect.bpf.symbols import FUNCTIONS, Function, Library, ProbePoint
 from tailcause.model.tables import FIRST_COLLECTIVE, GpuFunction
 
 # What a hit costs the job, as measured in a VM. Bare metal is cheaper.
@@ -23,7 +23,7 @@ _CUDA = [kind for kind in GpuFunction if kind < FIRST_COLLECTIVE]
 
 
 @dataclass
-class Process:
+class ProbedProcess:
     pid: int
     links: dict[GpuFunction, list[Link]] = field(default_factory=dict)
     cost_ns: dict[GpuFunction, int] = field(default_factory=dict)  # of one call
@@ -43,13 +43,13 @@ class Attacher:
             probes.programs["on_gpu_entry"],
             probes.programs["on_gpu_return"],
         )
-        self._sites: dict[tuple[str, int], dict[str, Site]] = {}
+        self._sites: dict[tuple[str, int], dict[str, ProbePoint]] = {}
 
     @cached_property
     def _returns_survive_seccomp(self) -> bool:
         return canary.survives_seccomp(self._return)
 
-    def scan(self, process: Process, now_ns: int) -> None:
+    def scan(self, process: ProbedProcess, now_ns: int) -> None:
         """Attaches to whatever the process has loaded since the last scan."""
         kinds = {kind for kind in GpuFunction if process.paused_until_ns.get(kind, 0) <= now_ns}
         libraries = symbols.mapped_libraries(process.pid)
@@ -66,7 +66,7 @@ class Attacher:
             except Exception as error:  # the file is the job's, and may hold anything
                 process.problem = f"cannot read {library.name} ({error})"
 
-    def _attach(self, process: Process, library: Library, kinds: set[GpuFunction]) -> None:
+    def _attach(self, process: ProbedProcess, library: Library, kinds: set[GpuFunction]) -> None:
         file = library.open()
         if file is None:
             raise OSError("CAP_SYS_PTRACE is needed for other users' files")
@@ -87,7 +87,9 @@ class Attacher:
                     known_ns = process.cost_ns.get(function.kind, 0)
                     process.cost_ns[function.kind] = max(known_ns, cost_ns)
 
-    def _attach_function(self, process: Process, path: str, function: Function, site: Site) -> int:
+    def _attach_function(
+        self, process: ProbedProcess, path: str, function: Function, site: ProbePoint
+    ) -> int:
         """Returns what one call will cost."""
         # For every process alike: a return probe on a shared file can reach a filtered one.
         may_wait = function.kind < GpuFunction.CALLBACK
@@ -107,7 +109,7 @@ class Attacher:
         return entry_ns + _TRAP_NS if awaits_return else entry_ns
 
 
-def detach(process: Process, kinds: list[GpuFunction]) -> None:
+def detach(process: ProbedProcess, kinds: list[GpuFunction]) -> None:
     links = [link for kind in kinds for link in process.links.pop(kind, [])]
     process.done = {(library, kind) for library, kind in process.done if kind not in kinds}
     process.cost_ns = {kind: cost for kind, cost in process.cost_ns.items() if kind not in kinds}

@@ -101,6 +101,7 @@ def settings(
 ) -> bytes:
     kinds, operands = bytearray(512), bytearray(512)
     for number, call in syscalls.CALLS.items():
-        kinds[number], operands[number] = call.kind, call.operand
+        if call.kind or call.operand:
+            kinds[number], operands[number] = call.kind, call.operand
     ids = struct.pack("IIII", pid_level, pid_namespace, recorder_pid, takes_samples)
     return ids + kinds + operands + b"%ps %ps %ps %ps\0"

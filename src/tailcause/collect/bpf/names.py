@@ -5,7 +5,7 @@ import socket
 import time
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple
+from types import SimpleNamespace
 
 from tailcause.collect import procfs
 from tailcause.collect.procfs import cgroups, disks, tasks
@@ -14,26 +14,6 @@ from tailcause.model.notes import Label, Task
 from tailcause.model.tables import SECOND, Table
 
 _RELABEL_NS = 30 * SECOND  # volumes come and go, and their numbers are used again
-
-
-class _Record(NamedTuple):
-    """As `layout.NAME`."""
-
-    at_ns: int
-    started_ns: int
-    cgroup_id: int
-    cpu_cgroup_id: int
-    link: int
-    tid: int
-    pid: int
-    inner_tid: int
-    parent_pid: int
-    is_kernel: int
-    is_target: int
-    host_pid: int
-    unused: int
-    comm: bytes
-    process_comm: bytes
 
 
 def _text(raw: bytes) -> str:
@@ -56,7 +36,8 @@ class Names:
         self.alive = set(filter(procfs.is_alive, set(records["pid"].tolist())))
         after_exit, places = cache(self._place_after_exit), cache(self._place)
         uid_of = cache(tasks.uid)
-        for record in map(_Record._make, records.tolist()):
+        for values in records.tolist():
+            record = SimpleNamespace(**dict(zip(records.dtype.names or (), values, strict=True)))
             if not record.tid:
                 self._label_link(record.link, _text(record.comm))
                 continue

@@ -100,7 +100,7 @@ class Library:
 
 
 @dataclass(frozen=True)
-class Site:
+class ProbePoint:
     offset: int
     is_single_stepped: bool
 
@@ -129,11 +129,11 @@ def mapped_libraries(pid: int, pattern: re.Pattern[str] = _LIBRARY) -> list[Libr
     return list({one.library.identity: one.library for one in code_mappings(pid, pattern)}.values())
 
 
-def find(file: BinaryIO, names: list[str]) -> dict[str, Site]:
+def find(file: BinaryIO, names: list[str]) -> dict[str, ProbePoint]:
     """Looks in the hash table, as libtorch_cuda has far too many symbols to list."""
     elf = ELFFile(untrusted.Metered(file))
     hashes = elf.get_section_by_name(".gnu.hash") or elf.get_section_by_name(".hash")
-    sites: dict[str, Site] = {}
+    sites: dict[str, ProbePoint] = {}
     for name in names if hashes else ():
         symbol = hashes.get_symbol(name)
         if (
@@ -147,5 +147,6 @@ def find(file: BinaryIO, names: list[str]) -> dict[str, Site]:
         if preamble := _PREAMBLE.match(code):
             offset, code = offset + preamble.end(), code[preamble.end() :]
         if all(site.offset != offset for site in sites.values()):
-            sites[name] = Site(offset, platform.machine() != "x86_64" or not _EMULATED.match(code))
+            is_emulated = platform.machine() == "x86_64" and _EMULATED.match(code)
+            sites[name] = ProbePoint(offset, is_single_stepped=not is_emulated)
     return sites

@@ -8,7 +8,7 @@ import numpy as np
 
 from tailcause.collect import procfs
 from tailcause.collect.bpf import attach, canary, layout
-from tailcause.collect.bpf.attach import Attacher, Process
+from tailcause.collect.bpf.attach import Attacher, ProbedProcess
 from tailcause.collect.bpf.libbpf import BpfError, RingBuffer
 from tailcause.collect.bpf.probes import Probes
 from tailcause.collect.bpf.symbols import NCCL_TYPE_BYTES
@@ -46,7 +46,7 @@ class Uprobes:
         self._attacher = Attacher(probes.loaded.object)
         self._worker = ThreadPoolExecutor(1, "uprobes")
         self._scanning: Future[None] | None = None
-        self._processes: dict[int, Process] = {}
+        self._processes: dict[int, ProbedProcess] = {}
         self._pid_of: dict[int, int] = {}
         self.is_busy = False
         self._code_kb: dict[int, int | None] = {}
@@ -67,7 +67,7 @@ class Uprobes:
             self._worker.submit(self._code_kb.pop, pid, None)
             self._pid_of = {tid: owner for tid, owner in self._pid_of.items() if owner != pid}
         for pid in self._targets.pids - self._processes.keys():
-            self._processes[pid] = Process(pid)
+            self._processes[pid] = ProbedProcess(pid)
         due = [process for process in self._processes.values() if process.next_scan_ns <= now_ns]
         if due and (self._scanning is None or self._scanning.done()):
             self._scanning = self._worker.submit(self._scan, due, now_ns)
@@ -81,7 +81,7 @@ class Uprobes:
             return f"{error}; add CAP_SYS_ADMIN, and use a kernel built with CONFIG_UPROBE_EVENTS"
         return ""
 
-    def _scan(self, processes: list[Process], now_ns: int) -> None:
+    def _scan(self, processes: list[ProbedProcess], now_ns: int) -> None:
         for process in processes:
             process.scans += 1
             process.next_scan_ns = now_ns + _SCAN_PERIOD_NS if process.scans > _EAGER_SCANS else 0
@@ -144,7 +144,7 @@ class Uprobes:
             self._hits.clear()
             self._counting_since_ns = now_ns
 
-    def _pause(self, process: Process, kind: GpuFunction, rate: float, now_ns: int) -> None:
+    def _pause(self, process: ProbedProcess, kind: GpuFunction, rate: float, now_ns: int) -> None:
         if process.paused_until_ns.get(kind, 0) > now_ns:
             return
         # Loading a model is a burst of copies, so the probe gets another try, ever more rarely.

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -41,6 +43,14 @@ def numbered_entries(path: str) -> list[int]:
         return [int(name) for name in entries(path) if name.isdigit()]
     except OSError:
         return []
+
+
+def open_files(pid: int, most: int = _MOST_ENTRIES) -> Iterator[tuple[str, str]]:
+    """Its lowest descriptors, each as its path in /proc and what that leads to."""
+    with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as found:
+        for entry in islice(found, most):
+            with suppress(OSError):
+                yield entry.path, os.readlink(entry)
 
 
 def threads(pid: int) -> list[int]:

@@ -5,7 +5,7 @@ import re
 from tailcause.collect import procfs
 from tailcause.collect.procfs import cgroups
 from tailcause.collect.procfs.targets import Targets
-from tailcause.collect.sink import Sink
+from tailcause.collect.sink import Sink, Source
 from tailcause.model.notes import Uses
 from tailcause.model.signals import Signal
 from tailcause.model.tables import SECOND, Activity, Use
@@ -20,7 +20,7 @@ _HIDDEN = (
 )
 
 
-class Counters:
+class Counters(Source):
     def __init__(self, sink: Sink, targets: Targets, period_ns: int, *, has_probes: bool) -> None:
         self.period_ns = period_ns
         self._sink, self._targets, self._has_probes = sink, targets, has_probes
@@ -124,6 +124,3 @@ class Counters:
         for mount in {mount.device: mount for mount in mounts}.values():
             if mount.type not in ("cgroup", "cgroup2", "proc", "sysfs", "nsfs", "devpts"):
                 self._sink.label("mount", mount.device, mount.point, mount.type)
-
-    def close(self) -> None:
-        pass

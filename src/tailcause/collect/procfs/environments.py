@@ -2,7 +2,7 @@
 
 from tailcause.collect import procfs
 from tailcause.collect.procfs.targets import Targets
-from tailcause.collect.sink import Sink
+from tailcause.collect.sink import Sink, Source
 from tailcause.model import launch
 from tailcause.model.notes import Rank
 from tailcause.model.tables import SECOND
@@ -15,7 +15,7 @@ def read(pid: int) -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in entries)
 
 
-class Ranks:
+class Ranks(Source):
     period_ns = SECOND
 
     def __init__(self, sink: Sink, targets: Targets) -> None:
@@ -32,6 +32,3 @@ class Ranks:
                 if rank and rank != before:
                     self._known[pid] = since_ns, rank
                     self._sink.note(rank)
-
-    def close(self) -> None:
-        pass

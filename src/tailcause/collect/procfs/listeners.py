@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import islice, takewhile
 from typing import NamedTuple
 
+from tailcause.collect import procfs
 from tailcause.collect.procfs.targets import Targets
 from tailcause.collect.sink import Sink
 from tailcause.model.coverage import Topic
@@ -26,8 +27,9 @@ def find(pids: Iterable[int]) -> set[Listener]:
     members: dict[int, int] = {}
     held: set[str] = set()
     for pid in pids:
-        with suppress(OSError):
-            if sockets := set(_sockets(pid)):
+        files = procfs.open_files(pid, _MOST_DESCRIPTORS)
+        if sockets := {link for _, link in files if link.startswith("socket:")}:
+            with suppress(OSError):
                 members[os.stat(f"/proc/{pid}/ns/net").st_ino] = pid
                 held |= sockets
     return {
@@ -45,14 +47,6 @@ def ports_beside(pid: int) -> set[int]:
 
 def _port(row: list[str]) -> int:
     return int(row[1].rpartition(":")[2], 16)
-
-
-def _sockets(pid: int) -> Iterator[str]:
-    with os.scandir(f"/proc/{pid}/fd") as entries:
-        for entry in islice(entries, _MOST_DESCRIPTORS):
-            with suppress(OSError):
-                if (link := os.readlink(entry)).startswith("socket:"):
-                    yield link
 
 
 def _listening(pid: int) -> Iterator[list[str]]:

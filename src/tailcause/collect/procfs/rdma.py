@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tailcause.collect import procfs
 from tailcause.collect.procfs.targets import Targets
-from tailcause.collect.sink import Sink
+from tailcause.collect.sink import Sink, Source
 from tailcause.model.notes import Uses
 from tailcause.model.signals import Signal
 from tailcause.model.tables import SECOND
@@ -29,7 +29,7 @@ _COUNTERS = {
 _SATURATED, _SURVEY_NS = 2**32 - 1, 10 * SECOND
 
 
-class Rdma:
+class Rdma(Source):
     period_ns = SECOND  # each read is a command to the card's firmware
 
     def __init__(self, sink: Sink, targets: Targets, root: Path = ROOT) -> None:
@@ -62,6 +62,3 @@ class Rdma:
         verbs = set(re.findall(r"/dev/infiniband/(uverbs\d+)", procfs.read(f"/proc/{pid}/maps")))
         devices = {procfs.read(f"{self._root}_verbs/{name}/ibdev").strip() for name in verbs}
         return [name for name in self.ports if name.partition("/")[0] in devices]
-
-    def close(self) -> None:
-        pass

@@ -33,9 +33,9 @@ class Otlp:
         self, sink: Sink, http_address: str | None, grpc_address: str | None, servers: Servers
     ) -> None:
         self._sink, self._servers, self._senders = sink, servers, Senders(servers)
-        self._pending: deque[tuple[traces.Request | traces.Part, int]] = deque()  # with a pid
+        self._pending: deque[tuple[traces.Request | traces.InnerSpan, int]] = deque()  # with a pid
         self._held: deque[tuple[int, traces.Request, int]] = deque()  # until then, for its parts
-        self._parts, self._received = traces.Parts(), traces.Received()
+        self._parts, self._received = traces.InnerSpans(), traces.Received()
         self._refusals: deque[str] = deque()
         self._reasons: set[str] = set()
         self._dropped = self._reported = self._offset_ns = 0
@@ -138,7 +138,7 @@ class Otlp:
         self._offset_ns = time.time_ns() - time.monotonic_ns()
         for _ in range(len(self._pending)):
             found, pid = self._pending.popleft()
-            if isinstance(found, traces.Part):
+            if isinstance(found, traces.InnerSpan):
                 self._parts.add(found)
             elif not self._received.is_new(found):
                 continue

@@ -128,11 +128,10 @@ def _sockets(pid: int, port: int) -> Iterator[list[str]]:
 def _holding(links: set[str], pids: Iterable[int], until_ns: int) -> set[int]:
     found = set()
     for pid in pids:
-        for fd in procfs.numbered_entries(f"/proc/{pid}/fd"):
+        for _, link in procfs.open_files(pid):
             if time.monotonic_ns() > until_ns:
                 return set()
-            with suppress(OSError):
-                if os.readlink(f"/proc/{pid}/fd/{fd}") in links:
-                    found.add(pid)
-                    break
+            if link in links:
+                found.add(pid)
+                break
     return found

@@ -1,6 +1,5 @@
 """Scrapes a server's Prometheus metrics. They locate a slow interval, never a request."""
 
-import base64
 import math
 import threading
 import time
@@ -9,11 +8,11 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from http.client import HTTPException
 from itertools import product
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tailcause._http import host_of
+from tailcause._http import host_of, split_login
 from tailcause.collect import procfs
 from tailcause.collect.servers import known_metrics as known
 from tailcause.collect.servers.known_metrics import Latency
@@ -141,7 +140,10 @@ class Scrape:
 
     def __init__(self, sink: Sink, url: str, metric: str | None, servers: Servers) -> None:
         self._sink, self._servers = sink, servers
-        self._address, self._request = _address(url), _request(url)
+        self._address = _address(url)
+        url, login = split_login(url)
+        self._request = urllib.request.Request(url)
+        self._request.unredirected_hdrs |= login  # it must never go to where a redirect leads
         self._intervals = Intervals(sink, self._address[0], metric)
         self._results: deque[tuple[int, Totals | str, int]] = deque(maxlen=1000)
         self._failures_left = 0
@@ -198,15 +200,3 @@ def _address(url: str) -> tuple[str, int]:
             "The URL to scrape has no valid port; give one from 1 to 65535, and percent-encode a "
             "password."
         ) from None
-
-
-def _request(url: str) -> urllib.request.Request:
-    """A login goes in a header, and never to where a redirect leads."""
-    parts = urlsplit(url)
-    login, _, host = parts.netloc.rpartition("@")
-    request = urllib.request.Request(parts._replace(netloc=host).geturl())
-    if login:
-        pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
-        encoded = base64.b64encode(pair.encode(errors="replace")).decode()
-        request.add_unredirected_header("Authorization", f"Basic {encoded}")
-    return request

@@ -30,13 +30,13 @@ class Request:
     end_ns: int
     size: float
     columns: dict[str, int]
-    root: "Part | None" = None
+    root: "InnerSpan | None" = None
     ids: tuple[bytes, ...] = ()  # its trace's, and the server's own
     key: int | None = None  # the same if it is sent again; None with no id to tell by
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class InnerSpan:
     """A span inside a request. Its times are when a wait began and ended, or 0."""
 
     id: bytes
@@ -45,20 +45,20 @@ class Part:
     taken_ns: int = 0
 
 
-class Parts:
+class InnerSpans:
     """Keeps the latest, until their requests come."""
 
     def __init__(self) -> None:
-        self._by_parent: OrderedDict[bytes, list[Part]] = OrderedDict()
+        self._by_parent: OrderedDict[bytes, list[InnerSpan]] = OrderedDict()
         self._count = 0
 
-    def add(self, part: Part) -> None:
+    def add(self, part: InnerSpan) -> None:
         self._by_parent.setdefault(part.parent_id, []).append(part)
         self._count += 1
         while self._count > _MAX_PARTS:
             self._count -= len(self._by_parent.popitem(last=False)[1])
 
-    def take_queue_ns(self, root: Part) -> int:
+    def take_queue_ns(self, root: InnerSpan) -> int:
         """How long anything below it waited. Ranks, and an ensemble's models, wait side by side."""
         waits, left = [], [root]
         while left:
@@ -118,7 +118,7 @@ def claimed_pid(resource_spans: Any) -> int:
     return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else 0
 
 
-def read(resource_spans: Any) -> Iterator[Request | Part]:
+def read(resource_spans: Any) -> Iterator[Request | InnerSpan]:
     """One for each request, and the spans inside it that tell of its queue time."""
     resource = _values(resource_spans.resource.attributes)
     # vLLM and TGI also trace their start-up, their batches, and the HTTP call around a request.
@@ -141,7 +141,7 @@ def read(resource_spans: Any) -> Iterator[Request | Part]:
                 yield _request(routes.of_name(span.name), span, values)
 
 
-def _triton(span: Any, values: dict[str, Any]) -> Iterator[Request | Part]:
+def _triton(span: Any, values: dict[str, Any]) -> Iterator[Request | InnerSpan]:
     """All its spans are of kind SERVER. The request is that of the model that the client called."""
     events = {event.name: event.time_unix_nano for event in span.events}
     part = _part(span, events.get("QUEUE_START", 0), events.get("COMPUTE_START", 0))
@@ -151,12 +151,14 @@ def _triton(span: Any, values: dict[str, Any]) -> Iterator[Request | Part]:
         yield part
 
 
-def _part(span: Any, queued_ns: int = 0, taken_ns: int = 0) -> Part:
+def _part(span: Any, queued_ns: int = 0, taken_ns: int = 0) -> InnerSpan:
     ids = span.span_id[:_MAX_ID_BYTES], span.parent_span_id[:_MAX_ID_BYTES]
-    return Part(*ids, queued_ns, taken_ns)
+    return InnerSpan(*ids, queued_ns, taken_ns)
 
 
-def _request(name: str, span: Any, values: dict[str, Any], root: Part | None = None) -> Request:
+def _request(
+    name: str, span: Any, values: dict[str, Any], root: InnerSpan | None = None
+) -> Request:
     start_ns, end_ns = span.start_time_unix_nano, span.end_time_unix_nano
     queue_ns = _number(values, "gen_ai.latency.time_in_queue") * SECOND
     # TGI gives a duration as Rust prints it.

@@ -9,6 +9,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,8 +19,7 @@ from tailcause.lab.programs.work import open_uncached
 _FILE_BYTES = 256 << 20
 
 
-def _in_threads(count: int, function: object, *arguments: object) -> None:
-    assert callable(function)
+def _in_threads(count: int, function: Callable[..., None], *arguments: object) -> None:
     for _ in range(count - 1):
         threading.Thread(target=function, args=arguments, daemon=True).start()
     function(*arguments)
@@ -70,7 +70,7 @@ def buffered_disk(folder: str, megabytes: int) -> None:
         dirty()
 
 
-def network(address: str, streams: int, udp: bool) -> None:
+def network(address: str, streams: int, udp: bool = False) -> None:
     def flood() -> None:
         link = socket.socket(type=socket.SOCK_DGRAM if udp else socket.SOCK_STREAM)
         link.connect((address, SINK_PORT))

@@ -18,7 +18,7 @@ def _made(make: Callable[..., int], *arguments: object) -> c.c_void_p:
     return handle
 
 
-class Device:
+class SimulatedDevice:
     def __init__(self, index: int, *, sleeps_in_waits: bool = False) -> None:
         self.cuda = cuda = c.CDLL("libcuda.so.1")
         cuda.cudaSetDevice(index)

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from tailcause.lab.programs.common import Knob, main, open_knobs, ready, ready_then_pause
-from tailcause.lab.programs.sim_device import BLOCKING_EVENT, MAIN, SPINNING_EVENT, Device
+from tailcause.lab.programs.sim_device import BLOCKING_EVENT, MAIN, SPINNING_EVENT, SimulatedDevice
 from tailcause.lab.programs.sim_replay import Replay
 from tailcause.lab.programs.work import Log, compute
 
@@ -18,10 +18,10 @@ _USUAL_STEP_MS = 15  # what the knobs' strengths are meant for
 _REQUESTS_PER_S, _SPIN_S = 3, 1
 
 
-class _Job:
+class _Styles:
     def __init__(self, scratch: str, trace: str) -> None:
         self._knobs, self.log = open_knobs(scratch), Log(scratch, with_spans=False)
-        self._device = Device(0)
+        self._device = SimulatedDevice(0)
         self._replay = Replay(trace, self._device) if trace else None
         self._scale = self._replay.step_ms / _USUAL_STEP_MS if self._replay else 1
 
@@ -127,7 +127,7 @@ def _await_request(arrivals: "queue.SimpleQueue[tuple[int, int]]") -> tuple[int,
 
 def job(scratch: str, style: str = "pytorch", trace: str = "") -> None:
     """`style` is trace, pytorch, vllm, jax, polling or all_reduce."""
-    own = _Job(scratch, trace)
+    own = _Styles(scratch, trace)
     ready()
     if style == "vllm":
         own.vllm()
@@ -139,7 +139,7 @@ def job(scratch: str, style: str = "pytorch", trace: str = "") -> None:
 def tenant(gpu: int, kernel_ms: float = 0, copy_mb: int = 0) -> None:
     """Another user of the GPU. It sleeps through its waits, to take no CPU from the job."""
     ready_then_pause()
-    device = Device(gpu, sleeps_in_waits=True)
+    device = SimulatedDevice(gpu, sleeps_in_waits=True)
     while True:
         device.copy_in(copy_mb << 20) if copy_mb else device.launch(kernel_ms)
         device.wait()

@@ -15,7 +15,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tailcause.lab.programs.sim_device import MAIN, SIDE, SPINNING_EVENT, Device
+from tailcause.lab.programs.sim_device import MAIN, SIDE, SPINNING_EVENT, SimulatedDevice
 
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 _NCCL_BYTES = 1 << 20  # most traces do not say, so each of a step's collectives gets its own size
@@ -29,7 +29,7 @@ class _Call(NamedTuple):
 
 
 class Replay:
-    def __init__(self, path: str, device: Device) -> None:
+    def __init__(self, path: str, device: SimulatedDevice) -> None:
         data = Path(path).read_bytes()
         events = json.loads(gzip.decompress(data) if path.endswith(".gz") else data)["traceEvents"]
         events = sorted((one for one in events if one.get("ph") == "X"), key=lambda e: e["ts"])

@@ -1,8 +1,6 @@
 """Runs one session on each program. It leaves folders like those of `lab run`."""
 
-import json
 import random
-import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +10,7 @@ from tailcause.lab.plan import Session
 from tailcause.lab.real import install
 from tailcause.lab.real.catalog import PROGRAMS, Program
 from tailcause.lab.real.stage import RealStage
-from tailcause.lab.rig import Unavailable, open_rig
+from tailcause.lab.rig import open_rig
 
 _START_AND_STOP_S = 600
 
@@ -26,22 +24,18 @@ def run(
     control_s: float = 0,
     load_times: float = 1,
 ) -> None:
-    """A program that cannot run is reported in the results, and the others go on."""
     for number, name in enumerate(names, 1):
         chance = random.Random(f"{seed} {name}")  # so that the choice of programs changes no draw
         sessions = {name: plan.one_program(chance, name, PROGRAMS[name].faults, trials)}
         for control in plan.controls(chance, [name], control_s / len(names)):
             sessions[f"{name}-control"] = control
-        try:
+        with runner.skipping(folder, name, say):
             program = PROGRAMS[name].with_load(load_times)
             home = install.environment(name, program, say)
             say(f"[{number}/{len(names)}] {name}: {trials} trials.")
             for title, session in sessions.items():
                 if session.trials:
                     _run_session(session, program, home, folder / title, say)
-        except Unavailable as error:
-            say(f"Skipped {name}: {error}.")
-            runner.note_skipped(folder, f"{name}: {error}")
 
 
 def _run_session(
@@ -54,7 +48,4 @@ def _run_session(
         labels["counted"] = start, time.time()
         stage.stop()
         stage.job.end()
-        folder.mkdir()
-        for kept in (runner.WITH_EBPF, runner.LOG):
-            shutil.move(rig.scratch / kept, folder / kept)
-    (folder / runner.LABELS).write_text(json.dumps(labels))
+        runner.save(rig, folder, [runner.WITH_EBPF], labels)

@@ -24,7 +24,7 @@ _CONTROLS = [
     "nvml_users",
 ]
 _GPU = np.dtype({"names": _CONTROLS, "formats": ["i8"] * len(_CONTROLS), "itemsize": 8192})
-POWER_CAP, THERMAL, POWER_BRAKE = 0x4, 0x20, 0x80
+POWER_CAP, THERMAL = 0x4, 0x20
 
 
 class SimulatedGpus:

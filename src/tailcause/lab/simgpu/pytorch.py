@@ -1,17 +1,16 @@
 """PyTorch's real CUDA build for the simulated GPU: its Python, and the libraries it needs."""
 
-import fcntl
 import json
 import os
 import re
-import shutil
-import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
 
+from tailcause.lab.real import install
 from tailcause.lab.rig import Unavailable
 from tailcause.lab.simgpu import shim
 
@@ -25,26 +24,26 @@ _FUNCTION = re.compile(
 )
 _LIBRARY = re.compile(r"lib(cu|nccl|nv)")
 _SYMBOL_BYTES, _NO_OPS = 24, "libno-ops.so"
+_output = partial(
+    install.output,
+    failure="There is no PyTorch for the simulated GPU ({}); "
+    f"set {VARIABLE} to a Python that has its CUDA build and none of NVIDIA's wheels.",
+)
 
 
 def python(say: Callable[[str], None]) -> Path:
     """The one that the variable names, or else ours, which is installed at its first use."""
     if given := os.environ.get(VARIABLE):
         return Path(given).absolute()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tailcause"
-    folder, wanted = cache / "cuda-python", json.dumps(_ALONE + _OTHERS)
-    receipt, found = folder / "installed.txt", folder / "bin/python"
-    cache.mkdir(parents=True, exist_ok=True)
-    with open(cache / "cuda-python.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not receipt.exists() or receipt.read_text() != wanted:
-            say(f"Installing PyTorch's CUDA build in {folder} (1.4 GB).")
-            shutil.rmtree(folder, ignore_errors=True)
-            _output(sys.executable, "-m", "venv", folder)
-            _output(found, "-m", "pip", "install", "--no-compile", *_OTHERS)
-            _output(found, "-m", "pip", "install", "--no-compile", "--no-deps", *_ALONE)
-            receipt.write_text(wanted)
-    return found
+
+    def create(folder: Path) -> None:
+        say(f"Installing PyTorch's CUDA build in {folder} (1.4 GB).")
+        pip = folder / "bin/python", "-m", "pip", "install", "--no-compile"
+        _output(sys.executable, "-m", "venv", folder)
+        _output(*pip, *_OTHERS)
+        _output(*pip, "--no-deps", *_ALONE)
+
+    return install.kept("cuda-python", json.dumps(_ALONE + _OTHERS), create) / "bin/python"
 
 
 def add_libraries(folder: Path, python: Path) -> None:
@@ -81,16 +80,3 @@ def _imports(path: Path) -> tuple[list[str], list[str]]:
         if symbols[at + 6 : at + 8] == b"\0\0"
     )
     return [strings[at : strings.index(0, at)].decode() for at in places], needed
-
-
-def _output(*command: str | Path) -> str:
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    except subprocess.CalledProcessError as error:
-        problem = (error.stderr.strip().splitlines() or ["no message"])[-1]
-    except OSError as error:
-        problem = str(error)
-    raise Unavailable(
-        f"There is no PyTorch for the simulated GPU ({problem}); "
-        f"set {VARIABLE} to a Python that has its CUDA build and none of NVIDIA's wheels."
-    )

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tailcause.lab.simgpu import SimulatedGpus, pytorch
-from tailcause.model.errors import InputError
+from tailcause.model.errors import as_input_error
 
 
 def environment(gpus: SimulatedGpus, python: Path, log: Path | None) -> dict[str, str]:
@@ -25,12 +25,8 @@ def run(command: list[str], count: int, log: Path | None, say: Callable[[str], N
     python = pytorch.python(say)
     with tempfile.TemporaryDirectory(prefix="tailcause-lab-") as folder:
         gpus = SimulatedGpus(Path(folder), Path(folder), count, python)
-        try:
+        with as_input_error(f"Cannot run {command[0]}", "check the command"):
             job = subprocess.Popen(command, env=os.environ | environment(gpus, python, log))
-        except OSError as error:
-            raise InputError(
-                f"Cannot run {command[0]} ({error.strerror}); check the command."
-            ) from None
         signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends it to the command too
         signal.signal(signal.SIGTERM, lambda *_: job.terminate())
         status = job.wait()

@@ -16,7 +16,9 @@ _BATCH, _WIDTH, _LAYERS, _LOAD_MS = 2048, 4096, 4, 2
 _CYCLES_PER_MS = 1_800_000
 
 
-class Job:
+class Harness:
+    """Gives a loop its batches, its faults and its log."""
+
     def __init__(self) -> None:
         self._knobs, self._mark = open_knobs(os.environ["LAB_KNOBS"]), marks.open_log()
         self.is_capturing = False
@@ -60,16 +62,16 @@ class Job:
 
 
 class Model(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, job: Job) -> None:
+    def __init__(self, harness: Harness) -> None:
         super().__init__()
-        self._job = job
+        self._harness = harness
         self.layers = torch.nn.Sequential(torch.nn.Linear(_WIDTH // 2, _WIDTH, device="cuda"))
         for _ in range(_LAYERS):
             self.layers.extend([torch.nn.GELU(), torch.nn.Linear(_WIDTH, _WIDTH, device="cuda")])
 
     def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
-        self._job.mark(Phase.FORWARD)
-        self._job.obey_knobs()
+        self._harness.mark(Phase.FORWARD)
+        self._harness.obey_knobs()
         loss = self.layers(x).square().mean()
-        self._job.mark(Phase.OTHER)
+        self._harness.mark(Phase.OTHER)
         return {"loss": loss}

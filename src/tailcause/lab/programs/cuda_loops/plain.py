@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from . import Phase
-from .model import Job, Model
+from .model import Harness, Model
 
 
 def _optimizer(model: Any, **options: bool) -> Any:
@@ -16,7 +16,7 @@ def _optimizer(model: Any, **options: bool) -> Any:
 
 
 def _train(
-    job: Job,
+    harness: Harness,
     model: Any,
     optimizer: Any,
     loader: Any,
@@ -25,34 +25,34 @@ def _train(
 ) -> None:
     for step, batch in enumerate(loader, 1):
         x = batch["x"].to("cuda", non_blocking=sync_every > 1)
-        job.mark(Phase.FORWARD)
+        harness.mark(Phase.FORWARD)
         loss = model(x)["loss"]
-        job.mark(Phase.BACKWARD)
+        harness.mark(Phase.BACKWARD)
         backward(loss)
-        job.mark(Phase.OPTIMIZER)
+        harness.mark(Phase.OPTIMIZER)
         optimizer.step()
-        job.mark(Phase.END)
+        harness.mark(Phase.END)
         optimizer.zero_grad()
         if sync_every and step % sync_every == 0:
             loss.item()
 
 
 def every1() -> None:
-    model = Model(job := Job())
-    _train(job, model, _optimizer(model), job.loader(), sync_every=1)
+    model = Model(harness := Harness())
+    _train(harness, model, _optimizer(model), harness.loader(), sync_every=1)
 
 
 def every50() -> None:
-    model = Model(job := Job())
-    _train(job, model, _optimizer(model), job.loader(is_pinned=True), sync_every=50)
+    model = Model(harness := Harness())
+    _train(harness, model, _optimizer(model), harness.loader(is_pinned=True), sync_every=50)
 
 
 def accelerate() -> None:
     from accelerate import Accelerator  # type: ignore[import-untyped]
 
-    model, accelerator = Model(job := Job()), Accelerator()
-    model, optimizer, loader = accelerator.prepare(model, _optimizer(model), job.loader())
-    _train(job, model, optimizer, loader, backward=accelerator.backward)
+    model, accelerator = Model(harness := Harness()), Accelerator()
+    model, optimizer, loader = accelerator.prepare(model, _optimizer(model), harness.loader())
+    _train(harness, model, optimizer, loader, backward=accelerator.backward)
 
 
 def _join_ranks() -> int:
@@ -66,37 +66,37 @@ def _join_ranks() -> int:
 
 def ddp() -> None:
     rank = _join_ranks()
-    model = torch.nn.parallel.DistributedDataParallel(Model(job := Job()), [rank])
-    _train(job, model, _optimizer(model), job.loader(), sync_every=1)
+    model = torch.nn.parallel.DistributedDataParallel(Model(harness := Harness()), [rank])
+    _train(harness, model, _optimizer(model), harness.loader(), sync_every=1)
 
 
 def fsdp() -> None:
     from torch.distributed.fsdp import fully_shard
 
     _join_ranks()
-    model = Model(job := Job())
+    model = Model(harness := Harness())
     for module in (*model.layers[::2], model):
         fully_shard(module)
-    _train(job, model, _optimizer(model), job.loader(), sync_every=1)
+    _train(harness, model, _optimizer(model), harness.loader(), sync_every=1)
 
 
 def deepspeed() -> None:
     """ZeRO-2 with two groups of parameters, for each of which it steps its optimizer."""
     _join_ranks()
-    model = Model(job := Job())
+    model = Model(harness := Harness())
     groups = [{"params": [x for x in model.parameters() if x.ndim == ndim]} for ndim in (1, 2)]
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2}}
     engine, *_ = import_module("deepspeed").initialize(
         model=model, optimizer=torch.optim.AdamW(groups), config=config
     )
-    _train(job, engine, engine, job.loader(), sync_every=1, backward=engine.backward)
+    _train(harness, engine, engine, harness.loader(), sync_every=1, backward=engine.backward)
 
 
 def graph() -> None:
     """The whole step is captured, as in PyTorch's "Whole-network capture"."""
-    model = Model(job := Job())
-    optimizer, loader = _optimizer(model, capturable=True), job.loader(is_pinned=True)
-    x, side, captured = job.batch.cuda(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    model = Model(harness := Harness())
+    optimizer, loader = _optimizer(model, capturable=True), harness.loader(is_pinned=True)
+    x, side, captured = harness.batch.cuda(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()
@@ -105,7 +105,7 @@ def graph() -> None:
         optimizer.step()
         return loss.detach()
 
-    job.is_capturing = True
+    harness.is_capturing = True
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         for _ in range(3):
@@ -113,12 +113,12 @@ def graph() -> None:
     torch.cuda.current_stream().wait_stream(side)
     with torch.cuda.graph(captured):
         loss = step()
-    job.is_capturing = False
+    harness.is_capturing = False
     for number, batch in enumerate(loader, 1):
         x.copy_(batch["x"], non_blocking=True)
-        job.mark(Phase.OTHER)
-        job.obey_knobs()
+        harness.mark(Phase.OTHER)
+        harness.obey_knobs()
         captured.replay()
-        job.mark(Phase.END)
+        harness.mark(Phase.END)
         if number % 10 == 0:
             loss.item()

@@ -11,7 +11,7 @@ from tailcause.model.tables import SECOND
 _ROUNDING_NS, _NEIGHBOURS = 2000, 3
 
 
-def with_places(incident: Incident, logs: list[LatencyLog]) -> Incident:
+def with_rows(incident: Incident, logs: list[LatencyLog]) -> Incident:
     """Says which steps they were, or which rows of a log with no dates."""
     log = logs[0] if len(logs) == 1 else None
     if log is None or log.places is None or not incident.causes:

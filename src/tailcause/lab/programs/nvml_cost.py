@@ -1,4 +1,4 @@
-"""Times every NVML call that tailcause can make. A call that hangs is the log's last line."""
+"""Our NVML calls and nothing else, so that their cost can be measured."""
 
 import inspect
 import threading
@@ -11,7 +11,7 @@ import pynvml as nv
 
 from tailcause.collect.gpu import Nvml, fields
 from tailcause.collect.sink import Sink
-from tailcause.lab.programs.common import main
+from tailcause.lab.programs.common import main, ready_then_pause
 
 _POLLING_S, _REPEATS = 4, 5
 _inside = threading.local()
@@ -35,7 +35,19 @@ def _timed(name: str, function: Callable[..., Any], log: TextIO) -> Callable[...
     return timed
 
 
+def poll() -> None:
+    sink = Sink()
+    source = Nvml(sink)
+    source.started.wait()
+    ready_then_pause()
+    while True:
+        time.sleep(0.25)
+        source.poll(time.monotonic_ns())
+        sink.take()
+
+
 def time_calls(path: str) -> None:
+    """Every call that tailcause can make. One that hangs is the log's last line."""
     log = open(path, "a", buffering=1)  # noqa: SIM115 - NVML's threads write until the end
     for name, function in inspect.getmembers(nv, inspect.isfunction):
         if name.startswith("nvml"):
@@ -55,4 +67,4 @@ def time_calls(path: str) -> None:
 
 
 if __name__ == "__main__":
-    main(time_calls)
+    main(poll, time_calls)
