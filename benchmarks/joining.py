@@ -11,13 +11,16 @@ import resource
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from tailcause.analysis import node
-from tailcause.lab.generated import Delay, GeneratedJob
 from tailcause.model.states import State
 from tailcause.pipeline import explain
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from generated import Delay, GeneratedJob
 
 REAL_NODES, RANKS_PER_NODE, PLANTED = 4, 8, 5
 

@@ -15,8 +15,10 @@ import usage
 from distributed import Client, LocalCluster
 
 from tailcause.collect import procfs
-from tailcause.lab.generated import NEIGHBOUR, Delay, GeneratedJob, save
 from tailcause.model.states import State
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from generated import NEIGHBOUR, Delay, GeneratedJob, save
 
 SIZES = ("1024x1000", "10240x1000", "1024x10000", "10240x10000")
 

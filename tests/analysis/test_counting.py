@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from generated import save
 from made_up import JOB, WALL_NS, Story, diagnosed
 
 import tailcause
-from tailcause.lab.generated import save
 from tailcause.model.notes import Origin
 from tailcause.model.states import State
 from tailcause.model.tables import MS, SECOND, SPANS, SpanSource, table

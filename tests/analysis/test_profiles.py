@@ -6,6 +6,7 @@ from datetime import datetime
 
 import numpy as np
 import pytest
+from generated import GeneratedJob
 from made_up import JOB, NEIGHBOUR, WORK, WORKER, Story, diagnosed, episode
 from support import ROOT, cli
 
@@ -14,7 +15,6 @@ from tailcause import pipeline
 from tailcause.analysis import thresholds
 from tailcause.analysis.node import Options
 from tailcause.cli import options
-from tailcause.lab.generated import GeneratedJob
 from tailcause.model.states import State
 from tailcause.model.tables import GPU_CALLS, MS, SECOND, Activity, GpuFunction
 

@@ -7,9 +7,11 @@ import shutil
 import sys
 from dataclasses import replace
 
+import generated
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from generated import Delay, GeneratedJob, save
 from made_up import JOB, NEIGHBOUR, WORK, Story, by_key, episode
 from support import cli, diagnosis, free_port
 
@@ -17,8 +19,6 @@ import tailcause
 from tailcause.collect.procfs.rdma import Rdma
 from tailcause.collect.procfs.targets import Targets
 from tailcause.collect.sink import Sink
-from tailcause.lab import generated
-from tailcause.lab.generated import Delay, GeneratedJob, save
 from tailcause.model.launch import rank_of
 from tailcause.model.notes import Label, Uses
 from tailcause.model.signals import Signal

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from generated import save
 from made_up import JOB, NEIGHBOUR, WORK, Story
 from support import cli
 
 import tailcause
-from tailcause.lab.generated import save
 from tailcause.model.notes import Loss
 from tailcause.model.states import State
 from tailcause.model.tables import MS, SPANS, table

@@ -12,6 +12,7 @@ import zlib
 
 import numpy as np
 import pytest
+from generated import save
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from made_up import JOB, NEIGHBOUR, WORK, episode
@@ -28,7 +29,6 @@ from tailcause.collect.sink import Sink
 from tailcause.collect.spans.ring_reader import RingReader
 from tailcause.importers import raw
 from tailcause.instrument import ring as _ring
-from tailcause.lab.generated import save
 from tailcause.model.notes import Task
 from tailcause.model.states import State
 from tailcause.model.tables import LEDGER, MS, SECOND, SPANS, table

@@ -4,11 +4,11 @@ import pickle
 
 import numpy as np
 import pytest
+from generated import Delay, GeneratedJob
 from support import ROOT
 
 import tailcause
 from tailcause.analysis import thresholds
-from tailcause.lab.generated import Delay, GeneratedJob
 from tailcause.model import columns
 from tailcause.model.columns import Columns
 from tailcause.model.states import State

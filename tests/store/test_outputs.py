@@ -4,6 +4,7 @@ import os
 from types import SimpleNamespace
 
 import pytest
+from generated import Delay, GeneratedJob, save
 from made_up import NEIGHBOUR, WORK, Story
 from support import ROOT, cannot_run
 
@@ -11,7 +12,6 @@ import tailcause
 from tailcause import InputError
 from tailcause.analysis import calm, cuda_steps
 from tailcause.cli import output
-from tailcause.lab.generated import Delay, GeneratedJob, save
 from tailcause.model.notes import DROPPED, Loss
 from tailcause.model.states import State
 from tailcause.model.tables import SECOND, lengths_ns
