@@ -1,6 +1,7 @@
 """`tailcause lab gpu`: what only a real GPU can show, most valuable first."""
 
 import json
+import signal
 import subprocess
 import sys
 import tarfile
@@ -69,12 +70,13 @@ def run(folder: Path, device: Device, names: list[str], say: Say) -> Json:
 def _run_stage(rig: Rig, name: str, place: Path, device: Device, limit_s: float) -> Json:
     if limit_s < _LEAST_S and limit_s < LIMITS_S[name]:
         raise Unavailable("there was no time left")
-    arguments = [name, str(place), str(limit_s), str(device.python or "")]
+    arguments = [name, str(place), str(device.python or "")]
     command = [sys.executable, "-m", "tailcause.lab.gpu_check_stage", *arguments]
     stage = rig.start(command, cpus=rig.allowed_cpus)
     try:
         printed = stage.popen.communicate(timeout=limit_s + 1)[0]
     except subprocess.TimeoutExpired:
+        stage.popen.send_signal(signal.SIGUSR1)  # it then says where it is stuck
         raise Unavailable(f"it did not end within {limit_s:.0f} s") from None
     finally:
         stage.popen.terminate()  # so that it cleans up after itself

@@ -2,6 +2,7 @@
 
 import faulthandler
 import json
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -72,8 +73,8 @@ def _kernels(folder: Path, device: Device) -> Json:
 
 
 if __name__ == "__main__":
-    name, folder, limit_s, python = sys.argv[1:]
-    faulthandler.dump_traceback_later(float(limit_s))  # says where it was stuck
+    name, folder, python = sys.argv[1:]
+    faulthandler.register(signal.SIGUSR1)
     device = Device(Path(python) if python else None, logs_events=True)
     try:
         print(json.dumps(_run(name, Path(folder), device)))
