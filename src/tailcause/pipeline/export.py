@@ -41,8 +41,7 @@ def perfetto(recording: Path, output: Path, report: Report) -> None:
         paths = units.some([str(node.parts[0]) for node in nodes], 2)
         raise InputError(f"A trace shows one collector's recording; give one of {paths}.")
     _require_new(output)
-    with as_input_error(f"Cannot write {output}"):
-        perfetto.write(_whole(nodes[0]), _findings(recording, report), output)
+    perfetto.write(_whole(nodes[0]), _findings(recording, report), output)
 
 
 def parquet(recording: Path, output: Path, report: Report) -> None:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from tailcause.model.clock import Clock
-from tailcause.model.errors import TailcauseError
+from tailcause.model.errors import TailcauseError, as_input_error
 from tailcause.model.findings import Findings, Incident
 from tailcause.model.servers import are_intervals, counted_in
 from tailcause.model.signals import Signal
@@ -43,7 +43,7 @@ def write(telemetry: Telemetry, findings: Findings, path: Path) -> None:
         raise TailcauseError(
             "Perfetto export needs the perfetto package; pip install 'tailcause[perfetto]'."
         ) from error
-    with open(path, "xb", opener=owner.new_file) as file:
+    with as_input_error(f"Cannot write {path}"), open(path, "xb", opener=owner.new_file) as file:
         trace = _Trace(protos, file, telemetry)
         clock = Clock(telemetry["clock"])
         trace.lanes("Incidents", 0, (_incident(clock, one) for one in findings.incidents))
