@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import islice, takewhile
 from typing import NamedTuple
 
+from tailcause.collect import procfs
 from tailcause.collect.procfs.targets import Targets
 from tailcause.collect.sink import Sink
 from tailcause.model.coverage import Topic
@@ -26,8 +27,9 @@ def find(pids: Iterable[int]) -> set[Listener]:
     members: dict[int, int] = {}
     held: set[str] = set()
     for pid in pids:
-        with suppress(OSError):
-            if sockets := set(_sockets(pid)):
+        files = procfs.open_files(pid, _MOST_DESCRIPTORS)
+        if sockets := {link for _, link in files if link.startswith("socket:")}:
+            with suppress(OSError):
                 members[os.stat(f"/proc/{pid}/ns/net").st_ino] = pid
                 held |= sockets
     return {
@@ -47,14 +49,6 @@ def _port(row: list[str]) -> int:
     return int(row[1].rpartition(":")[2], 16)
 
 
-def _sockets(pid: int) -> Iterator[str]:
-    with os.scandir(f"/proc/{pid}/fd") as entries:
-        for entry in islice(entries, _MOST_DESCRIPTORS):
-            with suppress(OSError):
-                if (link := os.readlink(entry)).startswith("socket:"):
-                    yield link
-
-
 def _listening(pid: int) -> Iterator[list[str]]:
     """The kernel lists listeners first, and the rest may be very long."""
     for table in ("tcp", "tcp6"):
@@ -68,9 +62,8 @@ def named(ports: Iterable[int]) -> str:
     """Such as "port 80" or "ports 80, 443"."""
     ordered = sorted(set(ports))
     listed = ", ".join(map(str, ordered[:_MOST_PORTS_NAMED]))
-    return (
-        f"port{'s' * (len(ordered) > 1)} {listed}{' and more' * (len(ordered) > _MOST_PORTS_NAMED)}"
-    )
+    more = " and more" if len(ordered) > _MOST_PORTS_NAMED else ""
+    return f"ports {listed}{more}" if len(ordered) > 1 else f"port {listed}"
 
 
 class Untimed:

@@ -15,7 +15,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tailcause.lab.programs.sim_device import MAIN, SIDE, SPINNING_EVENT, Device
+from tailcause.lab.programs.sim_device import MAIN, SIDE, SPINNING_EVENT, SimulatedDevice
 
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 _NCCL_BYTES = 1 << 20  # most traces do not say, so each of a step's collectives gets its own size
@@ -29,7 +29,7 @@ class _Call(NamedTuple):
 
 
 class Replay:
-    def __init__(self, path: str, device: Device) -> None:
+    def __init__(self, path: str, device: SimulatedDevice) -> None:
         data = Path(path).read_bytes()
         events = json.loads(gzip.decompress(data) if path.endswith(".gz") else data)["traceEvents"]
         events = sorted((one for one in events if one.get("ph") == "X"), key=lambda e: e["ts"])
@@ -61,10 +61,9 @@ class Replay:
             if make := self._maker(call["name"], work, collectives):
                 host_s = max(call["ts"] - since_us, 0) / 1e6
                 script.append(_Call(call["tid"] == step["tid"], host_s, make))
-                is_wait = "Synchronize" in call["name"] or any(
-                    "Pageable" in x["name"] for x in work
-                )
-                since_us = max(since_us, call["ts"] + call["dur"] * is_wait)
+                is_pageable = any("Pageable" in one["name"] for one in work)
+                wait_us = call["dur"] if is_pageable or "Synchronize" in call["name"] else 0
+                since_us = max(since_us, call["ts"] + wait_us)
         return [*script, _Call(True, max(step["ts"] + step["dur"] - since_us, 0) / 1e6, int)]
 
     def _maker(
