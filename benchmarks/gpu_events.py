@@ -23,7 +23,7 @@ torch.set_num_threads(1)
 torch.autograd.set_multithreading_enabled(False)
 model, x = torch.nn.Linear(4, 4, device="cuda"), torch.ones(1, 4)
 optimizer = torch.optim.SGD(model.parameters())
-threads = sys.modules["_tailcause_run.frameworks.training.phases"]._threads
+threads = sys.modules["_tailcause_run.instrument.frameworks.training.phases"]._threads
 took_us, is_on, last_ns = {False: [], True: []}, True, 0
 for step, batch in enumerate(torch.utils.data.DataLoader(range(10_000), collate_fn=lambda _: x)):
     model(batch.to("cuda", non_blocking=True)).sum().backward()

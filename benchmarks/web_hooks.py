@@ -138,7 +138,7 @@ def engine_round() -> Callable[[], None]:
     import vllm_stand_in as core
 
     core.time = type("Clock", (), {"monotonic": float, "sleep": float})  # type: ignore[assignment]
-    if hooks := sys.modules.get("_tailcause_run.frameworks"):
+    if hooks := sys.modules.get("_tailcause_run.instrument.frameworks"):
         hooks.connect("vllm", f"{hooks.__name__}.serving.engine_steps.hook_vllm", core)
     engine = core.EngineCoreProc(is_async=True)
     return lambda: engine.run_busy_loop([(1, 0)] * CALLS)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tailcause.collect.pystacks.source import PythonStacks
 from tailcause.collect.sink import Sink
-from tailcause.collect.slowness import Slowness
+from tailcause.collect.slow_processes import SlowProcesses
 from tailcause.collect.spans.ring_reader import RingReader
 from tailcause.collect.spans.rings import Mailbox
 from tailcause.instrument import ring
@@ -100,7 +100,7 @@ def hooked(*arguments, cwd, python=sys.executable, **variables):
     def views():
         return {a.pid: [b.view for b in readers if b.pid == a.pid] for a in readers}
 
-    stacks = PythonStacks(sink, Slowness(), views, lambda pid: os.open(f"/proc/{pid}/mem", 0))
+    stacks = PythonStacks(sink, SlowProcesses(), views, lambda pid: os.open(f"/proc/{pid}/mem", 0))
     paths = os.pathsep.join(filter(None, [INJECT, variables.pop("PYTHONPATH", "")]))
     env = os.environ | variables | {ring.SOCKET_VARIABLE: mailbox.name, "PYTHONPATH": paths}
     deadline_s, output = time.monotonic() + 300, None

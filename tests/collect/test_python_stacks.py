@@ -20,7 +20,7 @@ from tailcause.collect.pystacks.code import line_of
 from tailcause.collect.pystacks.interpreter import Interpreter
 from tailcause.collect.pystacks.layout import layouts
 from tailcause.collect.pystacks.memory import Memory, TornError
-from tailcause.collect.pystacks.steady import steady
+from tailcause.collect.pystacks.stable_stack import stable_stack
 from tailcause.collect.sink import Sink
 from tailcause.collect.spans.rings import Spans
 from tailcause.instrument import ring
@@ -53,9 +53,9 @@ class Watch:
     def __init__(self):
         self.sink, self.targets, self.slow = Sink(), Targets(), set()
         self.spans = Spans(self.sink, self.targets, 0, 10**6)
-        slowness = types.SimpleNamespace(pids=lambda _: self.slow)
+        slow_processes = types.SimpleNamespace(pids=lambda _: self.slow)
         self.source = source.PythonStacks(
-            self.sink, slowness, self.spans.views, self.spans.open_memory
+            self.sink, slow_processes, self.spans.views, self.spans.open_memory
         )
         self.by_thread, self.open, self._labels = defaultdict(list), {}, {}
 
@@ -236,10 +236,10 @@ def test_lines_are_those_that_python_gives():
 def test_a_stack_ends_where_two_walks_differ():
     main, moved, leaf = (1, 10, 4), (2, 20, 8), (3, 30, 2)
     walks = iter([[leaf, (2, 20, 6), main], *[[leaf, moved, main]] * 3])
-    assert steady(lambda: next(walks), set())[0] == ((2, 20, 6), main)
+    assert stable_stack(lambda: next(walks), set())[0] == ((2, 20, 6), main)
     walks = iter([[(n, n, n)] for n in range(99)])
     with pytest.raises(TornError):
-        steady(lambda: next(walks), set())
+        stable_stack(lambda: next(walks), set())
 
 
 def test_scribbled_memory_gives_no_other_error(monkeypatch):

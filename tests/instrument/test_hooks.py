@@ -15,7 +15,7 @@ from tailcause.model.tables import Activity, SpanSource
 MARKS = """
 import json, sys, time
 from time import monotonic_ns as now
-from _tailcause_run.frameworks import marks
+from _tailcause_run.instrument.frameworks import marks
 """
 # As much of Trainer as its hook needs.
 TRAINER = """
@@ -119,7 +119,7 @@ def test_every_hook_steps_aside_from_a_module_that_it_does_not_know(tmp_path, mo
 @pytest.mark.parametrize("handlers", ["lambda only: 1, None", "None, lambda *_: 1 / 0"])
 def test_a_hook_that_fails_in_a_call_steps_aside_once(tmp_path, handlers):
     code = f"""
-        from _tailcause_run.frameworks.training.wrapping import Hook
+        from _tailcause_run.instrument.frameworks.training.wrapping import Hook
         calls, hook = [], Hook("future", "json", lambda: calls.append("gave up"))
         add = hook.around(lambda a, b: a + b, {handlers})
         other = hook.around(abs, calls.append)

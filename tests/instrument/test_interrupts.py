@@ -103,7 +103,7 @@ def in_a_hook(act, place):
 
 def in_the_embedded_mode(act):
     judge = watcher.Watcher("handler", None)
-    judge.gpu = types.SimpleNamespace(want=act)
+    judge.gpu = types.SimpleNamespace(ask_for_reading=act)
     with watcher.Call(judge, whole_process=False):
         pass
 

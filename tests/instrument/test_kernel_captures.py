@@ -78,3 +78,15 @@ def test_capture_does_not_end_inside_a_graph_capture(torch, tmp_path):
     steps(captures, 10)
     assert torch.profiler.profile.called
     assert torch.at_stop == []
+
+
+def test_a_slowdown_is_captured_once_and_again_if_it_worsens(torch, tmp_path, monkeypatch):
+    captures, now_ns = kernels.Captures(torch, str(tmp_path)), 10**9
+    monkeypatch.setattr(kernels, "monotonic_ns", lambda: now_ns)
+    counts = []
+    for step_ms, count in [(50, 100), (500, 2), (55, 20), (100, 30), (110, 20), (200, 10)]:
+        for _ in range(count):
+            now_ns += step_ms * 10**6
+            steps(captures, 1)
+        counts.append(len(list(tmp_path.glob("*-slow"))))
+    assert counts == [0, 0, 0, 1, 1, 2]

@@ -33,7 +33,7 @@ from triton.runtime import autotuner, build
 from megatron.core.dist_checkpointing.serialization import save
 from nvidia_resiliency_ext.checkpointing.async_ckpt import state_dict_saver as saver
 
-sys.modules["_tailcause_run.frameworks.training.loop"].Loop.has_optimizer = True
+sys.modules["_tailcause_run.instrument.frameworks.training.loop"].Loop.has_optimizer = True
 print(json.dumps([
     triton.compile(types.SimpleNamespace(name="softmax")),
     build._build("launcher", ""),

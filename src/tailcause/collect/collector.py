@@ -24,7 +24,7 @@ from tailcause.collect.procfs.span_hints import Leads
 from tailcause.collect.procfs.targets import Targets
 from tailcause.collect.pystacks.source import PythonStacks
 from tailcause.collect.sink import Sink, Source
-from tailcause.collect.slowness import Slowness
+from tailcause.collect.slow_processes import SlowProcesses
 from tailcause.collect.spans.rings import Spans
 from tailcause.model.notes import Origin
 from tailcause.model.tables import MS, SECOND
@@ -75,9 +75,12 @@ class Collector:
             *([rdma] if (rdma := Rdma(sink, targets)).ports else []),
             *from_servers,
         ]
-        self._slowness, self._pathless = Slowness(), None if options.keeps_paths else Pathless()
-        self._samples = self.probes and Samples(sink, targets, self.probes, self._slowness)
-        self._stacks = PythonStacks(sink, self._slowness, self.spans.views, self.spans.open_memory)
+        self._slow_processes = SlowProcesses()
+        self._pathless = None if options.keeps_paths else Pathless()
+        self._samples = self.probes and Samples(sink, targets, self.probes, self._slow_processes)
+        self._stacks = PythonStacks(
+            sink, self._slow_processes, self.spans.views, self.spans.open_memory
+        )
         self._stacks.is_on &= options.takes_samples
         self._sources += filter(None, (self._samples, self._stacks))
         self.uprobes = None
@@ -166,8 +169,8 @@ class Collector:
             self.probes.snapshot()
         self._stacks.deliver()
         chunk, now_ns = self._taken(), time.monotonic_ns()
-        self._slowness.see(chunk, now_ns)
-        if self._slowness.pids(now_ns):  # what is dear to take must not wait for the next poll
+        self._slow_processes.see(chunk, now_ns)
+        if self._slow_processes.pids(now_ns):  # sampling them must not wait for the next poll
             self._stacks.poll(now_ns)
             if self._samples:
                 self._samples.look_for_failures(now_ns)

@@ -7,7 +7,7 @@ from os import register_at_fork
 from sys import getrefcount, modules
 from time import monotonic_ns
 
-# Relative, as `tailcause run` loads this folder under another name.
+# Relative, as `tailcause run` loads the package under another name.
 from . import hooks
 from .interrupts import raise_if_interrupt
 from .ring import (

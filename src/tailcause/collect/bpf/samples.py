@@ -18,7 +18,7 @@ from tailcause.collect.procfs import locks
 from tailcause.collect.procfs.backlogs import Backlogs
 from tailcause.collect.procfs.targets import Targets
 from tailcause.collect.sink import Sink
-from tailcause.collect.slowness import Slowness
+from tailcause.collect.slow_processes import SlowProcesses
 from tailcause.model.sites import NAME, Doing
 from tailcause.model.tables import MS, SAMPLES, SECOND, Table, convert
 
@@ -59,8 +59,10 @@ def _decode(record: Any) -> _Object:
 class Samples:
     period_ns = 250 * MS
 
-    def __init__(self, sink: Sink, targets: Targets, probes: Probes, slowness: Slowness) -> None:
-        self._sink, self._probes, self._slowness = sink, probes, slowness
+    def __init__(
+        self, sink: Sink, targets: Targets, probes: Probes, slow_processes: SlowProcesses
+    ) -> None:
+        self._sink, self._probes, self._slow_processes = sink, probes, slow_processes
         find = probes.loaded.object.map
         self._ring = RingBuffer(find("sample_ring"), layout.SAMPLE)
         self._object_ring = RingBuffer(find("object_ring"), layout.OBJECT)
@@ -158,7 +160,7 @@ class Samples:
         is_spent = self._spent_until_ns > now_ns + (_FAILURES_TURNS - 1) * _FAILURES_EVERY_NS
         if self._failures or is_spent or not program.is_loaded:
             return
-        if any(self._slowness.may_be_slow(*thread) for thread in self._retrying):
+        if any(self._slow_processes.may_be_slow(*thread) for thread in self._retrying):
             self._failures_until_ns = now_ns + _FAILURES_FOR_NS
             self._spent_until_ns = max(self._spent_until_ns, now_ns) + _FAILURES_EVERY_NS
             with suppress(BpfError):

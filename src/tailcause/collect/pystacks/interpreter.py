@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tailcause.collect.pystacks import code
 from tailcause.collect.pystacks.memory import GoneError, Memory, TornError, word
 from tailcause.collect.pystacks.runtime import UnknownBuildError
-from tailcause.collect.pystacks.steady import Frame, Frames
+from tailcause.collect.pystacks.stable_stack import Frame, Frames
 from tailcause.collect.pystacks.text import Place
 from tailcause.instrument.forks import MAX_WALK
 
@@ -92,7 +92,7 @@ class Interpreter:
         return found
 
     def running(self, thread: Thread) -> Iterator[Frame]:
-        """Innermost first. They may be torn: see `steady`."""
+        """Innermost first. They may be torn: see `stable_stack`."""
         read, left = self.memory.read, MAX_WALK
         interpreter, number, address = self._thread(read(thread[0], self._thread_bytes))
         if interpreter != self._address or number != thread[1]:

@@ -1,20 +1,23 @@
 """Chooses which threads of one process to sample, and takes their stacks."""
 
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from functools import partial
 
 from tailcause.collect import procfs
 from tailcause.collect.pystacks import runtime
 from tailcause.collect.pystacks.interpreter import Interpreter, Thread
 from tailcause.collect.pystacks.memory import TornError, word
-from tailcause.collect.pystacks.steady import Frames, steady
+from tailcause.collect.pystacks.stable_stack import Frames, stable_stack
 from tailcause.collect.pystacks.text import describe
 from tailcause.collect.spans.ring_view import Published, RingView, Sighting
 from tailcause.instrument.ring import LONG_OPEN_NS
+from tailcause.instrument.trigger import Trigger
 from tailcause.model.tables import MS, SECOND
+from tailcause.model.thresholds import RISE_TIMES
 
-SLOW_TIMES, _SLOW_FOR_NS, _AGES = 3, SECOND, 128  # an open span's usual age is half its length
+SLOW_TIMES = 2 * RISE_TIMES  # an open span's usual age is half its length
+_SLOW_FOR_NS = SECOND
 _MAX_SPANS, _MAX_OTHER_THREADS, _MAX_LABELS = 32, 8, 512
 _OTHERS_EVERY = 12  # rounds, while no span is slow
 # Once spans have been on the same threads for so many readings, they are read less often.
@@ -37,12 +40,12 @@ class Process:
     def __init__(self, pid: int, interpreter: Interpreter) -> None:
         self._interpreter, self._main_tid = interpreter, procfs.inner_id(pid, pid)
         self.slow_until_ns = 0
-        self._ages_ns: deque[int] = deque(maxlen=_AGES)
-        self._slow_age_ns = self._rounds = self._turn = self._forget_ns = self._failures = 0
+        self._oldest_age = Trigger(SLOW_TIMES)
+        self._rounds = self._turn = self._forget_ns = self._failures = 0
         self._is_proven = False
         self._threads: dict[int, Thread] = {}
         self._with_spans: dict[int, list[int]] = {}  # threads, each with its spans' coroutines
-        self._readings = self._same_readings = self._label_count = 0
+        self._same_readings = self._label_count = 0
         # Each thread's, with whether it is an event loop that has nothing to do.
         self._labels: dict[Thread, dict[Frames, tuple[Label, bool]]] = defaultdict(dict)
         self._names: dict[Thread, str] = {}
@@ -104,11 +107,8 @@ class Process:
         self._with_spans, self._same_readings = found, self._same_readings + 1 if is_same else 0
         if not found:
             return
-        self._ages_ns.append(max(ages_ns))
-        if self._readings % 8 == 0:
-            self._slow_age_ns = SLOW_TIMES * sorted(self._ages_ns)[len(self._ages_ns) // 2]
-        self._readings += 1
-        if max(ages_ns) > self._slow_age_ns:
+        self._oldest_age.learn(max(ages_ns))
+        if self._oldest_age.is_slow(max(ages_ns)):
             self.slow_until_ns = now_ns + _SLOW_FOR_NS
 
     def _check_ids(self, wanted: dict[int, list[int]]) -> None:
@@ -155,7 +155,7 @@ class Process:
         interpreter, thread = self._interpreter, self._threads[tid]
         known = self._labels[thread]
         try:
-            frames, at_ns = steady(partial(interpreter.running, thread), self._still)
+            frames, at_ns = stable_stack(partial(interpreter.running, thread), self._still)
             label, is_idle = known.get(frames) or self._describe(tid, frames, is_running=True)
             if is_idle and (frames := self._awaited(coroutines)):
                 label, _ = known.get(frames) or self._describe(tid, frames, is_running=False)
@@ -169,7 +169,7 @@ class Process:
         self._same_readings = 0  # tasks come and go
         turn = self._rounds % max(len(coroutines), 1)
         for address in coroutines[turn:] + coroutines[:turn]:
-            if frames := steady(partial(self._interpreter.awaiting, address), self._still)[0]:
+            if frames := stable_stack(partial(self._interpreter.awaiting, address), self._still)[0]:
                 return frames
         return ()
 

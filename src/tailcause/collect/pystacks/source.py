@@ -18,7 +18,7 @@ from tailcause.collect.pystacks.interpreter import Interpreter
 from tailcause.collect.pystacks.memory import GoneError, TornError
 from tailcause.collect.pystacks.process import Process, Rings, Sample
 from tailcause.collect.sink import Sink
-from tailcause.collect.slowness import Slowness
+from tailcause.collect.slow_processes import SlowProcesses
 from tailcause.collect.spans.ring_view import RingView
 from tailcause.instrument import ring
 from tailcause.model.sites import STACK
@@ -72,11 +72,11 @@ class PythonStacks:
     def __init__(
         self,
         sink: Sink,
-        slowness: Slowness,
+        slow_processes: SlowProcesses,
         views: Callable[[], dict[int, list[RingView]]],
         open_memory: Callable[[int], int],
     ) -> None:
-        self._sink, self._slowness = sink, slowness
+        self._sink, self._slow_processes = sink, slow_processes
         self._views, self._open_memory = views, open_memory
         self.is_on = os.environ.get(ring.STACKS_VARIABLE) != "0"
         self._targets: dict[int, _Target] = {}
@@ -87,7 +87,7 @@ class PythonStacks:
         self._is_closed, self._cpu_ns = False, 0
 
     def poll(self, now_ns: int) -> None:
-        views, slow = self._views(), self._slowness.pids(now_ns)
+        views, slow = self._views(), self._slow_processes.pids(now_ns)
         children = {child for pid in slow for child in procfs.children(pid)} - views.keys()
         self._slow = set([*slow, *children][:_MAX_RINGLESS])
         pids = views.keys() | self._slow if self.is_on else set()

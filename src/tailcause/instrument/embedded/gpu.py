@@ -15,14 +15,22 @@ from collections import deque
 from ctypes import byref
 from itertools import chain, cycle, repeat, starmap
 from operator import attrgetter, not_
-from typing import Any
+from typing import Any, NamedTuple
 
 from tailcause.instrument.interrupts import raise_if_interrupt
+from tailcause.model.thresholds import MINOR_SHARE
 
 _REASONS = {"power": 0x4 | 0x80, "heat": 0x20 | 0x40, "a hardware slowdown": 0x8}
 _IDLE, _SM_CLOCK = 0x1, 1
 _PERIOD_S, _LOOK_PERIOD_NS = 0.25, 10**9
 _READING = struct.Struct("qqQ")  # time, clock and reasons
+
+
+class ClockDrop(NamedTuple):
+    at_ns: int
+    mhz: int
+    usual_mhz: float
+    reason: str
 
 
 class GpuClock:
@@ -33,12 +41,12 @@ class GpuClock:
     def _reset(self) -> None:
         self._is_started, self._next_look_ns = False, 0
         self._usual_mhz = 0.0
-        self._last_drop = (0, "")
+        self._last_drop: ClockDrop | None = None
         self._gpus = ctypes.c_uint(1)  # until NVML says
         self._readings: deque[bytes] = deque()
         self._until_wanted = _thread.allocate_lock()
 
-    def want(self) -> None:
+    def ask_for_reading(self) -> None:
         if not self._is_started:
             if (now_ns := time.monotonic_ns()) > self._next_look_ns:
                 self._next_look_ns = now_ns + _LOOK_PERIOD_NS
@@ -48,11 +56,11 @@ class GpuClock:
             if self._until_wanted.locked():
                 self._until_wanted.release()
 
-    def throttling_since(self, start_ns: int) -> str | None:
+    def drop_since(self, start_ns: int) -> ClockDrop | None:
         if self._is_the_only_gpu():
             self._take_readings()
-        at_ns, text = self._last_drop
-        return text if at_ns >= start_ns - _PERIOD_S * 10**9 and text else None
+        drop = self._last_drop
+        return drop if drop and drop.at_ns >= start_ns - _PERIOD_S * 10**9 else None
 
     def _is_the_only_gpu(self) -> bool:
         """With several in sight, a sandbox's pids do not tell which is ours."""
@@ -91,9 +99,7 @@ class GpuClock:
         while self._readings:
             at_ns, mhz, mask = _READING.unpack(self._readings.popleft())
             reason = next((name for name, bits in _REASONS.items() if mask & bits), None)
-            if reason and mhz < 0.85 * self._usual_mhz:
-                usual = f"normally {self._usual_mhz:.0f}"
-                text = f"the GPU's clock was down to {mhz} MHz ({usual}) for {reason}"
-                self._last_drop = at_ns, text
+            if reason and mhz < (1 - MINOR_SHARE) * self._usual_mhz:
+                self._last_drop = ClockDrop(at_ns, mhz, self._usual_mhz, reason)
             elif not mask & _IDLE:
                 self._usual_mhz += (mhz - self._usual_mhz) * (0.05 if self._usual_mhz else 1)

@@ -1,14 +1,30 @@
-"""Splits one slow call's excess among causes, from totals read before and after it."""
+"""Splits one slow call's excess among causes, from totals read before and after it.
+
+No cause gets more than its counter shows, and the rest is unknown. A claim is measured if the
+counter timed that very thing, and inferred if it only rose meanwhile.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from tailcause.instrument.embedded.gpu import ClockDrop
 from tailcause.instrument.embedded.meters import Own, Shared
+from tailcause.model import thresholds as T
 from tailcause.model.causes import CAUSES, CauseName
+from tailcause.model.confidence import Basis, EvidenceKind
 from tailcause.model.findings import Cause
 
-_MS = 10**6
+MS = 10**6
+_BLOCK_BYTES, _MANY_BLOCKS = 512, 2048  # a megabyte is more than logs and lookups move
+_MIN_COLD_NS = 100 * MS  # a bare interpreter starts in less
+_UNKNOWN_ADVICE = "record it from outside with `tailcause run`, which sees more"
+# For evidence that only this mode goes by. The other phrases are the registry's.
+_OWN_PHRASES = {
+    "own_disk_wait": "{ns:t} waiting for its own I/O",
+    "siblings_ran": "{ns:t} asleep while other threads of the process ran",
+    "uncounted": "{ns:t} that the sandbox's counters do not explain",
+}
 
 
 class Spent(NamedTuple):
@@ -42,18 +58,24 @@ def spent(before: Own, after: Own, queued_ns: float, in_flight: int, pace_ns: in
     )
 
 
-def cause(name: CauseName, excess_ns: float, confidence: float, *evidence: str) -> Cause:
-    advice = (
-        "record it from outside with `tailcause run`, which sees more"
-        if name == "unknown"
-        else CAUSES[name].advice
-    )
+class _Duration(float):
+    """Takes the `:t` of the registry's phrases."""
+
+    def __format__(self, spec: str) -> str:
+        return f"{self / MS:.0f} ms"
+
+
+def _phrase(name: CauseName, key: str, ns: float) -> str:
+    return (_OWN_PHRASES.get(key) or CAUSES[name].phrases[key]).format(ns=_Duration(ns))
+
+
+def _cause(name: CauseName, ns: float, kind: EvidenceKind, *evidence: str) -> Cause:
     return Cause(
         cause=name,
-        excess_ms=round(excess_ns / _MS, 1),
-        confidence=confidence,
+        excess_ms=round(ns / MS, 1),
+        confidence=kind.confidence,
         evidence=evidence,
-        advice=advice,
+        advice=_UNKNOWN_ADVICE if name == "unknown" else CAUSES[name].advice,
     )
 
 
@@ -65,19 +87,28 @@ class _Account:
     """Hands out the excess, and never more than there is."""
 
     def __init__(self, excess_ns: float) -> None:
-        self.left_ns = self._total_ns = excess_ns
-        self.causes: list[Cause] = []
+        self._left_ns = self._total_ns = excess_ns
+        self._causes: list[Cause] = []
 
-    def claim(self, name: CauseName, amount_ns: float, confidence: float, evidence: str) -> float:
-        amount_ns = min(amount_ns, self.left_ns)
-        if amount_ns < 0.05 * self._total_ns:
+    def claim(self, name: CauseName, ns: float, basis: Basis, phrase: str, *details: str) -> float:
+        """Returns what it was granted."""
+        ns = min(ns, self._left_ns)
+        if ns < T.NOISE_SHARE * self._total_ns:
             return 0
-        self.left_ns -= amount_ns
-        confidence = round(confidence * min(0.5 + amount_ns / self._total_ns, 1), 2)
-        self.causes.append(
-            cause(name, amount_ns, confidence, f"{amount_ns / _MS:.0f} ms {evidence}")
-        )
-        return amount_ns
+        self._left_ns -= ns
+        kind = EvidenceKind(basis, is_dominant=ns >= T.DOMINANT_SHARE * self._total_ns)
+        self._causes.append(_cause(name, ns, kind, _phrase(name, phrase, ns), *details))
+        return ns
+
+    def is_large(self, ns: float) -> bool:
+        """A counter that covers more than this call is evidence only if it explains much."""
+        return ns > T.LEADER_SHARE * self._left_ns
+
+    def close(self) -> list[Cause]:
+        if self._left_ns >= MS / 10:
+            text = _phrase("unknown", "uncounted", self._left_ns)
+            self._causes.append(_cause("unknown", self._left_ns, EvidenceKind(Basis.NONE), text))
+        return sorted(self._causes, key=lambda found: -(found.excess_ms or 0))
 
 
 def causes(
@@ -85,71 +116,71 @@ def causes(
     usual: Spent,
     before: Shared,
     after: Shared,
-    gc_pause: str,
-    gpu_throttling: str | None,
+    longest_pause: tuple[int, int],
+    clock_drop: ClockDrop | None,
 ) -> list[Cause]:
     more = Spent(*(now - normally for now, normally in zip(call, usual, strict=True)))
     account = _Account(more.wall_ns)
-    not_running_ns = more.wall_ns - more.cpu_ns
-    # A quota or steal may show as run-queue time or as no time at all, depending on the kernel.
-    throttled_ns = min(_grown(before.throttled_ns, after.throttled_ns), not_running_ns)
-    throttled_ns = account.claim("cpu_throttling", throttled_ns, 0.95, "stopped by a CPU quota")
-    queued_ns = more.queued_ns - max(throttled_ns - max(not_running_ns - more.queued_ns, 0), 0)
+
+    # A quota may show as run-queue time or as no time at all, depending on the kernel.
+    off_cpu_ns = more.wall_ns - more.cpu_ns
+    throttled_ns = min(_grown(before.throttled_ns, after.throttled_ns), off_cpu_ns)
+    off_cpu_ns -= account.claim("cpu_throttling", throttled_ns, Basis.MEASURED, "throttled")
+    queued_ns = max(min(more.queued_ns, off_cpu_ns), 0)
+    asleep_ns = off_cpu_ns - queued_ns
+
+    process_cpu_ns = max(more.cpu_ns, 0) + max(more.siblings_cpu_ns, 0)
+    pause = f"the longest pause {longest_pause[0] / MS:.0f} ms, in generation {longest_pause[1]}"
+    gc_ns = min(more.gc_ns, process_cpu_ns)
+    # Any of these four may be time on the CPU, which is then not the job's own code.
+    named_ns = account.claim("python_gc", gc_ns, Basis.MEASURED, "collecting", pause)
+    named_ns += account.claim("cold_start", more.import_ns, Basis.MEASURED, "imports")
+    if clock_drop:
+        _, mhz, usual_mhz, reason = clock_drop
+        # As if it had waited for the GPU throughout, and that was slowed in step with the clock.
+        slowed_ns = min(call.wall_ns * (1 - mhz / usual_mhz), more.wall_ns - queued_ns)
+        clock = f"its clock fell to {mhz} MHz (normally {usual_mhz:.0f}) for {reason}"
+        named_ns += account.claim("gpu_throttling", slowed_ns, Basis.INFERRED, "gpu_wait", clock)
     is_crowded = call.in_flight >= max(2 * usual.in_flight, usual.in_flight + 2)
-    crowd = (
-        f"behind other requests: {call.in_flight:.0f} were in flight "
-        f"(normally {usual.in_flight:.0f})"
-    )
-    own_ns = account.claim(
-        "python_gc",
-        min(more.gc_ns, max(more.cpu_ns, 0) + max(more.siblings_cpu_ns, 0)),
-        0.98,
-        f"in garbage collection{gc_pause}",
-    )
-    own_ns += account.claim("cold_start", more.import_ns, 0.9, "in imports and library loading")
-    if gpu_throttling:
-        account.claim(
-            "gpu_throttling", account.left_ns - max(queued_ns, 0), 0.6, f"while {gpu_throttling}"
-        )
-    if is_crowded and more.cpu_ns + more.siblings_cpu_ns > account.left_ns / 2:
-        account.claim("queueing", account.left_ns, 0.75, crowd)
-    account.claim("cpu_contention", min(queued_ns, not_running_ns), 0.9, "waiting for a CPU")
-    others_ns = max(more.overtaken_by, 0) * usual.cpu_ns * 1.5  # on the same event loop, say
-    slower_core_ns = usual.cpu_ns * min(max(call.pace_ns / usual.pace_ns - 1, 0), 1.3)
-    account.claim(
-        "application", more.cpu_ns - own_ns - slower_core_ns - others_ns, 0.9, "more on the CPU"
-    )
-    stalled_ns = _grown(before.io_stall_ns, after.io_stall_ns)
-    if call.blocks and stalled_ns > account.left_ns / 3:
-        if call.blocks > 4 * usual.blocks + 2048:
-            account.claim(
-                "application",
-                account.left_ns,
-                0.7,
-                f"waiting for {call.blocks * 512 / 1e6:.0f} MB of its own I/O",
-            )
-        account.claim(
-            "io_pressure",
-            account.left_ns,
-            0.75,
-            "asleep in a call that used the disk, while disk stalls rose",
-        )
-    if more.siblings_cpu_ns - others_ns > account.left_ns / 2:
-        account.claim(
-            "lock_contention",
-            more.siblings_cpu_ns,
-            0.65,
-            "asleep while other threads of the process ran",
-        )
-    if (stolen_ns := _grown(before.stolen_ns, after.stolen_ns)) > account.left_ns / 2:
-        account.claim("cpu_steal", stolen_ns, 0.65, "taken by the hypervisor, going by /proc/stat")
-    if account.left_ns >= _MS / 10:
-        account.causes.append(
-            cause(
-                "unknown",
-                account.left_ns,
-                0,
-                f"{account.left_ns / _MS:.0f} ms that the sandbox's counters do not explain",
-            )
-        )
-    return sorted(account.causes, key=lambda found: -(found.excess_ms or 0))
+    if is_crowded and account.is_large(crowd_ns := process_cpu_ns - named_ns):
+        crowd = f"{call.in_flight:.0f} were in flight (normally {usual.in_flight:.0f})"
+        named_ns += account.claim("queueing", crowd_ns, Basis.INFERRED, "behind", crowd)
+    account.claim("cpu_contention", queued_ns, Basis.MEASURED, "cpu_wait")
+
+    # The CPU clock also counts other calls on the same event loop.
+    others_ns = max(more.overtaken_by, 0) * usual.cpu_ns * T.RISE_TIMES
+    slow_core_times = min(max(call.pace_ns / usual.pace_ns, 1), T.MAX_SLOW_CORE_TIMES)
+    own_code_ns = more.cpu_ns - named_ns - usual.cpu_ns * (slow_core_times - 1) - others_ns
+    was_alone = call.in_flight == 1 and not call.overtaken_by
+    basis = Basis.MEASURED if was_alone else Basis.INFERRED
+    account.claim("application", own_code_ns, basis, "own_code")
+
+    stalled_ns = min(_grown(before.io_stall_ns, after.io_stall_ns), asleep_ns)
+    if call.blocks and account.is_large(stalled_ns):
+        disk = f"it moved {call.blocks * _BLOCK_BYTES / 1e6:.1f} MB, and disk stalls rose"
+        if call.blocks > T.LARGE_RISE_TIMES * usual.blocks + _MANY_BLOCKS:
+            account.claim("application", stalled_ns, Basis.INFERRED, "own_disk_wait", disk)
+        else:
+            account.claim("io_pressure", stalled_ns, Basis.INFERRED, "disk_wait", disk)
+        asleep_ns -= stalled_ns
+    if account.is_large(held_ns := min(more.siblings_cpu_ns - others_ns, asleep_ns)):
+        account.claim("lock_contention", held_ns, Basis.INFERRED, "siblings_ran")
+    if account.is_large(stolen_ns := _grown(before.stolen_ns, after.stolen_ns)):
+        account.claim("cpu_steal", stolen_ns, Basis.INFERRED, "stolen", "going by /proc/stat")
+    return account.close()
+
+
+def cold_start(call: Spent, start_ns: int, earlier_import_ns: int, children_ns: int) -> list[Cause]:
+    """A first call has no baseline, so only what is known to happen once counts."""
+    asleep_ns = max(call.wall_ns - call.cpu_ns - call.queued_ns, 0)
+    measured = {"process_start": start_ns, "imports": earlier_import_ns + call.import_ns}
+    inferred = {"compiling": min(children_ns, asleep_ns)}
+    if call.blocks > _MANY_BLOCKS and call.import_ns < call.wall_ns / 2:
+        inferred["weights"] = asleep_ns - inferred["compiling"]
+    phases = measured | inferred
+    if (total_ns := sum(phases.values())) < _MIN_COLD_NS:
+        return []
+    is_measured = sum(measured.values()) >= T.DOMINANT_SHARE * total_ns
+    kind = EvidenceKind(Basis.MEASURED if is_measured else Basis.INFERRED, is_dominant=True)
+    evidence = [_phrase("cold_start", key, ns) for key, ns in phases.items() if ns >= MS]
+    return [_cause("cold_start", total_ns, kind, *evidence)]

@@ -14,9 +14,9 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 def _install():
     # type: () -> None
     # Under a name of its own, as the job may have another release of tailcause.
-    package = sys.modules["_tailcause_run"] = type(sys)("_tailcause_run")
-    package.__path__ = [os.path.dirname(_HERE)]
-    __import__("_tailcause_run", fromlist=["frameworks", "hooks", "ring"])
+    root = sys.modules["_tailcause_run"] = type(sys)("_tailcause_run")
+    root.__path__ = [os.path.dirname(os.path.dirname(_HERE))]
+    package = __import__("_tailcause_run.instrument", fromlist=["frameworks", "hooks", "ring"])
     package.hooks.install(package.ring.holder, in_forks_too=True)
     package.frameworks.install()
 

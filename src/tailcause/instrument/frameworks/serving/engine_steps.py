@@ -25,7 +25,7 @@ _PLUGIN_NAME = "tailcause"
 def register() -> None:
     """The `vllm.general_plugins` entry. vLLM calls it in each process, and catches nothing."""
     try:
-        if is_skipped("vllm") or "_tailcause_run.frameworks.serving" in sys.modules:
+        if is_skipped("vllm") or "_tailcause_run.instrument.frameworks.serving" in sys.modules:
             return
         function = f"{__name__}.hook_vllm"
         if core := sys.modules.get(_ENGINE_MODULE):

@@ -8,10 +8,11 @@ from __future__ import annotations
 import atexit
 import os
 import warnings
-from collections import deque
 from time import monotonic_ns
 
+from ....model.thresholds import MIN_LOSS_MS, MIN_SAMPLES, NOTABLE_SHARE
 from ...interrupts import raise_if_interrupt
+from ...trigger import Trigger
 from . import loop
 from .wrapping import Hook
 
@@ -21,8 +22,7 @@ if TYPE_CHECKING:
 
 FOLDER_VARIABLE = "TAILCAUSE_KERNELS"
 STEPS, MAX_SLOW_CAPTURES, MAX_CAPTURE_NS, REST_NS = 3, 5, 5 * 10**9, 30 * 10**9
-_SETTLING_STEPS, _KNOWN_STEPS = 30, 200
-_SLOW_TIMES, _SLOW_STEPS, _LOST_NS = 1.3, 3, 200 * 10**6
+_SETTLING_STEPS, _SLOW_TIMES = 30, 1 + NOTABLE_SHARE
 # A process can have only one user of CUPTI.
 _OTHER_PROFILERS = ("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID", "KINETO_USE_DAEMON")
 # Unless this is 1, CUPTI stays attached after a capture and slows every launch. Before CUDA 12.6,
@@ -44,11 +44,10 @@ class Captures:
     def __init__(self, torch: Any, folder: str) -> None:
         self.hook = Hook("--kernels", "torch", self.give_up)
         self._torch, self._folder, self._pid = torch, folder, os.getpid()
-        self._took_ns: deque[int] = deque(maxlen=_KNOWN_STEPS)
+        self._usual, self._last_captured = Trigger(_SLOW_TIMES), Trigger(_SLOW_TIMES)
         self._leader: object = None
-        self._last_ns = self._usual_ns = self._steps = self._slow_steps = self._lost_ns = 0
+        self._last_ns = self._slow_steps = self._slow_ns = 0
         self._start_ns = self._rest_until_ns = self._captured_steps = self._slow_captures = 0
-        self._captured_ns = 0
         self._profiler: Any = None
         self._mark: Any = None
         self._kind, self._has_usual, self._is_starting = "", False, False
@@ -59,7 +58,7 @@ class Captures:
         if not self._is_starting:
             self.give_up()
             self.hook.is_on = False
-            self._leave("busy")
+            self._write_file("busy")
 
     def end_step(self) -> None:
         self._leader = self._leader or loop.this_thread.loop
@@ -74,29 +73,32 @@ class Captures:
             self._mark.__exit__(None, None, None)
             self._mark, self._captured_steps = None, self._captured_steps + 1
             is_late = now_ns + took_ns > self._start_ns + MAX_CAPTURE_NS
-            self._finish() if is_late or self._captured_steps == STEPS else self._begin_mark()
-        elif kind := self._judge(took_ns, now_ns):
+            if is_late or self._captured_steps == STEPS:
+                self._finish()
+            else:
+                self._begin_mark()
+        elif kind := self._capture_due(took_ns, now_ns):
             self._begin(kind)
 
-    def _judge(self, took_ns: int, now_ns: int) -> str:
+    def _capture_due(self, took_ns: int, now_ns: int) -> str:
         """The kind of capture that is due, if any."""
-        self._took_ns.append(took_ns)
-        self._steps += 1
-        if self._steps % _SETTLING_STEPS == 0:
-            self._usual_ns = sorted(self._took_ns)[len(self._took_ns) // 4]
-        if not self._usual_ns or took_ns > MAX_CAPTURE_NS:
+        self._usual.learn(took_ns)
+        if self._usual.learned < _SETTLING_STEPS or took_ns > MAX_CAPTURE_NS:
             return ""
         # Soon after a capture, only steps that are slower yet are news.
-        known_ns = self._captured_ns if now_ns < self._rest_until_ns else self._usual_ns
-        if took_ns < _SLOW_TIMES * known_ns:
-            self._slow_steps = self._lost_ns = 0
-            return "" if self._has_usual or known_ns > self._usual_ns else "usual"
+        is_resting = now_ns < self._rest_until_ns
+        trigger = self._last_captured if is_resting else self._usual
+        if not trigger.is_slow(took_ns):
+            self._slow_steps = self._slow_ns = 0
+            return "" if self._has_usual or is_resting else "usual"
         self._slow_steps += 1
-        self._lost_ns += took_ns - known_ns
-        is_open = self._slow_steps >= _SLOW_STEPS and self._lost_ns > _LOST_NS
-        if not is_open or self._slow_captures >= MAX_SLOW_CAPTURES:
+        self._slow_ns += took_ns
+        lost_ms = (self._slow_ns - self._slow_steps * trigger.usual_ns) / 1e6
+        is_lasting = self._slow_steps >= MIN_SAMPLES and lost_ms > MIN_LOSS_MS
+        if not is_lasting or self._slow_captures >= MAX_SLOW_CAPTURES:
             return ""
-        self._captured_ns = known_ns + self._lost_ns // self._slow_steps
+        self._last_captured = Trigger(_SLOW_TIMES)
+        self._last_captured.learn(self._slow_ns, self._slow_steps)
         return "slow"
 
     def _begin(self, kind: str) -> None:
@@ -107,11 +109,11 @@ class Captures:
         self._has_cupti = bool(torch.cuda.is_initialized() and torch.version.cuda)
         if self._has_cupti and not (self._is_teardown_chosen or self._can_tear_down()):
             self.hook.is_on = False
-            self._leave("unsafe")
+            self._write_file("unsafe")
             return
         activities = [torch.profiler.ProfilerActivity.CPU]
-        # Asking for it would start CUDA in a job that has not.
-        activities += [torch.profiler.ProfilerActivity.CUDA] * torch.cuda.is_initialized()
+        if torch.cuda.is_initialized():  # or else asking for it would start CUDA
+            activities.append(torch.profiler.ProfilerActivity.CUDA)
         self._kind, self._start_ns, self._captured_steps = kind, monotonic_ns(), 0
         self._is_starting = True
         try:
@@ -139,12 +141,12 @@ class Captures:
             os.putenv(_TEARDOWN, "1")  # and left so, as a thread of the profiler's reads it later
             self._has_set_teardown = True
         profiler.stop()
-        self._leave(self._kind, profiler)
+        self._write_file(self._kind, profiler)
         if self._has_cupti:
             # CUPTI detaches in the next CUDA call, and the job may make none. The GPU is idle now.
             self._torch.cuda.synchronize()
         self._has_usual |= self._kind == "usual"
-        self._last_ns, self._slow_steps, self._lost_ns = monotonic_ns(), 0, 0
+        self._last_ns, self._slow_steps, self._slow_ns = monotonic_ns(), 0, 0
         if self._kind == "slow":
             self._slow_captures += 1
             self._rest_until_ns = self._last_ns + REST_NS
@@ -159,11 +161,11 @@ class Captures:
                 if self._mark:
                     self._mark.__exit__(None, None, None)
                 profiler.stop()
-                self._leave(self._kind)
+                self._write_file(self._kind)
             except Exception as error:
                 raise_if_interrupt(error)
 
-    def _leave(self, kind: str, profiler: Any = None) -> None:
+    def _write_file(self, kind: str, profiler: Any = None) -> None:
         partial = f"{self._folder}/{self._pid}.partial"
         if profiler:
             profiler.export_chrome_trace(partial)

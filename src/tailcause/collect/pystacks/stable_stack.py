@@ -16,7 +16,7 @@ Frame = tuple[int, int, int]  # its address, its code's, and its instruction
 Frames = tuple[Frame, ...]
 
 
-def steady(walk: Callable[[], Iterable[Frame]], still: set[Frames]) -> tuple[Frames, int]:
+def stable_stack(walk: Callable[[], Iterable[Frame]], still: set[Frames]) -> tuple[Frames, int]:
     """The frames, innermost first, and when they were there.
 
     `still` gathers the stacks in which nothing moved at all. They need no check when seen again.
