@@ -6,7 +6,7 @@ import pytest
 
 from tailcause.instrument.embedded import verdict
 from tailcause.instrument.embedded.gpu import ClockDrop
-from tailcause.instrument.embedded.meters import Shared
+from tailcause.instrument.embedded.meters import SharedTotals
 from tailcause.model.confidence import Basis, EvidenceKind
 
 MS = 10**6
@@ -17,8 +17,8 @@ def causes(wall=1010, throttled=0, stolen=0, stalled=0, mhz=None, blocks=8, in_f
     call = USUAL._replace(wall_ns=wall * MS, blocks=blocks, in_flight=in_flight)
     more = {f"{key}_ns": getattr(USUAL, f"{key}_ns") + ms * MS for key, ms in more_ms.items()}
     before, after = (
-        Shared(0, 0, 0, 0, 1000),
-        Shared(0, throttled * MS, stolen * MS, stalled * MS, 1000),
+        SharedTotals(0, 0, 0, 0, 1000),
+        SharedTotals(0, throttled * MS, stolen * MS, stalled * MS, 1000),
     )
     drop = mhz and ClockDrop(0, mhz, 1010, "heat")
     return verdict.causes(call._replace(**more), USUAL, before, after, (MS, 2), drop)

@@ -9,10 +9,10 @@ import pytest
 from made_up import JOB, NEIGHBOUR, Story, diagnosed
 
 from tailcause.collect.spans.ring_reader import RingReader
+from tailcause.instrument import ring
 from tailcause.instrument.frameworks import marks
 from tailcause.instrument.frameworks.training import device
-from tailcause.instrument.phase_numbers import BACKWARD, COPY, DATA, FORWARD, OPTIMIZER, OTHER
-from tailcause.instrument.ring import Ring, holder
+from tailcause.instrument.ring import BACKWARD, COPY, DATA, FORWARD, OPTIMIZER, OTHER, Ring, holder
 from tailcause.model.coverage import Topic
 from tailcause.model.findings import Site
 from tailcause.model.signals import Signal
@@ -131,9 +131,7 @@ def phases(profile):
 
 
 def test_the_job_and_the_recording_number_the_phases_alike():
-    from tailcause.instrument import phase_numbers
-
-    assert {one.name: getattr(phase_numbers, one.name) for one in Phase} == Phase.__members__
+    assert {one.name: getattr(ring, one.name) for one in Phase} == Phase.__members__
 
 
 @pytest.mark.parametrize("sync_every", [1, 50, 1000])

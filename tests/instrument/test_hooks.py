@@ -182,9 +182,9 @@ def test_a_reply_is_joined_to_its_request_across_polls(tmp_path):
     ("then", "is_open"),
     [
         ("pass", False),
-        ("period.insist('step')", True),
-        ("period.insist('step'); period.hide(now())", False),
-        ("period.insist('step'); period.drop()", False),
+        ("period.report_open('step')", True),
+        ("period.report_open('step'); period.hide(now())", False),
+        ("period.report_open('step'); period.drop()", False),
     ],
 )
 def test_the_time_after_a_step_looks_stuck_only_if_a_step_is_expected(tmp_path, then, is_open):
@@ -205,3 +205,14 @@ def test_texts_are_bounded(tmp_path):
     seen = marked(tmp_path, code)
     assert len(seen.compiled) == 5000
     assert len(np.unique(seen.compiled)) <= 4096
+
+
+def test_no_hook_needs_tailcause_to_be_installed(tmp_path):
+    modules = {
+        f"{package.__name__}.{function}".rpartition(".")[0].replace("tailcause", "_tailcause_run")
+        for package in (training, serving)
+        for _, function in package.HOOKS.values()
+    }
+    code = f"import sys; sys.modules['tailcause'] = None; import {', '.join(modules)}; print(1)"
+    seen = hooked("-c", code, cwd=tmp_path)
+    assert (seen.said, seen.stderr) == (1, "")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from types import FrameType
 
-    from tailcause.instrument.ring import Holder, Ring
+    from .ring import Holder, Ring
 
     Report = Callable[[int, int], None]  # start and end
 
@@ -95,7 +95,8 @@ def _is_nested(frame: FrameType | None) -> bool:
     """Whether another module's import is still running below this one."""
     imports = 0
     while frame and imports < 2:
-        imports += frame.f_code.co_name == "_find_and_load"
+        if frame.f_code.co_name == "_find_and_load":
+            imports += 1
         frame = frame.f_back
     return imports > 1
 

@@ -62,6 +62,12 @@ REPLY = 0x4007
 # and the thread is a piece of its id, and in place of the pace that piece's number, or FAILED.
 DETAIL, DETAIL_BYTES, MAX_ID_BYTES, FAILED = 0x4008, 20, 64, 255
 DETAIL_SLOT = struct.Struct(f"<qq{DETAIL_BYTES}sHHq")
+# A phase that a GPU went through. `size` is the phase, and in place of the queue are the seconds by
+# which the GPU ended it after the host did.
+GPU_PHASE = 0x4010
+DATA, COPY, FORWARD, BACKWARD, COMMUNICATION, GRAPH, OPTIMIZER, OTHER = range(32, 40)
+# Other events of a GPU job. The `size` of the last is how often the allocator freed its cache.
+AWAITING_GPU, AWAITING_WORKERS, FLUSHING = range(0x4011, 0x4014)
 # Collections have a ring of their own: sequence number, time, thread and generation. Odd
 # numbers mark a start.
 GC_STAMP, GC_STAMPS = struct.Struct("<qqII"), 8192
@@ -74,7 +80,7 @@ RING_BYTES = SLOTS_AT + SLOTS * SLOT.size
 # A new ring is written for long enough that a running recorder finds it with nothing missed.
 FIRST_LEASE_NS = 5 * 10**9
 
-_NOT_GIVEN = float("nan")
+NOT_GIVEN = float("nan")
 _FIXED_WORK, _PACE_PERIOD_NS = range(100), 3 * 10**6
 
 
@@ -123,16 +129,17 @@ class Ring:
             self._hand_to(name)
 
     def add_name(self, name: str, source: int = BY_HAND) -> int:
+        """Returns the number for its first span, with FIRST if none can have come before."""
         if number := self._early_ids.get(name) or self._write_name(name, source):
             self.name_ids[name] = number
-        return number
+        return number | FIRST if number and self.is_young else number
 
     def announce(self, span: Any, tid: int) -> None:
         """Says that it has begun, so that it is known even if this process is killed."""
         number = self.name_ids.get(span._name) or self._early_ids.get(span._name)
         if number is None:
             number = self._early_ids[span._name] = self._write_name(span._name, span._source)
-        size = _NOT_GIVEN if span.size is None else span.size
+        size = NOT_GIVEN if span.size is None else span.size
         self.write_event(OPEN | number, span._start_ns, span._start_ns, size, tid)
 
     def _write_name(self, name: str, source: int) -> int:
@@ -164,8 +171,9 @@ class Ring:
 
     def report_open(self, span: Any, tid: int, *, is_over: bool = False) -> None:
         if (name_id := self.name_ids.get(span._name)) is not None:
-            size = span.size if isinstance(span.size, (int, float)) else float("nan")
-            self.write_event(OPEN | name_id, span._start_ns, span._start_ns, size, tid, -is_over)
+            size = span.size if isinstance(span.size, (int, float)) else NOT_GIVEN
+            flag = -1 if is_over else 0
+            self.write_event(OPEN | name_id, span._start_ns, span._start_ns, size, tid, flag)
 
     def write_event(
         self,
@@ -186,7 +194,10 @@ class Ring:
     def write_details(self, start_ns: int, id: object, has_failed: bool) -> None:
         data = b"" if id is None else str(id).encode(errors="replace")[:MAX_ID_BYTES]
         pieces = [data[at : at + DETAIL_BYTES] for at in range(0, len(data), DETAIL_BYTES)]
-        for part, piece in [*enumerate(pieces), *[(FAILED, b"")] * has_failed]:
+        parts = list(enumerate(pieces))
+        if has_failed:
+            parts.append((FAILED, b""))
+        for part, piece in parts:
             n = next(self.sequence)
             at = SLOTS_AT + n % SLOTS * SLOT.size
             DETAIL_SLOT.pack_into(self.memory, at, n, start_ns, piece, DETAIL, part, n)

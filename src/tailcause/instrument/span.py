@@ -12,12 +12,12 @@ from . import hooks
 from .interrupts import raise_if_interrupt
 from .ring import (
     BY_HAND,
-    FIRST,
     HEAD,
     IS_UNREAD,
     LEASE,
     LONG_OPEN_NS,
     NO_STACKS,
+    NOT_GIVEN,
     OPEN_SPANS,
     SLOT,
     SLOTS,
@@ -35,12 +35,8 @@ if TYPE_CHECKING:
 
 _pack = SLOT.pack_into
 _SLOT_BYTES, _LAST_SLOT = SLOT.size, SLOTS - 1
-_NOT_GIVEN = float("nan")
 _MAX_OPEN_SPANS = 65_536
-_FIRST_SLOT_AT, _POINTER_BYTES = (
-    16,
-    8,
-)  # in an instance, whose slots are in the order of their names
+_FIRST_SLOT_AT, _POINTER_BYTES = 16, 8  # in an instance, whose slots are sorted by name
 _UNHELD = 3  # references to a span that only the ring has, as they are counted
 _ENDS = (StopIteration, StopAsyncIteration)  # of a loader, which is no failure
 
@@ -72,8 +68,8 @@ def _current_coroutine() -> object:
         return None
 
 
-def _tend(ring: Ring, now_ns: int, begun: span) -> None:
-    """The chores that need not be done for every span."""
+def _do_chores(ring: Ring, now_ns: int, begun: span) -> None:
+    """What need not be done for every span."""
     ring.measure_pace(now_ns)
     # The recorder finds the other long ones in our memory, if it can.
     ring.report_open(begun, _thread.ids[1])
@@ -143,7 +139,7 @@ class span:
             ring.open_spans[self] = _thread.ids
             if now_ns > ring.pace_due_ns:
                 try:
-                    _tend(ring, now_ns, self)
+                    _do_chores(ring, now_ns, self)
                 except Exception as error:
                     raise_if_interrupt(error)
         return self
@@ -161,9 +157,8 @@ class span:
             name_id = ring.name_ids.get(self._name)
             if name_id is None:
                 name_id = ring.add_name(self._name, self._source)
-                name_id |= FIRST if name_id and ring.is_young else 0
-            size = _NOT_GIVEN if self.size is None else float(self.size)
-            queued_s = _NOT_GIVEN if self.queued_s is None else float(self.queued_s)
+            size = NOT_GIVEN if self.size is None else float(self.size)
+            queued_s = NOT_GIVEN if self.queued_s is None else float(self.queued_s)
             tid = (ids or _thread.ids)[1]
             if self.id is not None or kind:
                 has_failed = kind and issubclass(kind, Exception) and not issubclass(kind, _ENDS)

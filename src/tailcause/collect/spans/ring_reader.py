@@ -18,7 +18,6 @@ from tailcause.collect.spans.open_spans import OpenSpans
 from tailcause.collect.spans.ring_file import RingFile
 from tailcause.collect.spans.ring_view import RingView
 from tailcause.instrument import ring
-from tailcause.instrument.phase_numbers import AWAITING_GPU, AWAITING_WORKERS, FLUSHING, GPU_PHASE
 from tailcause.model import launch
 from tailcause.model.coverage import Topic
 from tailcause.model.notes import Loss
@@ -62,9 +61,9 @@ _ACTIVITIES = {
     ring.LOADING: Activity.LOADING,
     ring.COMPILING: Activity.COMPILING,
     ring.PREEMPTING: Activity.PREEMPTING,
-    AWAITING_GPU: Activity.AWAITING_GPU,
-    AWAITING_WORKERS: Activity.AWAITING_WORKERS,
-    FLUSHING: Activity.FLUSHING,
+    ring.AWAITING_GPU: Activity.AWAITING_GPU,
+    ring.AWAITING_WORKERS: Activity.AWAITING_WORKERS,
+    ring.FLUSHING: Activity.FLUSHING,
 }
 _SIGHTING_NS = SECOND // 4  # an older one says nothing of now
 _RACING_THREADS = 64  # a thread may publish an older head after another's newer one
@@ -164,7 +163,7 @@ class RingReader:
         events = slots[(kind >= ring.IMPORT) & (slots["size"] >= 0) & (slots["size"] < ring.STACKS)]
         for number in _ACTIVITIES.keys() & set(events["name"].tolist()):
             self._add_activities(events[events["name"] == number], _ACTIVITIES[number])
-        self._add_phases(events[events["name"] == GPU_PHASE])
+        self._add_phases(events[events["name"] == ring.GPU_PHASE])
         for number in set(events["size"][events["name"] == ring.NOTICE].tolist()):
             self._add_notice(int(number))
 

@@ -64,7 +64,7 @@ def _throttled_ns(path: str) -> int:
     return 0
 
 
-class Shared(NamedTuple):
+class SharedTotals(NamedTuple):
     """Totals for the cgroup or the host."""
 
     at_ns: int
@@ -74,7 +74,7 @@ class Shared(NamedTuple):
     pace_ns: int
 
 
-class Own(NamedTuple):
+class OwnTotals(NamedTuple):
     """Totals for the calling thread, or for the whole process."""
 
     at_ns: int
@@ -123,14 +123,14 @@ class Meters:
             ((after[0] - before[0], after[1]) for before, after in pairwise(stops)), default=(0, 0)
         )
 
-    def own(self, whole_process: bool) -> Own:
+    def own(self, whole_process: bool) -> OwnTotals:
         usage = resource.getrusage(
             resource.RUSAGE_SELF if whole_process else resource.RUSAGE_THREAD
         )
         process_ns = time.process_time_ns()
         cpu_ns = process_ns if whole_process else time.thread_time_ns()
         blocks = usage.ru_inblock + usage.ru_oublock
-        return Own(
+        return OwnTotals(
             time.monotonic_ns(),
             cpu_ns,
             process_ns,
@@ -151,7 +151,7 @@ class Meters:
             totals[tid] = reading[1]
         return totals
 
-    def recent_shared(self, whole_process: bool) -> Shared:
+    def recent_shared(self, whole_process: bool) -> SharedTotals:
         """These files cost more, so a reading serves for a while."""
         if time.monotonic_ns() - self._shared.at_ns > _SHARED_MAX_AGE_NS:
             self._queued.clear()
@@ -160,12 +160,12 @@ class Meters:
                 self._find_busy_threads()
         return self._shared
 
-    def shared(self) -> Shared:
+    def shared(self) -> SharedTotals:
         stolen, stalled = (
             _word(read("/proc/stat").split(None, 9), 8),
             _word(read("/proc/pressure/io").split(), 4),
         )
-        self._shared = Shared(
+        self._shared = SharedTotals(
             time.monotonic_ns(),
             sum(map(_throttled_ns, self._quota_files)) if self._quota_files else None,
             None if stolen is None else stolen * _TICK_NS,

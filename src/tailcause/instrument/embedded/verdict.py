@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tailcause.instrument.embedded.gpu import ClockDrop
-from tailcause.instrument.embedded.meters import Own, Shared
+from tailcause.instrument.embedded.meters import OwnTotals, SharedTotals
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CAUSES, CauseName
 from tailcause.model.confidence import Basis, EvidenceKind
@@ -42,7 +42,9 @@ class Spent(NamedTuple):
     overtaken_by: float  # other calls that ended meanwhile
 
 
-def spent(before: Own, after: Own, queued_ns: float, in_flight: int, pace_ns: int) -> Spent:
+def spent(
+    before: OwnTotals, after: OwnTotals, queued_ns: float, in_flight: int, pace_ns: int
+) -> Spent:
     wall_ns, cpu_ns = after.at_ns - before.at_ns, after.cpu_ns - before.cpu_ns
     return Spent(
         wall_ns,
@@ -114,8 +116,8 @@ class _Account:
 def causes(
     call: Spent,
     usual: Spent,
-    before: Shared,
-    after: Shared,
+    before: SharedTotals,
+    after: SharedTotals,
     longest_pause: tuple[int, int],
     clock_drop: ClockDrop | None,
 ) -> list[Cause]:

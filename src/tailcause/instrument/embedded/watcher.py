@@ -14,7 +14,7 @@ from weakref import ref
 
 from tailcause.instrument.embedded import meters, verdict
 from tailcause.instrument.embedded.gpu import GpuClock
-from tailcause.instrument.embedded.meters import Meters, Own, Shared
+from tailcause.instrument.embedded.meters import Meters, OwnTotals, SharedTotals
 from tailcause.instrument.embedded.verdict import MS, Spent
 from tailcause.instrument.interrupts import raise_if_interrupt
 from tailcause.instrument.trigger import HISTORY, Trigger
@@ -63,7 +63,7 @@ class Watcher:
             return self._normal_calls[-T.MIN_SPANS].queued_ns
         return max((meters.schedstat(tid, 1) or 0) - (total or 0) for tid, total in before.items())
 
-    def judge(self, call: Spent, before: Shared, start: Own) -> None:
+    def judge(self, call: Spent, before: SharedTotals, start: OwnTotals) -> None:
         if not self._trigger.judge(call.wall_ns):
             self._normal_calls.append(call)
             self._usual = None
@@ -82,7 +82,7 @@ class Watcher:
         unobserved = [name for name, total in counters.items() if total is None]
         self._report(call.wall_ns, usual.wall_ns, causes, unobserved)
 
-    def report_cold(self, call: Spent, start: Own, children_before_ns: int) -> None:
+    def report_cold(self, call: Spent, start: OwnTotals, children_before_ns: int) -> None:
         since_ready_ns = time.monotonic_ns() - self.meters.created_ns
         process_start_ns = max((meters.process_age_ns() or 0) - since_ready_ns, 0)
         children_ns = meters.children_cpu_ns() - children_before_ns
@@ -118,7 +118,7 @@ class Call:
 
     def __init__(self, watcher: Watcher, *, whole_process: bool) -> None:
         self.watcher, self._whole_process = watcher, whole_process
-        self._start: Own | None = None
+        self._start: OwnTotals | None = None
         self._children_ns: int | None = None  # set for the process's first call
 
     def __enter__(self) -> Call:

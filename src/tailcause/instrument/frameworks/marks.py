@@ -5,29 +5,28 @@ from __future__ import annotations
 import sys
 from time import monotonic_ns
 
-from ..phase_numbers import AWAITING_GPU, AWAITING_WORKERS, FLUSHING
 from ..ring import (
+    AWAITING_GPU,
+    AWAITING_WORKERS,
     BY_REQUEST_HOOK,
     BY_STEP_HOOK,
     COMPILING,
-    FIRST,
+    FLUSHING,
     LOADING,
     LONG_OPEN_NS,
+    NOT_GIVEN,
     NOTICE,
     PREEMPTING,
     RANK,
     RANKS,
     REPLY,
     STACKS,
+    Ring,
     holder,
 )
 from ..span import _thread, span
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..ring import Ring
-
-_NOT_GIVEN, _QUICK_STEP_NS = float("nan"), 3 * 10**6
+_QUICK_STEP_NS = 3 * 10**6
 _SHORTEST_WAIT_NS = 100_000  # a call that finds its result ready takes less
 _text_numbers: dict[tuple[Ring, str], int] = {}
 
@@ -89,12 +88,11 @@ class Period(Step):
         ring, now_ns = holder.ring, monotonic_ns()
         if ring and now_ns < ring.pace_due_ns and (number := ring.name_ids.get(name)):
             # No chore is due, so a quick step need not pay for leaving and entering.
-            size, start_ns, self._start_ns = self.size or _NOT_GIVEN, self._start_ns, now_ns
-            ring.write_event(number, start_ns, now_ns, size, self._tid, _NOT_GIVEN, ring.pace_ns)
+            size, start_ns, self._start_ns = self.size or NOT_GIVEN, self._start_ns, now_ns
+            ring.write_event(number, start_ns, now_ns, size, self._tid, NOT_GIVEN, ring.pace_ns)
             self._name, self._is_reported, self.size = "", False, None
             return
-        self._name = name
-        self.__exit__(None, None, None)
+        self.end(name)
         self._name, self._is_reported, self.size = "", False, None
         self.__enter__()
 
@@ -105,7 +103,7 @@ class Period(Step):
         if (ring := holder.ring) and now_ns > ring.pace_due_ns:
             self.__enter__()
 
-    def insist(self, name: str) -> None:
+    def report_open(self, name: str) -> None:
         """Reports it now, as it may be long already or keep the GIL. A quick step is spared."""
         self._name = name
         is_worth_it = monotonic_ns() - self._start_ns > _QUICK_STEP_NS and not self._is_reported
@@ -147,9 +145,8 @@ def report_step(
     if ring := holder.ring:
         if (number := ring.name_ids.get(name)) is None:
             number = ring.add_name(name, BY_STEP_HOOK)
-            number |= FIRST if number and ring.is_young else 0
-        size, pace_ns = _NOT_GIVEN if size is None else size, ring.pace_ns if is_paced else 0
-        ring.write_event(number, start_ns, end_ns, size, _thread.ids[1], _NOT_GIVEN, pace_ns)
+        size, pace_ns = NOT_GIVEN if size is None else size, ring.pace_ns if is_paced else 0
+        ring.write_event(number, start_ns, end_ns, size, _thread.ids[1], NOT_GIVEN, pace_ns)
 
 
 def report_loading(start_ns: int, end_ns: int) -> None:
@@ -158,7 +155,7 @@ def report_loading(start_ns: int, end_ns: int) -> None:
 
 
 def report_compiling(start_ns: int, end_ns: int, what: str) -> None:
-    _report(COMPILING, start_ns, end_ns, _number(what))
+    _report(COMPILING, start_ns, end_ns, _text_number(what))
 
 
 def report_preempting(start_ns: int, end_ns: int, requests: int) -> None:
@@ -198,7 +195,7 @@ def step_aside(framework: str, module: str, error: Exception) -> None:
 
 def report_notice(text: str) -> None:
     now_ns = monotonic_ns()
-    _report(NOTICE, now_ns, now_ns, _number(text))
+    _report(NOTICE, now_ns, now_ns, _text_number(text))
 
 
 def _report(kind: int, start_ns: int, end_ns: int, value: int) -> None:
@@ -206,7 +203,7 @@ def _report(kind: int, start_ns: int, end_ns: int, value: int) -> None:
         ring.write_event(kind, start_ns, end_ns, value, _thread.ids[1])
 
 
-def _number(text: str) -> int:
+def _text_number(text: str) -> int:
     """0, which is an empty text, once the table is full."""
     if not (ring := holder.ring):
         return 0

@@ -5,12 +5,9 @@ from __future__ import annotations
 import struct
 from _socket import AF_INET, IPPROTO_TCP, SOCK_STREAM, TCP_INFO, socket
 from time import clock_getres
+from typing import Any
 
 from ...interrupts import raise_if_interrupt
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _CLOCK_MONOTONIC_COARSE = 6
 _LAST_DATA_RECV = struct.Struct("52xI")  # milliseconds, in `struct tcp_info`

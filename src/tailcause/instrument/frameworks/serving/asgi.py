@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from time import monotonic_ns
+from types import ModuleType
+from typing import Any
 from weakref import ref
 
 from ...interrupts import raise_if_interrupt
 from . import arrival, pools
 from .exchange import HEADER_BYTES, LINE_BYTES, PATIENCE_NS, Exchange, current, stated_length
 from .patch import Guard, call_after, call_before_awaiting, expect_parameters, replacing
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from types import ModuleType
-    from typing import Any
 
 _FILES = ("http.response.pathsend", "http.response.zerocopysend")
 

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from time import monotonic_ns
+from types import ModuleType
+from typing import Any
 
 from ...interrupts import raise_if_interrupt
 from .. import connect, hook_after_import, is_skipped, marks
 from .patch import Guard, call_before, replacing
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from types import ModuleType
-    from typing import Any
 
 _ENGINE_MODULE = "vllm.v1.engine.core"
 _OUTPUTS_MODULE = "vllm.v1.outputs"

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from time import monotonic_ns
+from typing import Any
 
 from ...interrupts import raise_if_interrupt
 from ...ring import OPEN, holder
 from ..marks import Request
 from . import arrival
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Any
 
 UNMATCHED = "(unmatched)"
 # A client may make up methods, and must not make up names.
@@ -50,6 +47,24 @@ def request_bytes(method: str, target: str, headers: Iterable[Any]) -> int | Non
         elif key == "transfer-encoding":
             return None
     return size
+
+
+def serve(exchange: Exchange | None, handle: Callable[..., Any], /, *args: Any, **more: Any) -> Any:
+    """Runs a WSGI server's handler of one request."""
+    current.set(exchange)
+    try:
+        return handle(*args, **more)
+    finally:
+        current.set(None)
+        if exchange:
+            exchange.finish()
+
+
+def note_reply_ended(reply: Any) -> None:
+    """`reply` is a WSGI server's own object."""
+    if (exchange := current.get()) and not exchange.is_over:
+        exchange.sent_head(reply.status)
+        exchange.finish(is_whole=True)
 
 
 class _PoolTime:

@@ -7,18 +7,15 @@ user, and sendfile goes by the type of the result.
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from time import monotonic_ns
+from types import ModuleType
+from typing import Any
 
 from ...interrupts import raise_if_interrupt
 from . import arrival
-from .exchange import Exchange, current, request_bytes
+from .exchange import Exchange, current, note_reply_ended, request_bytes, serve
 from .patch import Guard, call_after, call_before, expect_parameters, replacing
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from types import ModuleType
-    from typing import Any
 
 
 def _begin(request: Any, queued_s: float) -> Exchange | None:
@@ -37,14 +34,7 @@ def _hook_worker(
 
         @replacing(workers, name)
         def handle(self: Any, *args: Any, **kwargs: Any) -> Any:
-            exchange = guard.attempt(begin, *args)
-            current.set(exchange)
-            try:
-                return original(self, *args, **kwargs)
-            finally:
-                current.set(None)
-                if exchange:
-                    exchange.finish()
+            return serve(guard.attempt(begin, *args), original, self, *args, **kwargs)
 
     hook("handle_request")
     if hasattr(workers, "handle_http2_request"):
@@ -107,16 +97,11 @@ def hook_replies(wsgi: ModuleType) -> None:
         if (exchange := current.get()) and not reply.sent and reply.req.method != "HEAD":
             exchange.sent_body(reply.response_length or _bytes_left(wrapper.filelike))
 
-    def note_closed(reply: Any) -> None:
-        if (exchange := current.get()) and not exchange.is_over:
-            exchange.sent_head(reply.status)
-            exchange.finish(is_whole=True)
-
     call_before(replies, "send_headers", guard, note_head)
     call_after(replies, "write", guard, note_written)
     call_before(replies, "write_file", guard, note_file_begun)
     call_after(replies, "write_file", guard, note_file_sent)
-    call_after(replies, "close", guard, note_closed)
+    call_after(replies, "close", guard, note_reply_ended)
 
 
 def _bytes_left(file: Any) -> int:

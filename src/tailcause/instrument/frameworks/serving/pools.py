@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from _thread import _local, get_ident, get_native_id
+from collections.abc import Callable
 from time import monotonic_ns
+from types import ModuleType
+from typing import Any
 
-from .exchange import current
+from .exchange import Exchange, current
 from .patch import expect_parameters, replacing
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from types import ModuleType
-    from typing import Any
-
-    from .exchange import Exchange
 
 
 class _Thread(_local):

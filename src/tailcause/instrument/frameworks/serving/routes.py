@@ -5,22 +5,11 @@ from __future__ import annotations
 import re
 import sys
 from functools import lru_cache
+from types import ModuleType
+from typing import Any
 
-from ...interrupts import raise_if_interrupt
 from .exchange import current
-from .patch import (
-    Guard,
-    call_after,
-    call_before,
-    call_before_awaiting,
-    expect_parameters,
-    replacing,
-)
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import ModuleType
-    from typing import Any
+from .patch import Guard, call_after, call_before, call_before_awaiting
 
 # A named group of a regular expression, `<int:id>` or `<id>`.
 _PARAMETER = re.compile(r"\(\?P<(\w+)>(?:[^()]|\([^()]*\))*\)|<(?:[^<>]*:)?(\w+)>")
@@ -41,19 +30,15 @@ def _note_unmatched(*_: Any) -> None:
 def hook_starlette(routing: ModuleType) -> None:
     guard = Guard("starlette", routing)
 
-    original = routing.Route.handle
-    expect_parameters(original, "self", "scope", "receive", "send", exactly=True)
-
-    @replacing(routing.Route, "handle")
-    async def handle(self: Any, scope: Any, receive: Any, send: Any) -> Any:
-        if (exchange := current.get()) and not exchange.has_route:
-            guard.attempt(lambda: exchange.set_route(self.path_format))
-        return await original(self, scope, receive, send)
+    def note_route(route: Any, *_: Any) -> None:
+        if exchange := current.get():
+            exchange.set_route(route.path_format)
 
     def note_mount(mount: Any, *_: Any) -> None:
         if exchange := current.get():
             exchange.enter_mount(mount.path_format[: -len("/{path}")])
 
+    call_before_awaiting(routing.Route, "handle", guard, note_route)
     call_before_awaiting(routing.Mount, "handle", guard, note_mount)
     call_before_awaiting(routing.Router, "not_found", guard, _note_unmatched)
 
@@ -63,20 +48,13 @@ def hook_fastapi(routing: ModuleType) -> None:
     if "handle" not in vars(routing.APIRoute):
         return
 
-    original, guard = routing.APIRoute.handle, Guard("fastapi", routing)
-    expect_parameters(original, "self", "scope", "receive", "send", exactly=True)
-
-    @replacing(routing.APIRoute, "handle")
-    async def handle(self: Any, scope: Any, receive: Any, send: Any) -> Any:
+    def note(route: Any, scope: Any, *_: Any) -> None:
         if exchange := current.get():
-            try:
-                included = scope.get("fastapi", {}).get("effective_route_context")
-                is_this = included and included.original_route is self
-                exchange.set_route((included if is_this else self).path_format)
-            except Exception as error:
-                raise_if_interrupt(error)
-                guard.give_up(error)
-        return await original(self, scope, receive, send)
+            included = scope.get("fastapi", {}).get("effective_route_context")
+            is_this = included and included.original_route is route
+            exchange.set_route((included if is_this else route).path_format)
+
+    call_before_awaiting(routing.APIRoute, "handle", Guard("fastapi", routing), note)
 
 
 def hook_flask(app: ModuleType) -> None:

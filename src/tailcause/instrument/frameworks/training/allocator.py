@@ -6,14 +6,11 @@ It then waits for the GPU, and has to ask the driver anew for all that the job a
 from __future__ import annotations
 
 from time import monotonic_ns
+from typing import Any
 
 from .. import marks
 from . import loop
 from .wrapping import Hook
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _PERIOD_NS = 100 * 10**6  # the counters take tens of microseconds to read
 

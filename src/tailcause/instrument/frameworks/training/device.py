@@ -6,19 +6,16 @@ Nothing here waits for the device, makes a context or a stream, or runs during a
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from time import monotonic_ns
+from typing import TYPE_CHECKING, Any
 
 from ...interrupts import raise_if_interrupt
-from ...phase_numbers import GPU_PHASE
-from ...ring import holder
+from ...ring import GPU_PHASE, holder
 from .. import marks
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
+if TYPE_CHECKING:  # Python 3.8 cannot evaluate types like these
     Span = tuple[str, int, float | None]  # its name, its start on the host, and its size
     # The event, the time before it was recorded, a span that it ends, the time after, the phase.
     Point = tuple[Any, int, Span | None, int, int]

@@ -8,21 +8,18 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from time import monotonic_ns, time
+from types import CodeType
+from typing import Any
 from weakref import ref
 
 from .. import marks
-from .compiled import describe
+from .compilers import describe
 from .jax_loop import Function, forget, this_thread
 from .jax_queue import Queue
 from .wrapping import FAILED, Hook
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from types import CodeType
-    from typing import Any
 
 _COMPILE_EVENTS = "/jax/core/compile/"
 _MAX_FUNCTIONS, _MAX_WRAPPERS, _MAX_EQUATIONS, _MAX_FRAMES = 4096, 16, 100_000, 64

@@ -11,16 +11,13 @@ import os
 import sys
 import threading
 from time import monotonic_ns
+from types import CodeType
 
 from .. import marks
 from . import loop as with_loaders
 from .jax_queue import Queue
 from .loop import EVALUATION, INFERENCE_STEP, TRAIN_STEP
 from .turns import Turns
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import CodeType
 
 _SHORTEST_IDLE_NS, _MAX_DESCRIPTORS, _MAX_FUNCTIONS = 2 * 10**6, 256, 1024
 

@@ -9,13 +9,10 @@ from __future__ import annotations
 from collections import deque
 from itertools import islice
 from time import monotonic_ns
+from typing import Any
 from weakref import ref
 
 from .. import marks
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 # JAX queues at most 32 calls. After that a call returns whenever the device ends an earlier one.
 _MAX_QUEUED, _RECENT_STEPS, _PATIENCE_NS = 32, 8, 10 * 10**9

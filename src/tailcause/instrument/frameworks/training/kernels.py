@@ -9,16 +9,13 @@ import atexit
 import os
 import warnings
 from time import monotonic_ns
+from typing import Any
 
 from ....model.thresholds import MIN_LOSS_MS, MIN_SAMPLES, NOTABLE_SHARE
 from ...interrupts import raise_if_interrupt
 from ...trigger import Trigger
 from . import loop
 from .wrapping import Hook
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 FOLDER_VARIABLE = "TAILCAUSE_KERNELS"
 STEPS, MAX_SLOW_CAPTURES, MAX_CAPTURE_NS, REST_NS = 3, 5, 5 * 10**9, 30 * 10**9

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections import UserDict
+from collections.abc import Callable, Generator
 from functools import wraps
 from time import monotonic_ns
+from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from ...phase_numbers import COPY, DATA
+from ...ring import COPY, DATA
 from .. import marks
 from .loop import Loop, Pass, this_thread
 from .wrapping import FAILED, Hook
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Generator
-    from typing import Any
-
+if TYPE_CHECKING:  # Python 3.8 cannot evaluate types like these
     Wait = tuple[Loop, Pass]
 
 _MAX_PARTS, _MAX_DEPTH = 16, 3

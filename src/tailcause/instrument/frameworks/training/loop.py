@@ -8,20 +8,18 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from time import monotonic_ns
+from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from ...phase_numbers import OPTIMIZER, OTHER
+from ...ring import OPTIMIZER, OTHER
 from .. import marks
 from . import device, phases
 from .turns import Turns
 from .wrapping import FAILED
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
+if TYPE_CHECKING:  # Python 3.8 cannot evaluate types like these
     Phase = tuple["Loop", marks.Step, str]  # with the name of the phase around it
 
 TRAIN_STEP, INFERENCE_STEP = "train_step", "inference_step"
@@ -127,7 +125,7 @@ class Loop:
                 self._end_batch(source)
             self._turns.hand_to(None)
             self._stop()
-        elif fetches + is_exhausted < 2:  # a look at one batch
+        elif fetches < (1 if is_exhausted else 2):  # a look at one batch
             return
         elif source.is_training:
             self.is_due, self._is_loose = False, not self._backwards
@@ -175,14 +173,14 @@ class Loop:
         if self._backwards == self._usual_backwards:
             if Loop.has_optimizer and not self.is_led:
                 self.is_due = True
-                self._period.insist(TRAIN_STEP)
+                self._period.report_open(TRAIN_STEP)
         elif self.is_due and not (self.is_led or self.is_optimizing):
             self.expect_step(False)
 
     def expect_step(self, is_due: bool = True) -> None:
         """From here, a step that does not end is a stuck one."""
         if self._period and is_due:
-            self._period.insist(TRAIN_STEP)
+            self._period.report_open(TRAIN_STEP)
         elif self._period and self.is_due:
             self._period.hide(monotonic_ns())
         self.is_due = is_due
@@ -256,7 +254,8 @@ class Loop:
         for source in self._undecided:
             source.is_training = source.has_gradients
             source.start_ns = 0
-            source.fetches *= source.is_training
+            if not source.is_training:
+                source.fetches = 0
         self._undecided.clear()
 
     # What lies between steps

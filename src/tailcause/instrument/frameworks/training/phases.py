@@ -7,16 +7,13 @@ import os
 import sys
 import threading
 from functools import partial
+from typing import Any
 from weakref import ref
 
-from ...phase_numbers import BACKWARD, COMMUNICATION, COPY, DATA, FORWARD, GRAPH, OPTIMIZER, OTHER
+from ...ring import BACKWARD, COMMUNICATION, COPY, DATA, FORWARD, GRAPH, OPTIMIZER, OTHER
 from .. import is_skipped
 from . import device
 from .wrapping import Hook
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _HOOK_ID = -1  # PyTorch's own count up from 0
 _ALWAYS_LOOK, _THEN_EVERY = 64, 16  # steps, for a job that has not used a GPU yet

@@ -9,18 +9,15 @@ from __future__ import annotations
 
 import io
 import sys
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from ...interrupts import raise_if_interrupt
-from ...phase_numbers import BACKWARD
+from ...ring import BACKWARD
 from . import device, kernels, loop, phases, wrapping
 from .loaders import Loaders, report_rank
 from .loop import Loop, this_thread
 from .wrapping import FAILED, Hook
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _hook = Hook("torch", "torch", loop.forget)
 # The graphs that hold a backward pass or more, each with the optimizers whose steps it holds.

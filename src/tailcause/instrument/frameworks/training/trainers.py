@@ -1,4 +1,4 @@
-"""Hooks Accelerate, Transformers' Trainer, Lightning and DeepSpeed.
+"""Hooks Accelerate, Transformers' Trainer, Lightning, DeepSpeed and Megatron.
 
 They wrap methods, as a callback would show in the trainer's lists, logs and pickles.
 """
@@ -6,6 +6,7 @@ They wrap methods, as a callback would show in the trainer's lists, logs and pic
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 from . import loop
 from .loaders import Loaders, begin_copy, end_copy
@@ -13,12 +14,9 @@ from .loop import CHECKPOINT, EVALUATION, TRAIN_STEP, Loop, this_thread
 from .pytorch import begin_step
 from .wrapping import Hook
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
 _accelerate = Hook("accelerate", "accelerate", loop.forget)
 _transformers = Hook("transformers", "transformers", loop.forget)
+_megatron = Hook("megatron", "megatron.core", loop.forget)
 
 
 def hook_accelerate_loaders(module: Any) -> None:
@@ -81,6 +79,23 @@ def hook_deepspeed(module: Any) -> None:
     )
 
 
+def hook_megatron_training(checkpointing: Any) -> None:
+    """Its checkpoints go through none of PyTorch's own ways to save."""
+    _megatron.wrap((checkpointing, "save_checkpoint", loop.begin_checkpoint, loop.end_phase))
+
+
+def hook_megatron_core(serialization: Any) -> None:
+    _megatron.wrap((serialization, "save", loop.begin_checkpoint, loop.end_phase))
+
+
+def hook_megatron_saver(saver: Any) -> None:
+    """Megatron's own, or in later versions that of NVIDIA's resiliency package."""
+    _megatron.wrap(
+        (saver, "save_state_dict_async_plan", loop.begin_checkpoint, loop.end_phase),
+        (saver, "save_state_dict_async_finalize", _begin_commit, loop.end_phase),
+    )
+
+
 def _begin_leading(*args: object, **kwargs: object) -> Loop | None:
     """Trainer knows its steps also where DeepSpeed or another engine steps the optimizer."""
     current = this_thread.loop
@@ -113,6 +128,11 @@ def _interrupt(token: object, result: object) -> None:
 def _begin_checkpoint(*args: object, **kwargs: object) -> object:
     # Lightning saves from within its evaluation loop.
     return loop.begin_phase(CHECKPOINT, may_nest=True)
+
+
+def _begin_commit(*args: object, **kwargs: object) -> object:
+    """It comes some steps later and is much shorter, so beside it every save would look slow."""
+    return loop.begin_phase("checkpoint_commit")
 
 
 def _begin_evaluation(*args: object, **kwargs: object) -> object:

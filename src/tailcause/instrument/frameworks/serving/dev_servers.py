@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
 from ...interrupts import raise_if_interrupt
 from . import arrival
-from .exchange import Exchange, current, request_bytes, stated_length
+from .exchange import Exchange, current, note_reply_ended, request_bytes, serve, stated_length
 from .patch import Guard, call_after, call_before, replacing
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-    from types import ModuleType
-    from typing import Any
 
 
 def _begin(handler: Any) -> Exchange | None:
@@ -21,16 +19,6 @@ def _begin(handler: Any) -> Exchange | None:
         return None
     size = request_bytes(handler.command, handler.path, headers.raw_items())
     return Exchange(handler.command, size, arrival.waited_s(handler.connection))
-
-
-def _serve(exchange: Exchange | None, function: Callable[..., Any], *args: Any, **more: Any) -> Any:
-    current.set(exchange)
-    try:
-        return function(*args, **more)
-    finally:
-        current.set(None)
-        if exchange:
-            exchange.finish()
 
 
 def hook_wsgiref(simple_server: ModuleType) -> None:
@@ -54,18 +42,13 @@ def hook_wsgiref(simple_server: ModuleType) -> None:
             exchange.sent_head(handler.status)
             exchange.sent_body(len(data), data)
 
-    def note_finished(handler: Any) -> None:
-        if exchange := current.get():
-            exchange.sent_head(handler.status)
-            exchange.finish(is_whole=True)
-
     call_before(handlers, "send_headers", guard, note_head)
     call_after(handlers, "write", guard, note_written)
-    call_after(handlers, "finish_content", guard, note_finished)
+    call_after(handlers, "finish_content", guard, note_reply_ended)
 
     @replacing(handlers, "run")
     def run(*args: Any, **kwargs: Any) -> Any:
-        return _serve(guard.attempt(begin, *args), original, *args, **kwargs)
+        return serve(guard.attempt(begin, *args), original, *args, **kwargs)
 
 
 class _Body:
@@ -123,6 +106,6 @@ def hook_werkzeug(serving: ModuleType) -> None:
         server, exchange = self.server, guard.attempt(_begin, self)
         self.server = _Server(server, exchange) if exchange else server
         try:
-            return _serve(exchange, original, self, *args, **kwargs)
+            return serve(exchange, original, self, *args, **kwargs)
         finally:
             self.server = server
