@@ -25,10 +25,11 @@ def test_nothing_is_slow_without_a_baseline():
     assert [trigger.judge(ns) for ns in [10] * 7 + [100, 100]] == [False] * 8 + [True]
 
 
-def test_a_batch_has_one_margin():
-    trigger = trained([10] * 20, margin_ns=100)
-    assert (trigger.is_slow(115), trigger.is_slow(116)) == (False, True)
-    assert (trigger.is_slow(250, 10), trigger.is_slow(251, 10)) == (False, True)
+def test_durations_must_be_long_enough_and_lose_enough():
+    trigger = trained([10] * 20, least_lost_ns=100)
+    assert (trigger.is_slow(110), trigger.is_slow(111)) == (False, True)
+    assert (trigger.is_slow(200, 10), trigger.is_slow(201, 10)) == (False, True)
+    assert (trigger.is_slow(1500, 100), trigger.is_slow(1501, 100)) == (False, True)
 
 
 def test_a_wide_spread_raises_the_limit():

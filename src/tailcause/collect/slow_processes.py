@@ -41,6 +41,6 @@ class SlowProcesses:
 
     def _trigger(self, pid: int, name: int) -> Trigger:
         if (pid, name) not in self._triggers:
-            trigger = Trigger(RISE_TIMES, margin_ns=MIN_LOSS_MS * MS, patience=_PATIENCE)
+            trigger = Trigger(RISE_TIMES, least_lost_ns=MIN_LOSS_MS * MS, patience=_PATIENCE)
             self._triggers[pid, name] = trigger
         return self._triggers[pid, name]

@@ -16,28 +16,32 @@ _MAX_REFRESH_PERIOD = 64  # durations; sorting the history is the only real cost
 class Trigger:
     """Keeps what is usual for a stream of durations: the median of the latest.
 
-    The limit is `times` that median, or if it is more, the median and `spreads` times the gap to
-    the 90th percentile. Durations are slow if together they pass their limits by `margin_ns`.
+    Durations are slow if they average over `times` that median, exceed it by `spreads` times the
+    gap to the 90th percentile, and together lose more than `least_lost_ns`.
     Each method takes one duration, or the sum and the count of a batch.
     """
 
     def __init__(
-        self, times: float, *, spreads: float = 0, margin_ns: float = 0, patience: int = 0
+        self, times: float, *, spreads: float = 0, least_lost_ns: float = 0, patience: int = 0
     ) -> None:
-        self._times, self._spreads, self._margin_ns = times, spreads, margin_ns
+        self._times, self._spreads, self._least_lost_ns = times, spreads, least_lost_ns
         self._patience = patience
         self._history: deque[float] = deque(maxlen=HISTORY)
         self.usual_ns = self._limit_ns = float("inf")
         self.learned = self._refresh_at = self._slow_in_a_row = 0
 
     def is_slow(self, total_ns: float, count: int = 1) -> bool:
-        return total_ns > count * self._limit_ns + self._margin_ns
+        if total_ns <= count * self._limit_ns:
+            return False
+        return total_ns - count * self.usual_ns > self._least_lost_ns
 
     def learn(self, total_ns: float, count: int = 1) -> None:
-        # A batch counts as a few of its mean, so that a busy second does not fill the history.
-        weight = count if count < MIN_SPANS else MIN_SPANS
-        self._history += [total_ns / count] * weight
-        self.learned += weight
+        if count == 1:
+            self._history.append(total_ns)
+        else:  # as a few of its mean, so that a busy second does not fill the history
+            mean_ns, count = total_ns / count, min(count, MIN_SPANS)
+            self._history.extend([mean_ns] * count)
+        self.learned += count
         if self.learned >= self._refresh_at:
             self._refresh()
 

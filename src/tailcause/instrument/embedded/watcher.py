@@ -23,7 +23,7 @@ from tailcause.model.findings import Cause
 
 Log = Callable[[str], object]
 
-_MARGIN_NS = T.MIN_EXCESS_NS / 2  # two such calls would be an incident in a recording
+_LEAST_LOST_NS = T.MIN_EXCESS_NS / 2  # two such calls would be an incident in a recording
 _PATIENCE = 8 * HISTORY  # slow calls in a row, after which they are the new normal
 _QUEUE_READ_PERIOD = 64  # normal calls, of which the first few read the run queue
 
@@ -47,7 +47,7 @@ class Watcher:
         self.name, self._log = name, log or _to_stderr
         self.meters, self.gpu = _instruments()
         self._trigger = Trigger(
-            T.RISE_TIMES, spreads=T.CHANCE_SIGMAS, margin_ns=_MARGIN_NS, patience=_PATIENCE
+            T.RISE_TIMES, spreads=T.CHANCE_SIGMAS, least_lost_ns=_LEAST_LOST_NS, patience=_PATIENCE
         )
         self._normal_calls: deque[Spent] = deque(maxlen=HISTORY)
         self._usual: Spent | None = None  # their medians, once a slow call has needed them
