@@ -15,7 +15,7 @@ from tailcause.model.tables import Activity, SpanSource
 MARKS = """
 import json, sys, time
 from time import monotonic_ns as now
-from _tailcause_run.frameworks import marks
+from _tailcause_run.instrument.frameworks import marks
 """
 # As much of Trainer as its hook needs.
 TRAINER = """
@@ -119,7 +119,7 @@ def test_every_hook_steps_aside_from_a_module_that_it_does_not_know(tmp_path, mo
 @pytest.mark.parametrize("handlers", ["lambda only: 1, None", "None, lambda *_: 1 / 0"])
 def test_a_hook_that_fails_in_a_call_steps_aside_once(tmp_path, handlers):
     code = f"""
-        from _tailcause_run.frameworks.training.wrapping import Hook
+        from _tailcause_run.instrument.frameworks.training.wrapping import Hook
         calls, hook = [], Hook("future", "json", lambda: calls.append("gave up"))
         add = hook.around(lambda a, b: a + b, {handlers})
         other = hook.around(abs, calls.append)
@@ -182,9 +182,9 @@ def test_a_reply_is_joined_to_its_request_across_polls(tmp_path):
     ("then", "is_open"),
     [
         ("pass", False),
-        ("period.insist('step')", True),
-        ("period.insist('step'); period.hide(now())", False),
-        ("period.insist('step'); period.drop()", False),
+        ("period.report_open('step')", True),
+        ("period.report_open('step'); period.hide(now())", False),
+        ("period.report_open('step'); period.drop()", False),
     ],
 )
 def test_the_time_after_a_step_looks_stuck_only_if_a_step_is_expected(tmp_path, then, is_open):
@@ -205,3 +205,14 @@ def test_texts_are_bounded(tmp_path):
     seen = marked(tmp_path, code)
     assert len(seen.compiled) == 5000
     assert len(np.unique(seen.compiled)) <= 4096
+
+
+def test_no_hook_needs_tailcause_to_be_installed(tmp_path):
+    modules = {
+        f"{package.__name__}.{function}".rpartition(".")[0].replace("tailcause", "_tailcause_run")
+        for package in (training, serving)
+        for _, function in package.HOOKS.values()
+    }
+    code = f"import sys; sys.modules['tailcause'] = None; import {', '.join(modules)}; print(1)"
+    seen = hooked("-c", code, cwd=tmp_path)
+    assert (seen.said, seen.stderr) == (1, "")

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from time import monotonic_ns
+from types import ModuleType
+from typing import Any
 
 from ...interrupts import raise_if_interrupt
 from .. import connect, hook_after_import, is_skipped, marks
 from .patch import Guard, call_before, replacing
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from types import ModuleType
-    from typing import Any
 
 _ENGINE_MODULE = "vllm.v1.engine.core"
 _OUTPUTS_MODULE = "vllm.v1.outputs"
@@ -25,7 +22,7 @@ _PLUGIN_NAME = "tailcause"
 def register() -> None:
     """The `vllm.general_plugins` entry. vLLM calls it in each process, and catches nothing."""
     try:
-        if is_skipped("vllm") or "_tailcause_run.frameworks.serving" in sys.modules:
+        if is_skipped("vllm") or "_tailcause_run.instrument.frameworks.serving" in sys.modules:
             return
         function = f"{__name__}.hook_vllm"
         if core := sys.modules.get(_ENGINE_MODULE):
