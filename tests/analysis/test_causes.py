@@ -354,13 +354,16 @@ def test_without_probes_a_busy_process_of_the_job_is_no_contention(holder, expec
     assert top(episode([WORK], [WORK, (State.RUNNABLE, 20)], {}, busy, story)) == expected
 
 
-def test_spans_with_no_thread_are_correlated_with_the_jobs_own_time_and_not_the_hosts():
+def test_scraped_means_get_what_befell_the_job_and_not_the_host():
     busy_host = {"signals": {Signal.RUNQ_DELAY: 5}}
     seen = episode(
         [WORK], [WORK, (State.DISK, 20)], {"signals": {Signal.RUNQ_DELAY: 0}}, busy_host
     ).telemetry()
     seen["spans"]["count"] = 1  # as scraped from a server
-    assert [c.cause for c in diagnosed(seen).incidents[0].causes] == ["io_pressure"]
+    (incident,) = diagnosed(seen).incidents
+    assert [(c.cause, c.confidence) for c in incident.causes if c.excess_ms > 10] == [
+        ("io_pressure", 0.5)
+    ]
     assert [c.cause for c in diagnosed(seen, "correlation").incidents[0].causes] == [
         "cpu_contention"
     ]

@@ -71,7 +71,7 @@ def test_small_fall_under_a_power_cap_gets_what_it_explains():
         incident = on_gpu({"reasons": 0x4}, {"mhz": 1550}, slow_ms).incident()
         return {one.cause: one.excess_ms / incident.excess_ms for one in incident.causes}
 
-    assert shares(26)["gpu_throttling"] > 0.9
+    assert shares(26) == pytest.approx({"gpu_throttling": 0.6, "unknown": 0.4}, abs=0.03)
     assert shares(60) == pytest.approx({"application": 0.8, "gpu_throttling": 0.2}, abs=0.03)
 
 
@@ -119,10 +119,9 @@ def test_allocator_flushes_are_named_only_for_the_time_that_came_with_them(steps
 
 
 @pytest.mark.parametrize(
-    ("kind", "state"),
-    [(Activity.AWAITING_GPU, State.GPU), (Activity.AWAITING_WORKERS, State.ASLEEP)],
+    ("kind", "wait"), [(Activity.AWAITING_GPU, "gpu_wait"), (Activity.AWAITING_WORKERS, "asleep")]
 )
-def test_spin_in_a_marked_wait_is_not_own_code(kind, state):
+def test_spin_in_a_marked_wait_is_not_own_code(kind, wait):
     story = episode([(State.RUNNING, 20)], [(State.RUNNING, 60)], story=Story("procfs"))
     part = with_activity(story, kind, np.s_[:], share=0.95)
-    assert (part.cause, max(part.by_state_ns, key=part.by_state_ns.get)) == ("unknown", state)
+    assert (part.cause, part.facts[0].key) == ("unknown", wait)

@@ -1,11 +1,15 @@
 """Spans that name no thread, over a ledger that was sampled every 20 ms."""
 
+import numpy as np
 import pytest
 from made_up import JOB, WORKER, Story
 
 from tailcause import pipeline
+from tailcause.analysis.breakdown import span_threads
+from tailcause.analysis.breakdown.job import Job
 from tailcause.model.states import State
 from tailcause.model.tables import MS
+from tailcause.model.verdicts import JobId
 
 
 def sampled(story, tid, start_ns, end_ns, run_ns):
@@ -42,4 +46,15 @@ def test_the_only_thread_that_ran_at_every_end_took_the_steps():
     ids=["two threads ran", "it slept through some ends"],
 )
 def test_no_thread_is_guessed(runs_in_slice):
-    assert slowdown(runs_in_slice).method == "correlation"
+    (part,) = slowdown(runs_in_slice).parts
+    assert (part.cause, part.facts[-1].key) == ("unknown", "busiest_thread")
+
+
+def test_threads_too_brief_to_be_recorded_are_not_looked_for(monkeypatch):
+    story = Story().steps(300, (State.RUNNING, 5))
+    seen = story.telemetry()
+    seen["spans"]["tid"][::2] = 1000 + np.arange(150)
+    job = Job(seen, JobId())
+    spans = job.outline["spans"]
+    monkeypatch.delattr(Job, "read")
+    assert span_threads.resolve(job, spans)[0].tolist() == [0, JOB] * 150

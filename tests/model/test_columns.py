@@ -65,5 +65,5 @@ def test_ranks_are_judged_the_same_in_blocks(monkeypatch):
     nodes = list(GeneratedJob(8, 200, 2, [delay]).nodes())
     expected = explain(nodes).findings
     assert [one.rank for one in expected.stragglers] == [5]
-    monkeypatch.setattr(grid, "_BLOCK_CELLS", 400)
+    monkeypatch.setattr(grid, "BLOCK_CELLS", 400)
     assert explain(nodes).findings == expected

@@ -74,6 +74,7 @@ class Activity(IntEnum):
     AWAITING_GPU = 9  # nothing; a framework says that the thread's GPU had work of its
     AWAITING_WORKERS = 10  # nothing; an engine waited, perhaps spinning, for its worker processes
     FLUSHING = 11  # how often the GPU's allocator freed its cache, at some time during the row
+    STARTING = 12  # only in a breakdown: the process had not yet answered its first request
 
 
 class SpanSource(IntEnum):

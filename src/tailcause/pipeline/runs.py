@@ -8,7 +8,8 @@ from pathlib import Path
 from tailcause.analysis import node
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.detect import failures
-from tailcause.analysis.queries import profiles, two_runs
+from tailcause.analysis.limits import MAX_PROFILED_NAMES
+from tailcause.analysis.queries import two_runs
 from tailcause.analysis.queries.two_runs import Pool
 from tailcause.importers import layouts
 from tailcause.importers.values import Hints
@@ -60,7 +61,7 @@ def compare(before: Path, after: Path, hints: Hints) -> Compared:
     for place, (was, now) in enumerate(names):
         gaps = list(_gaps(old[was], new[now]))
         is_alike = len({_ledger(pool) for pool in (old[was], new[now])}) == 1
-        reads_ledger = is_alike and place < profiles.MAX_PROFILED_NAMES
+        reads_ledger = is_alike and place < MAX_PROFILED_NAMES
         found.append(two_runs.between(old[was], new[now], reads_ledger=reads_ledger))
         unobserved += gaps
     pools = [*old.values(), *new.values()]

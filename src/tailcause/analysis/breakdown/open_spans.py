@@ -17,7 +17,7 @@ from tailcause.model.tables import (
 from tailcause.model.telemetry import Telemetry
 
 _STALE_SIGHTING_NS = SECOND  # a span that is still open is sighted more often than this
-_STUCK_QUANTILE = 0.9  # an open span this far past the usual will not be normal
+_STUCK_QUANTILE = 0.9  # an open span is held against this
 OVERDUE_MARGIN_NS = 200 * MS  # open spans are sighted from this age on
 
 

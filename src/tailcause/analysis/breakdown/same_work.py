@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from tailcause.analysis.limits import MAX_MATCHING_ROUNDS
 from tailcause.model.notes import Rank
 from tailcause.model.tables import (
     MS,
@@ -22,7 +23,6 @@ from tailcause.model.telemetry import Telemetry
 TWIN_END_NS = 2 * MS  # from the last byte to the end that a hook, a trace or a client gives
 TWIN_LENGTH_NS = 25 * MS  # the kernel dates an arrival for a hook in ticks of up to 10 ms
 _TWIN_CLOCK_NS = 2 * SECOND  # a log may cut its times to seconds, or be of another host
-_TWIN_ROUNDS = 16  # a log's row tries so many on each side, so many times
 REQUESTS = (SpanSource.TRACE, SpanSource.REQUEST_HOOK, SpanSource.SOCKET)
 _Pairs = tuple[Ints, Ints]
 _Edges = dict[str, Table]
@@ -123,7 +123,7 @@ def _nearest(
 
     left, free = np.argsort(logged["end_ns"], kind="stable"), np.arange(len(recorded))
     ours, theirs = [left[:0]], [left[:0]]
-    for _ in range(_TWIN_ROUNDS):
+    for _ in range(MAX_MATCHING_ROUNDS):
         if not (len(left) and len(free)):
             break
         own, best, best_ns = edges(logged, left), np.zeros_like(left), np.full(len(left), np.inf)

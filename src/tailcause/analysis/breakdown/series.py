@@ -141,14 +141,16 @@ class Series:
         found, waits = [rows.compress(~is_long)], rows.compress(is_long)
         for pid, at in groups(self.spans["pid"][waits["span"]]).items():
             own = waits.take(at)
-            ends_ns = done["end_ns"][done["pid"] == pid]
-            end_ns = np.sort(np.r_[own["start_ns"].min(), ends_ns, own["end_ns"].max()])
+            ended = done.compress(done["pid"] == pid)
+            end_ns = np.sort(np.r_[own["start_ns"].min(), ended["end_ns"], own["end_ns"].max()])
             gaps = np.zeros(len(end_ns) - 1, ACTIVITIES)
             gaps["start_ns"], gaps["end_ns"], gaps["value"] = end_ns[:-1], end_ns[1:], 1
             least_ns = max(_STANDSTILL_NS, _STANDSTILL_TIMES * served_ns)
             own, is_still = table.marked(own, gaps[lengths_ns(gaps) > least_ns])
             own["state"] = own["thread_state"] = np.where(is_still, State.UNSEEN, State.QUEUED)
             own["holder"] = own["tid"] * is_still
+            if len(ended) and ended["is_first"][0]:
+                own["activity"][own["end_ns"] <= ended["end_ns"][0]] = Activity.STARTING
             found.append(own)
         return joined(found)
 

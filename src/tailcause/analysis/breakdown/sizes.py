@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tailcause.analysis.limits import MAX_STEPS_A_LINE
 from tailcause.model import thresholds as T
 from tailcause.model.columns import blockwise, constant, is_constant
 from tailcause.model.tables import Floats, Ints, Mask, SpanSource, Table, distinct
@@ -12,7 +13,6 @@ ROUGH_USUAL_QUANTILE = 0.35  # below the median, as slow spans are not yet left 
 FEW_GROUPS, MANY_GROUPS = 12, 32  # enough for a mean or a quantile; more gain nothing
 FAR_FENCE_POWER = 3  # Tukey's, on a log scale: a size beyond it is an incident by itself
 MAX_SIZE = 1e15  # more is no amount of work
-_MAX_STEPS_A_LINE = 10_000
 
 
 def requests_of(spans: Table) -> Ints:
@@ -26,7 +26,7 @@ def steps_of(spans: Table) -> Floats | None:
     """A line of output may stand for several steps, and gives their number as its size."""
     if not len(spans) or spans["source"][0] != SpanSource.LINE:
         return None
-    return np.asarray(np.nan_to_num(spans["size"]).clip(1, _MAX_STEPS_A_LINE))
+    return np.asarray(np.nan_to_num(spans["size"]).clip(1, MAX_STEPS_A_LINE))
 
 
 def counts_of(spans: Table) -> Ints:

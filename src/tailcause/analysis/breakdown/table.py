@@ -8,6 +8,7 @@ import numpy as np
 
 from tailcause.analysis.breakdown.overlays import cut
 from tailcause.analysis.breakdown.timelines import Timelines
+from tailcause.analysis.limits import MAX_HOPS
 from tailcause.model.states import OWN_DOING, State
 from tailcause.model.store import EARLIEST_NS, LATEST_NS
 from tailcause.model.tables import (
@@ -38,12 +39,11 @@ ROWS = np.dtype(
         ("thread_state", "u1"),  # of `tid`: it differs where the state is HELPER
         ("hops", "u1"),  # along that chain
         ("first_call", "u1"),  # the Call that the chain began with
-        ("activity", "u1"),  # Activity.LOADING or COMPILING, or 0
+        ("activity", "u1"),  # Activity.LOADING, COMPILING or STARTING, or 0
         ("phase", "u1"),  # the Phase that the GPU was in, or 0
     ],
     align=True,
 )
-MAX_HOPS = 4
 _MARKS = np.dtype([("start_ns", "i8"), ("end_ns", "i8"), ("dur_ns", "f8"), ("value", "u4")])
 _OF_WORK = {
     Work.KERNEL: (State.GPU, Phase.OTHER),
@@ -109,7 +109,7 @@ def _in_context(waits: Table, tid: int, timelines: Timelines) -> Table:
     """With what the hooks said that the thread and its GPU were at."""
     for column, marks in (("activity", timelines.marks(tid)), ("phase", timelines.phases(tid))):
         waits, values = marked(waits, marks)
-        waits[column] = values
+        waits[column] = np.maximum(waits[column], values)
     return waits
 
 

@@ -32,9 +32,8 @@ from tailcause.model.tables import (
 from tailcause.model.telemetry import Telemetry
 
 DISPATCH_NS = MS  # from a request's packet to the start of its span
-_GIL_INTERVAL_NS = 6 * MS  # CPython's 5 ms, and its slack
+_GIL_TIMEOUT_NS, _GIL_INTERVAL_NS = 4.9 * MS, 6 * MS  # CPython's 5 ms, and its slack
 _RETRY_NS = 70_000  # a thread that runs longer after a timeout did more than try again
-_GIL_TIMEOUT_NS = 4900 * MS // 1000  # CPython's 5 ms, and its slack
 
 
 class Timelines:

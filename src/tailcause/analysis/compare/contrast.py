@@ -1,7 +1,7 @@
 """These spans against those. The two may be of different recordings, and neither is rewritten."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -21,7 +21,7 @@ from tailcause.model.notes import Task
 from tailcause.model.signals import Signal
 from tailcause.model.sites import Stack
 from tailcause.model.states import OWN_DOING, State
-from tailcause.model.tables import MS, Floats, Mask, Table, is_in, sums
+from tailcause.model.tables import MS, Floats, is_in, sums
 from tailcause.model.verdicts import Suspect
 
 COUNTER_LAG_NS = 250 * MS  # cgroup files, /proc and a port's counters are read about this often
@@ -104,10 +104,10 @@ class Contrast:
         found[list(OWN_DOING)] = 0
         return np.asarray(found)
 
-    def grown_share(self, is_chosen: Callable[[Table], Mask]) -> Floats:
-        """By state, how much of the growth is in some of the rows."""
+    def grown_share(self, column: str, value: int) -> Floats:
+        """By state, how much of the growth is in the rows that have that value."""
         slow, usual = (side.rows for side in self.sides)
-        inside = by_state(slow.compress(is_chosen(slow))) - by_state(usual[is_chosen(usual)])
+        inside = np.subtract(*(by_state(x.compress(x[column] == value)) for x in (slow, usual)))
         return np.asarray((inside / (by_state(slow) - by_state(usual)).clip(1)).clip(0, 1))
 
     def growth_in(self, tids: list[int]) -> Floats:

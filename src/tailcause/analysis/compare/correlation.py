@@ -132,7 +132,7 @@ def _could_show(scope: Scope, metric: _Metric, gpu: str, slow: Window) -> bool:
         return True
     # A GPU that waits for its host lowers its clock too.
     if reasons is not None:
-        if (slow.mean(reasons, sum(THROTTLE_REASONS.values())) or 0) > T.MINOR_SHARE:
+        if (slow.mean(reasons, sum(THROTTLE_REASONS.values())) or 0) > T.CLOSE_SHARE:
             return True
         if not metric.falls or use is None or slow.mean(reasons, IDLE_REASON):
             return False

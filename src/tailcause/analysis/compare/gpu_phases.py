@@ -60,7 +60,7 @@ def _usual_use(steps: SpanSet) -> float | None:
         before = np.searchsorted(end_ns, rows["t_ns"] - GPU_USE_PERIOD_NS) - 1
         last = np.searchsorted(end_ns, rows["t_ns"])
         each_ns = (end_ns.take(last, mode="clip") - end_ns[before]) / (last - before)
-        is_usual = np.abs(each_ns - usual_ns) < T.MINOR_SHARE * usual_ns
+        is_usual = np.abs(each_ns - usual_ns) < T.CLOSE_SHARE * usual_ns
         if len(values := rows["value"][is_usual & (before >= 0) & (last < len(end_ns))]):
             levels.append(float(np.median(values)) / FULL_PERCENT)
     return max(levels, default=None)

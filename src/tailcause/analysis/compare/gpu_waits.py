@@ -45,7 +45,7 @@ def kept_busy(c: Contrast, signal: Signal) -> bool | None:
     is_steady = around.overlap_ns(*edges_ns)[0] > T.DOMINANT_SHARE * window.length_ns
     levels = c.levels(signal, window).values()
     known = [(level, usual) for level, usual in levels if usual]
-    if not known or lost < T.MINOR_SHARE or not is_steady:
+    if not known or lost < T.CLOSE_SHARE or not is_steady:
         return None
     # Had the GPU been idle for that time, its use would be the usual for the rest only.
     return any(
@@ -62,7 +62,7 @@ def _was_at_work(c: Contrast) -> bool | None:
         c.levels(x, c.slow.window).values() for x in (Signal.PCIE_RX, Signal.PCIE_WIDTH)
     )
     is_busier = any(usual and rate > (1 + T.NOTABLE_SHARE) * usual for rate, usual in rates)
-    is_narrower = any(usual and now < (1 - T.MINOR_SHARE) * usual for now, usual in lanes)
+    is_narrower = any(usual and now < (1 - T.CLOSE_SHARE) * usual for now, usual in lanes)
     return None if is_busier or is_narrower else False
 
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from tailcause.analysis.compare import gpu_waits
 from tailcause.analysis.compare.contrast import COUNTER_LAG_NS, Contrast, shared_out
 from tailcause.analysis.compare.usage import Usage
@@ -99,10 +101,12 @@ def losses(c: Contrast) -> Losses:
 
 def _by_activity(c: Contrast) -> dict[int, Floats]:
     """For each, its share of every state's growth."""
-    loading = c.grown_share(lambda rows: rows["activity"] == Activity.LOADING)
-    compiling = c.grown_share(lambda rows: rows["activity"] == Activity.COMPILING)
-    compiling = compiling.clip(max=1 - loading)
-    return {0: 1 - loading - compiling, Activity.LOADING: loading, Activity.COMPILING: compiling}
+    found, left = {}, np.ones(len(State))
+    for kind in (Activity.LOADING, Activity.COMPILING, Activity.STARTING):
+        if (c.slow.rows["activity"] == kind).any():
+            found[int(kind)] = c.grown_share("activity", kind).clip(max=left)
+            left = left - found[kind]
+    return found | {0: left}
 
 
 def _fill_in_from_counters(c: Contrast, by_state: dict[State, dict[int, float]]) -> None:

@@ -4,10 +4,10 @@ from enum import Enum, auto
 
 import numpy as np
 
-from tailcause.analysis.breakdown.table import MAX_HOPS
 from tailcause.analysis.compare import sites
 from tailcause.analysis.compare.contrast import Contrast
 from tailcause.analysis.compare.samples import Focus, View
+from tailcause.analysis.limits import MAX_HOPS
 from tailcause.model import thresholds as T
 from tailcause.model.notes import Task
 from tailcause.model.sites import QUEUE_GET, THREADING
@@ -75,7 +75,7 @@ def _sibling(c: Contrast, task: Task) -> Role:
     usual_ns = usual["dur_ns"] @ (
         is_in(usual["tid"], c.counterparts([task.tid])) & (usual["hops"] > 0)
     )
-    is_delegate = usual_ns > T.MINOR_SHARE * usual["dur_ns"].sum()
+    is_delegate = usual_ns > T.CLOSE_SHARE * usual["dur_ns"].sum()
     # Inferred steps may be a side thread's, which waits for the main one to hand it an event.
     is_delegate |= task.tid == task.pid and c.slow.spans["name"][0] >= FIRST_INFERRED_NAME
     if is_delegate or not were_in(Call.FUTEX, Call.GIL) or THREADING.search(frames[0]):

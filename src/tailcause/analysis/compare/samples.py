@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tailcause.analysis.breakdown.series import span_keys
 from tailcause.analysis.breakdown.table import ROWS
 from tailcause.analysis.compare.growth import Amount
 from tailcause.analysis.compare.span_set import SpanSet
@@ -15,6 +16,7 @@ from tailcause.model import thresholds as T
 from tailcause.model.sites import NAME, OBJECT, STACK, Doing, Stack
 from tailcause.model.states import State
 from tailcause.model.tables import (
+    BIN_NS,
     MS,
     Activity,
     Floats,
@@ -26,7 +28,7 @@ from tailcause.model.tables import (
     lengths_ns,
 )
 
-_SAMPLE_NS, _STACK_PERIOD_NS = 10 * MS, 40 * MS  # what a probe's sample and a stack stand for
+_SAMPLE_NS, _STACK_PERIOD_NS = BIN_NS, 40 * MS  # what a probe's sample and a stack stand for
 _ROUNDING_SHARE = 1e-6  # what is left where sums of rates should cancel
 _ON_CPU = (State.RUNNING, State.GC, State.IMPORT)
 
@@ -100,7 +102,9 @@ class Sampled:
     @cached_property
     def is_mixed(self) -> bool:
         """Whether it is mostly short waits, of which only the sum in each slice is known."""
-        own, every = (x["start_ns"] ^ x["span"].astype(int) << 40 for x in (self.rows, self._every))
+        own, every = (
+            span_keys(x["start_ns"], x["start_ns"] + x["span"]) for x in (self.rows, self._every)
+        )
         keys, counts = np.unique(every, return_counts=True)
         return bool(self.rows["dur_ns"][is_in(own, keys[counts > 1])].sum() > 0.5 * self.ns)
 

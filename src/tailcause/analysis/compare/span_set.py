@@ -60,7 +60,7 @@ class SpanSet:
 
     @property
     def overlaps(self) -> bool:
-        return self.in_flight > 1 + T.MINOR_SHARE
+        return self.in_flight > 1 + T.CLOSE_SHARE
 
     @property
     def is_event_loop(self) -> bool:

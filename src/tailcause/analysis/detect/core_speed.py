@@ -11,7 +11,7 @@ from tailcause.model import thresholds as T
 from tailcause.model.columns import blockwise
 from tailcause.model.tables import Floats, Table, float_lengths_ns
 
-MOST_SENSITIVITY = 2.5  # code may slow down by this many times as much as the yardstick
+_MOST_SENSITIVITY = 2.5  # code may slow down by this many times as much as the yardstick
 
 
 def slowed_ns(spans: Table, cpu_share: float = 1) -> Floats | None:
@@ -22,18 +22,18 @@ def slowed_ns(spans: Table, cpu_share: float = 1) -> Floats | None:
     # An interrupt can hit any one measurement, so each is the median of three.
     level[1:-1] = level[1:-1].clip(*np.sort([level[:-2], level[2:]], axis=0))
     level /= max(np.quantile(level[spans["pace_ns"] > 0], T.NOISE_SHARE), 1)
-    band = (np.log(level.clip(1)) / np.log1p(2 * T.NOISE_SHARE)).astype(np.uint8)
+    band = (np.log(level.clip(1)) / np.log1p(T.CLOSE_SHARE)).astype(np.uint8)
     bands = np.flatnonzero(np.bincount(band) > T.MIN_SAMPLES)
     if len(bands) < 2:
         return None
     dur_ns, is_fast = float_lengths_ns(spans), band == bands[0]
     curve = SizeCurve(spans["size"], dur_ns.clip(1), np.zeros(len(spans), bool))
     ratio = blockwise(lambda ns, size: ns / curve.expected_ns(size), dur_ns, spans["size"])
-    fast = np.quantile(ratio[is_fast], T.LEADER_SHARE)
+    fast = min(np.quantile(ratio[is_fast], T.LEADER_SHARE), 1)
     levels = np.array([np.median(level[band == one]) for one in bands])
-    # It errs towards the core, but the job may also have had a fault whenever the core was slow.
-    seen = np.array([np.quantile(ratio[band == one], 1 - T.MINOR_SHARE) for one in bands]) - fast
-    most = np.minimum(MOST_SENSITIVITY * (levels / levels[0] - 1), T.MAX_SLOW_CORE_TIMES - 1)
+    seen = np.array([np.median(ratio[band == one]) for one in bands]) - fast
+    # Bounded, as the job may also have had a fault whenever the core was slow.
+    most = np.minimum(_MOST_SENSITIVITY * (levels / levels[0] - 1), T.MAX_SLOW_CORE_TIMES - 1)
     more = np.maximum.accumulate(seen.clip(0, most * cpu_share * fast))
 
     def added_ns(dur_ns: Floats, ratio: Floats, level: Floats) -> Floats:

@@ -19,7 +19,7 @@ from tailcause.analysis.breakdown.sizes import (
     pieces_of,
     rough_ratio,
 )
-from tailcause.analysis.limits import MAX_SAMPLED_NS
+from tailcause.analysis.limits import MAX_SAMPLED_NS, MAX_USUAL_SPANS
 from tailcause.model import thresholds as T
 from tailcause.model.columns import blockwise, is_constant
 from tailcause.model.tables import MS, SECOND, Floats, Ints, Mask, Table, is_sorted, lengths_ns
@@ -29,7 +29,7 @@ _TOLERATED_SIGMAS = 0.75  # noisy spans get more
 _ALARM_SIGMAS = 7  # a cumulative sum of calm spans stays below this for hours
 _MAX_STEP_TIMES = 1.2  # of the alarm: a huge stall must not keep the sum up for long after it
 MERGE_GAP_NS = SECOND  # people see stretches this close as one event
-MIN_REFERENCE_SPANS, MAX_REFERENCE_SPANS = 30, 600
+MIN_REFERENCE_SPANS = 30  # enough for a mean
 _AFTERMATH_NS = 1200 * MS  # NVML averages over a second, so it shows an incident this much later
 _ENOUGH_CLEAR_SPANS = 100  # for a reference; so is a quarter of the normal ones
 _MAX_BLOCK_LENGTH_TIMES = 5  # of the median block: a longer one is mostly idle time
@@ -113,7 +113,7 @@ class Detection:
     def reference(self, rows: Ints) -> Ints:
         """The normal spans nearest to these."""
         count = MAX_SAMPLED_NS / self.expected_ns[rows].mean()
-        count = int(np.clip(count, MIN_REFERENCE_SPANS, MAX_REFERENCE_SPANS))
+        count = int(np.clip(count, MIN_REFERENCE_SPANS, MAX_USUAL_SPANS))
         first = self._place(rows[:1])[0] - int(count * T.DOMINANT_SHARE)
         return self.normal[np.clip(first, 0, max(len(self.normal) - count, 0)) :][:count].astype(
             int

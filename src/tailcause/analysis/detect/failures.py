@@ -18,7 +18,6 @@ from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part, Slowdown
 
 BLOCKS = 10  # few, so that each outlasts a burst
 INTERVAL_QUANTILES = (0.025, 0.975)
-_MIN_FAILURES = 5  # fewer are no run
 _USUAL_FAILURE_SHARES = (0.01, T.NOTABLE_SHARE)  # some always fail; more is never usual
 _MAX_FAILURE_GAP_SPANS = 10  # failures that are farther apart are not one run
 _FAILURE_ODDS = 100  # against a false run in a whole log
@@ -86,7 +85,7 @@ def runs(job: Job) -> Iterator[Slowdown]:
     """Among all names together, as an outage hits every route."""
     seen = job.outline
     spans, logged = seen["spans"], [number for kind, number in seen.labels if kind == LOGGED]
-    if not logged or np.count_nonzero(spans["failed"]) < _MIN_FAILURES:
+    if not logged or np.count_nonzero(spans["failed"]) < T.MIN_REPEATS:
         return
     rows = np.flatnonzero(np.isin(spans["name"], logged) & (spans["failed"] != Outcome.CUT_SHORT))
     rows = rows[np.argsort(spans["start_ns"][rows], kind="stable")]
@@ -102,9 +101,9 @@ def runs(job: Job) -> Iterator[Slowdown]:
 
 def _clusters(is_failed: Mask) -> Iterator[Ints]:
     """Those that chance would hardly give at the log's calmer rate."""
-    if len(places := np.flatnonzero(is_failed)) < _MIN_FAILURES:
+    if len(places := np.flatnonzero(is_failed)) < T.MIN_REPEATS:
         return
-    rates = [block.mean() for block in np.array_split(is_failed, _MIN_FAILURES)]
+    rates = [block.mean() for block in np.array_split(is_failed, T.MIN_REPEATS)]
     calm = max(np.quantile(rates, QUARTILES[0]), is_failed.mean() * QUARTILES[0])
     usual = float(np.clip(calm, *_USUAL_FAILURE_SHARES))
     reach = min(_MAX_FAILURE_GAP_SPANS, 1 / usual / 2)
@@ -114,7 +113,7 @@ def _clusters(is_failed: Mask) -> Iterator[Ints]:
     shares = counts / totals
     surprise = counts * np.log(shares / usual)
     surprise += (totals - counts) * np.log(np.maximum(1 - shares, T.TINY) / (1 - usual))
-    is_run = (counts >= _MIN_FAILURES) & (surprise > np.log(len(is_failed) * _FAILURE_ODDS))
+    is_run = (counts >= T.MIN_REPEATS) & (surprise > np.log(len(is_failed) * _FAILURE_ODDS))
     found: list[list[int]] = []
     for first, count in zip(firsts[is_run].tolist(), counts[is_run].tolist(), strict=True):
         if found and places[first] - places[found[-1][1] - 1] <= _MAX_FAILURE_GAP_SPANS**2:

@@ -136,7 +136,7 @@ def _correlated(series: Series, found: Detection, rows: Ints, *, is_asked_for: b
 def _turning_point(c: Contrast) -> int | None:
     """The number of the first span after a turn, if each side lost its time in another way."""
     end_ns, expected_ns = c.slow.sample.spans["end_ns"], c.expected_ns[c.slow.sampled]
-    if len(end_ns) <= T.MIN_SPANS:
+    if len(end_ns) < 2 * T.MIN_REPEATS:
         return None
     grown = table.by_span(c.slow.rows, c.slow.rows["state"], (len(end_ns), len(State)))
     grown -= table.by_state(c.reference.rows) * expected_ns[:, None] / expected_ns.sum()
@@ -149,7 +149,7 @@ def _turning_point(c: Contrast) -> int | None:
     smaller = np.minimum(*(np.maximum(side, 0).sum(axis=1) for side in (before, after)))
     is_turn = (
         (gain > np.maximum(T.NOTABLE_SHARE * smaller, T.MIN_EXCESS_NS))
-        & (np.minimum(count, len(end_ns) - count) > T.MIN_SPANS / 2)
+        & (np.minimum(count, len(end_ns) - count) >= T.MIN_REPEATS)
         & (np.minimum(end_ns[:-1] - end_ns[0], end_ns[-1] - end_ns[1:]) >= _MIN_PHASE_NS)
     )
     return int(c.slow.sampled[np.argmax(gain * is_turn) + 1]) if is_turn.any() else None

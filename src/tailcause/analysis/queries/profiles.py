@@ -8,6 +8,7 @@ import numpy as np
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.series import Series, source_name
 from tailcause.analysis.breakdown.sizes import counts_of
+from tailcause.analysis.limits import MAX_PROFILED_NAMES, MAX_PROFILED_RANKS
 from tailcause.analysis.queries.tail import Tail
 from tailcause.analysis.queries.usual import Usual
 from tailcause.model import thresholds as T
@@ -16,12 +17,10 @@ from tailcause.model.profiles import QUANTILES, Histogram, Percentiles, SpanProf
 from tailcause.model.tables import Floats, Table, float_lengths_ns, total_ns
 from tailcause.model.verdicts import Slowdown
 
-MAX_PROFILED_NAMES, _MAX_PROFILED_RANKS = 8, 4
-
 
 def costliest(job: Job, named: dict[str, Table]) -> list[str]:
     """The names whose ledger is read. Ranks do the same work, so the first few stand for all."""
-    if (job.id.rank or 0) >= _MAX_PROFILED_RANKS and not job.is_traced:
+    if (job.id.rank or 0) >= MAX_PROFILED_RANKS and not job.is_traced:
         return []
     return sorted(named, key=lambda name: -total_ns(named[name]))[:MAX_PROFILED_NAMES]
 

@@ -7,7 +7,8 @@ from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.series import Series, by_name
 from tailcause.analysis.compare import Contrast
 from tailcause.analysis.compare.span_set import SpanSet
-from tailcause.analysis.detect.detector import MAX_REFERENCE_SPANS, detect
+from tailcause.analysis.detect.detector import detect
+from tailcause.analysis.limits import MAX_USUAL_SPANS
 from tailcause.analysis.queries.two_runs import LEAST_CHANGE_SHARE
 from tailcause.analysis.window import Window
 from tailcause.model import thresholds as T
@@ -53,8 +54,8 @@ def crowding(series: Series) -> list[Fact]:
     """Says so if the job's threads keep queueing behind each other, and there are CPUs to spare."""
     is_kept = series.job.has_detail(series.spans)
     series = series[is_kept] if is_kept.any() else series
-    first = max((len(series) - MAX_REFERENCE_SPANS) // 2, 0)
-    window = Window.of((sample := series[first : first + MAX_REFERENCE_SPANS]).spans)
+    first = max((len(series) - MAX_USUAL_SPANS) // 2, 0)
+    window = Window.of((sample := series[first : first + MAX_USUAL_SPANS]).spans)
     host = series.job.read(window.start_ns, window.end_ns).telemetry
     idle_cpus = window.mean(host.series(Signal.CPU_IDLE).get(""))
     if idle_cpus is None or idle_cpus < T.DOMINANT_SHARE:

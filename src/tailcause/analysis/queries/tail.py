@@ -14,8 +14,7 @@ from tailcause.analysis import verdict
 from tailcause.analysis.breakdown.series import Series, span_keys
 from tailcause.analysis.breakdown.sizes import SizeCurve
 from tailcause.analysis.compare import Contrast
-from tailcause.analysis.detect.detector import MAX_REFERENCE_SPANS
-from tailcause.analysis.limits import MAX_SAMPLED_SPANS, READ_BLOCK_NS
+from tailcause.analysis.limits import MAX_SAMPLED_SPANS, MAX_USUAL_SPANS, READ_BLOCK_NS
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CauseName
 from tailcause.model.columns import blockwise, constant
@@ -23,12 +22,11 @@ from tailcause.model.profiles import QUANTILES, Percentiles, TailPart
 from tailcause.model.tables import SPANS, Floats, Ints, Table, convert, groups
 from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part, Slowdown
 
-_MIN_TAIL_SPANS = 5  # enough for a mean
-_SIZE, _SPIKE, _CALM = -3, -2, -1  # in place of an incident's number
+_CALM, _SPIKE = -1, -2  # in place of an incident's number
 
 
 def slowest(dur_ns: Floats) -> Ints:
-    count = min(max(round((1 - QUANTILES[2]) * len(dur_ns)), _MIN_TAIL_SPANS), len(dur_ns))
+    count = min(max(round((1 - QUANTILES[2]) * len(dur_ns)), T.MIN_REPEATS), len(dur_ns))
     return np.sort(np.argpartition(dur_ns, -count)[-count:])
 
 
@@ -47,11 +45,10 @@ def evenly(rows: Ints, most: int) -> Ints:
 
 
 class _Finding(NamedTuple):
-    """A part's share of one incident, or of the spikes in none, and what that cost the tail."""
+    """What a part cost the tail: one of an incident, of the spikes in none, or of sizes."""
 
     where: int
     part: Part
-    share: float
     ns: float
 
 
@@ -84,10 +81,7 @@ class Tail:
         """Worst first. With no look at the ledger, what no incident explains is unknown."""
         alike: dict[Hashable, list[_Finding]] = defaultdict(list)
         for one in self._findings(reads_ledger):
-            part, place = one.part, one.part.place
-            site = place and (place.object, place.frame)
-            who = part.culprit and part.culprit.process_comm
-            alike[part.cause if part.cause == "unknown" else (part.cause, who, site)].append(one)
+            alike[_identity(one.part)].append(one)
         found, total_ns = [], sum(map(_cost_ns, alike.values()))
         for same in sorted(_folded(list(alike.values())), key=_cost_ns, reverse=True):
             if (ns := _cost_ns(same)) > T.NOISE_SHARE * total_ns:
@@ -102,7 +96,7 @@ class Tail:
         if size_ns.any():
             size = self._series.spans["size"]
             fact = Fact("tail_sizes", size=size[rows].mean(), usual=np.median(size))
-            yield _Finding(_SIZE, _part("larger_input", Basis.MEASURED, fact), 1, size_ns.sum())
+            yield _Finding(_CALM, _part("larger_input", Basis.MEASURED, fact), size_ns.sum())
         for where, members in groups(self._owner[rows]).items():
             ns = float(left_ns[members].sum())
             if where == _CALM and ns < T.MINOR_SHARE * (left_ns.sum() + size_ns.sum()):
@@ -116,7 +110,7 @@ class Tail:
             # Correlation cannot split an incident, so its best guess stands for all of it.
             amounts = [one.excess_ns or float(one is parts[0]) for one in parts]
             for one, amount in zip(parts, amounts, strict=True):
-                yield _Finding(where, one, share := amount / sum(amounts), share * ns)
+                yield _Finding(where, one, ns * amount / sum(amounts))
 
     def _outside_incidents(self, rows: Ints, reads_ledger: bool) -> tuple[Part, ...]:
         series = self._series
@@ -127,7 +121,7 @@ class Tail:
         is_calm, spans = self._owner[block] == _CALM, series.spans[block]
         usual = np.setdiff1d(block[is_calm & series.job.has_detail(spans)], self._rows)
         slow = np.intersect1d(block[~series.job.is_summed(spans)], rows)
-        sides = [series[evenly(x, MAX_REFERENCE_SPANS // 2)] for x in (slow, usual)]
+        sides = [series[evenly(x, MAX_USUAL_SPANS // 2)] for x in (slow, usual)]
         if len(usual) and len(slow) and (c := Contrast(sides[0], sides[1])).lost_ns > 0:
             self._may_overlap_gpu = bool(c.scope.gpus) or series.job.is_traced
             return tuple(verdict.explain(c)[0])
@@ -140,13 +134,15 @@ class Tail:
         is_unsure |= self._may_overlap_gpu and any(one.where == _SPIKE for one in same)
         if is_unsure or same[0].part.cause == "unknown" or not all(x.part.excess_ns for x in same):
             return None
-        dur_ns, others = self._dur_ns.copy(), np.full(len(self._parts) - _SIZE, np.nan)
-        for one in same:
-            if one.where == _SIZE:
-                dur_ns -= self._for_size_ns(slice(None))
-            else:
-                so_far = np.nan_to_num(others[one.where], nan=_named_share(self._parts[one.where]))
-                others[one.where] = max(so_far - one.share, 0)
+        dur_ns, others = self._dur_ns.copy(), np.full(len(self._parts) - _SPIKE, np.nan)
+        if any(one.where == _CALM for one in same):
+            dur_ns -= self._for_size_ns(slice(None))
+        # It also goes where it made spans slow that are not among the slowest.
+        gone = {_identity(one.part) for one in same}
+        for where, parts in self._parts.items():
+            own_ns = sum(part.excess_ns or 0 for part in parts if _identity(part) in gone)
+            if own_ns > 0:
+                others[where] = _others_share(parts, own_ns)
         # Such a span would have been like a calm one, but for its other causes.
         hit = np.flatnonzero(blockwise(np.isfinite(others).__getitem__, self._owner))
         like_ns = dur_ns[calm[np.linspace(0, len(calm) - 1, len(hit)).astype(int)]]
@@ -178,11 +174,17 @@ def _folded(alike: list[list[_Finding]]) -> list[list[_Finding]]:
     return kept
 
 
-def _named_share(parts: tuple[Part, ...]) -> float:
+def _identity(part: Part) -> Hashable:
+    site = part.place and (part.place.object, part.place.frame)
+    who = part.culprit and part.culprit.process_comm
+    return part.cause if part.cause == "unknown" else (part.cause, who, site)
+
+
+def _others_share(parts: tuple[Part, ...], own_ns: float) -> float:
     """A little that is unexplained comes with any cause, and goes with it."""
-    lost_ns = max(sum(part.excess_ns or 0 for part in parts), 1)
-    unknown = sum(part.excess_ns or 0 for part in parts if part.cause == "unknown") / lost_ns
-    return 1 - unknown if unknown < T.MINOR_SHARE else 1
+    lost_ns = sum(part.excess_ns or 0 for part in parts)
+    unknown_ns = sum(part.excess_ns or 0 for part in parts if part.cause == "unknown")
+    return 1 - (own_ns + (unknown_ns if unknown_ns < T.MINOR_SHARE * lost_ns else 0)) / lost_ns
 
 
 def _owners(series: Series, incidents: Sequence[Slowdown]) -> Table:

@@ -10,7 +10,7 @@ from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.series import Series, by_name, with_whole_streams
 from tailcause.analysis.compare.contrast import Contrast
 from tailcause.analysis.detect import failures
-from tailcause.analysis.limits import MAX_SAMPLED_SPANS
+from tailcause.analysis.limits import BOOTSTRAP_DRAWS, MAX_SAMPLED_SPANS
 from tailcause.analysis.queries import profiles, tail
 from tailcause.analysis.queries.usual import LEAST_LISTED_SHARE, Usual
 from tailcause.model import thresholds as T
@@ -21,8 +21,7 @@ from tailcause.model.tables import Floats, Table, joined, lengths_ns
 MIN_MEDIAN_SPANS, MIN_P99_SPANS = 20, 300  # two in each tenth; three beyond the p99
 # Two runs of one job differ by this much, in the median and in the p99.
 LEAST_CHANGE_SHARE, _TAIL_CHANGE_SHARE = 0.03, 0.2
-_SAME_SHARE = 0.1  # a median that is known more closely, and did not move, is the same
-_DRAWS, _FEW_BLOCKS_TIMES = 1000, 1.22  # for Student's t, and a bootstrap's bias
+_FEW_BLOCKS_TIMES = 1.22  # for Student's t, and a bootstrap's bias
 
 
 @dataclass
@@ -104,7 +103,7 @@ def _resampled_ns(pool: Pool, chance: np.random.Generator) -> Floats:
     )
     del order
     draws = chance.multinomial(
-        failures.BLOCKS, np.full(failures.BLOCKS, 1 / failures.BLOCKS), _DRAWS
+        failures.BLOCKS, np.full(failures.BLOCKS, 1 / failures.BLOCKS), BOOTSTRAP_DRAWS
     )
     below = counts.cumsum(axis=0).T.astype(float)
     totals = (draw @ below for draw in draws)
@@ -123,7 +122,7 @@ def _outcome(p50: Interval | None, p99: Interval | None) -> Outcome:
     moves = _direction(p50, LEAST_CHANGE_SHARE), _direction(p99, _TAIL_CHANGE_SHARE)
     if any(moves):
         return "slower" if 1 in moves else "faster"
-    is_same = p50 and max(map(abs, p50)) < _SAME_SHARE and max(p99 or [0]) < 1
+    is_same = p50 and max(map(abs, p50)) < T.CLOSE_SHARE and max(p99 or [0]) < 1
     return "same" if is_same else "inconclusive"
 
 

@@ -9,7 +9,7 @@ from tailcause.analysis.breakdown.series import Series
 from tailcause.analysis.breakdown.table import by_span
 from tailcause.analysis.compare import Contrast, Focus, View, gpu_phases, kernels, sites
 from tailcause.analysis.compare.losses import losses
-from tailcause.analysis.limits import READ_BLOCK_NS
+from tailcause.analysis.limits import MAX_USUAL_SPANS, READ_BLOCK_NS
 from tailcause.model import thresholds as T
 from tailcause.model.profiles import PhaseShare, Share
 from tailcause.model.sites import Place
@@ -27,7 +27,6 @@ from tailcause.model.tables import (
 from tailcause.model.verdicts import Basis
 
 LEAST_LISTED_SHARE = 0.005  # of a median span
-_STRETCH_SPANS = 1000
 _LOADER = "input_pipeline"
 _BY_STATE = {
     State.RUNNING: "cpu",
@@ -175,7 +174,7 @@ def representative(series: Series) -> Series:
     p50_ns, end_ns, kept = np.median(dur_ns), series.spans["end_ns"], None
     if not is_kept.all() and is_kept.sum() >= T.MIN_SPANS:
         kept, dur_ns = np.flatnonzero(is_kept), dur_ns[is_kept]
-    count = max(len(dur_ns) // _STRETCH_SPANS, int((end_ns[-1] - end_ns[0]) // READ_BLOCK_NS))
+    count = max(len(dur_ns) // MAX_USUAL_SPANS, int((end_ns[-1] - end_ns[0]) // READ_BLOCK_NS))
     count = max(min(count, len(dur_ns) // T.MIN_SPANS), 1)
     width = len(dur_ns) // count
     medians_ns = np.median(dur_ns[: width * count].reshape(count, width), 1, overwrite_input=True)

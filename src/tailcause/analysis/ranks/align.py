@@ -14,7 +14,7 @@ from tailcause.model import thresholds as T
 from tailcause.model.tables import MS, SECOND, Floats, Ints
 from tailcause.model.verdicts import Fact
 
-_EDGE_STEPS = 20  # enough for a median; long lags; cost
+_EDGE_STEPS = 20  # enough for a median
 _NOTABLE_OFFSET_NS = 100 * MS  # NTP does far better
 _MAX_DRIFT_SHARE = 1e-3  # twice what NTP may slew
 
@@ -77,7 +77,7 @@ def _match(
 
 def remarks(matches: list[tuple[RankSummary, Match | None]], reference: RankSummary) -> list[Fact]:
     apart = [one.rank.rank for one, found in matches if not found]
-    facts = [Fact("out_of_step", ranks=apart, reference=reference.rank.rank)] * bool(apart)
+    facts = [Fact("out_of_step", ranks=apart, reference=reference.rank.rank)] if apart else []
     others = [(one, found) for one, found in matches if found and one.host != reference.host]
     one, worst = max(others, key=lambda pair: abs(pair[1].offset_ns), default=(reference, None))
     if worst and abs(worst.offset_ns) > _NOTABLE_OFFSET_NS:

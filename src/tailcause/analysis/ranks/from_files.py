@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from tailcause.analysis.limits import MAX_CELLS
 from tailcause.analysis.ranks import grid, lateness
 from tailcause.model import thresholds as T
 from tailcause.model.ranks import OPERATIONS, RankGrid, RankTable
@@ -12,15 +13,13 @@ from tailcause.model.result import Result
 from tailcause.model.tables import MS, Floats, Table, groups
 from tailcause.model.verdicts import Basis, EvidenceKind, Fact, LateRank, Part
 
-_MAX_CELLS = 200_000_000  # cost: ranks times steps
-
 
 def compare(files: Sequence[RankTable]) -> Result:
     rows, names, group_names = _joined(files)
     ranks, rows["rank"] = np.unique(rows["rank"], return_inverse=True)
     steps, rows["step"] = np.unique(rows["step"], return_inverse=True)
     shape = len(ranks), len(steps)
-    if shape[0] * shape[1] > _MAX_CELLS:
+    if shape[0] * shape[1] > MAX_CELLS:
         return Result(problems=[Fact("too_many_cells", ranks=len(ranks), steps=len(steps))])
     group_of = np.zeros(len(ranks), int)
     group_of[rows["rank"]] = rows["group"]

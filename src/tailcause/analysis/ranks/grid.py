@@ -4,16 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tailcause.analysis.limits import BLOCK_CELLS
 from tailcause.model import thresholds as T
 from tailcause.model.ranks import Grid
 from tailcause.model.tables import Floats, Ints
 
-_BLOCK_CELLS = 250_000  # cost: of those at once
-
 
 def blocks(grid: Grid, width: int = 0) -> Iterator[tuple[slice, Floats]]:
     """Some ranks at a time, and fewer if each will give `width` values."""
-    count = _BLOCK_CELLS // max(len(grid[0]), width, 1) + 1
+    count = BLOCK_CELLS // max(len(grid[0]), width, 1) + 1
     for first in range(0, len(grid), count):
         yield slice(first, first + count), np.asarray(grid[first : first + count])
 
@@ -35,7 +34,7 @@ def quantile(values: Floats, axis: int, share: float) -> Floats:
 
 def step_medians(grid: Grid) -> Floats:
     """The lower one, so that half of the ranks can be late, and NaN where none was seen."""
-    count = _BLOCK_CELLS // len(grid) + T.MIN_SPANS
+    count = BLOCK_CELLS // len(grid) + T.MIN_SPANS
     parts = (columns(grid, slice(at, at + count)) for at in range(0, len(grid[0]), count))
     return np.concatenate([quantile(part, 0, 0.5) for part in parts])
 

@@ -7,17 +7,17 @@ from statistics import median_high
 import numpy as np
 
 from tailcause.analysis.ranks.summary import Ending, RankSummary
+from tailcause.model import thresholds as T
 from tailcause.model.tables import SECOND
 from tailcause.model.verdicts import Fact
 
-_MIN_HANG_STEPS = 5  # longer than a stall that ends by itself
 _MIN_HANG_NS = 2 * SECOND  # longer than a stall that ends by itself
 
 
 def absent(ranks: list[RankSummary], last_steps: list[int]) -> tuple[int, dict[int, Fact]]:
     """How long the job hung, or 0, and the evidence against each absent rank, by row."""
     step_ns = max(one.ending.step_ns for one in ranks)
-    least_ns = max(_MIN_HANG_STEPS * step_ns, _MIN_HANG_NS)
+    least_ns = max(T.MIN_REPEATS * step_ns, _MIN_HANG_NS)
     ends = dict(enumerate(one.ending for one in ranks))
     hung = [
         end

@@ -7,24 +7,20 @@ from statistics import median_low
 
 import numpy as np
 
+from tailcause.analysis.limits import MAX_SAMPLED_CELLS
 from tailcause.analysis.ranks import grid
 from tailcause.model import thresholds as T
 from tailcause.model.ranks import Grid
-from tailcause.model.tables import MS, Floats, Mask
+from tailcause.model.tables import BIN_NS, MS, Floats, Mask
 from tailcause.model.verdicts import Fact
 
-SAMPLED_CELLS = 1_000_000  # cost: ranks times steps
-_LEAST_LATE_NS = MS / 2  # a collective's own jitter; any host stalls
-_STEADY_SIGMAS = 5.6  # of a step; 4.5 standard errors of a median
+_LEAST_LATE_NS = MS / 2  # a collective's own jitter
+_STEADY_SIGMAS = 5.6  # 4.5 standard errors of a median
 _EDGE_TIMES = 5.9  # among many, some are always at the edge
-_RANK_SPIKE_SIGMAS = 5  # of a step; chance gives 5 sigma once in millions
-_HABIT_EPISODES = 5  # more one-off delays are one that moves; fewer are chance
-_SPREAD_QUANTILE = 0.6  # sigma, past the median's zeros
-_OWN_ZEROS_SHARE = 0.3  # sigma, past the median's zeros
-_SPREAD_TIMES = 1.1  # sigma, past the median's zeros
+_RANK_SPIKE_SIGMAS = 5  # chance gives this once in millions
+_SPREAD_QUANTILE, _OWN_ZEROS_SHARE, _SPREAD_TIMES = 0.6, 0.3, 1.1  # these give one sigma
 _QUIET_SPREAD_TIMES = 2.5  # of the quiet steps' spread: a late rank must not set its own bar
 _MOVING_SHARE = 0.02  # of the run: less is not worth a remark
-_MOVING_NS = 10 * MS  # of the run: less is not worth a remark
 
 
 @dataclass(frozen=True)
@@ -69,7 +65,7 @@ def judge(
     if (counts >= T.MIN_SAMPLES).sum() < 2:
         return [], [Fact("too_few_steps", least=T.MIN_SAMPLES)]
     level_ns = grid.levels(late_ns)
-    sigma_ns = _sigma(grid.sample(late_ns, SAMPLED_CELLS) - level_ns[:, None])
+    sigma_ns = _sigma(grid.sample(late_ns, MAX_SAMPLED_CELLS) - level_ns[:, None])
     least_ns = max(T.NOISE_SHARE * step_ns, _LEAST_LATE_NS)
     is_steady = (counts >= T.MIN_SAMPLES) & (
         level_ns > np.maximum(least_ns, _STEADY_SIGMAS * sigma_ns / np.sqrt(counts + T.TINY))
@@ -104,7 +100,7 @@ def judge(
     named = [
         r
         for r in named
-        if spikes(r).sum() >= _HABIT_EPISODES or spiked_ns[r] > T.LARGE_RISE_TIMES * often_ns
+        if spikes(r).sum() >= T.MIN_REPEATS or spiked_ns[r] > T.LARGE_RISE_TIMES * often_ns
     ]
     late_hosts = Counter(hosts[row] for row in (*named, *np.flatnonzero(is_steady)))
     sizes = Counter(hosts)
@@ -159,7 +155,7 @@ def _occasions(rows: list[int], spikes: Callable[[int], Mask], hosts: Sequence[s
     for steps in (spikes(row) for row in rows if hosts[row] not in nodes):
         episodes = int((steps[1:] & ~steps[:-1]).sum() + steps[0])
         is_known = any((steps & other).sum() > (steps | other).sum() / 2 for other in seen)
-        if episodes < _HABIT_EPISODES and not is_known and len(seen) <= T.MIN_SAMPLES:
+        if episodes < T.MIN_REPEATS and not is_known and len(seen) <= T.MIN_SAMPLES:
             seen.append(steps)
     return len(nodes) + len(seen)
 
@@ -176,7 +172,7 @@ def _moving(late_ns: Grid, step_ns: float) -> list[Fact]:
     is_late = worst_ns > max(T.MINOR_SHARE * step_ns, _LEAST_LATE_NS)
     total_ns = float(worst_ns[is_late].sum(dtype=float))
     last = np.unique(last_row[is_late])
-    if total_ns < max(_MOVING_SHARE * step_ns * len(worst_ns), _MOVING_NS) or len(last) < 2:
+    if total_ns < max(_MOVING_SHARE * step_ns * len(worst_ns), BIN_NS) or len(last) < 2:
         return []
     return [Fact("moving", ranks=len(last), steps=is_late.sum(), ns=total_ns)]
 
@@ -185,14 +181,14 @@ def by_design(work_ns: Grid, group_names: list[str]) -> list[Fact]:
     if len(groups := members(group_names)) < 2:
         return []
     levels = {
-        group: typical(grid.sample([work_ns[row] for row in rows], SAMPLED_CELLS))
+        group: typical(grid.sample([work_ns[row] for row in rows], MAX_SAMPLED_CELLS))
         for group, rows in groups.items()
     }
     usual_ns = median_low(levels.values())
     return [
         Fact("by_design", group=group, ns=level_ns, usual_ns=usual_ns)
         for group, level_ns in levels.items()
-        if level_ns > (1 + T.MINOR_SHARE) * usual_ns + MS
+        if level_ns > (1 + T.CLOSE_SHARE) * usual_ns + MS
     ][: T.MIN_SAMPLES]
 
 

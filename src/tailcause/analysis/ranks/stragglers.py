@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from tailcause.analysis.limits import MAX_TIMED_RANKS
 from tailcause.analysis.ranks import align, grid, hang, lateness
 from tailcause.analysis.ranks.lateness import Late
 from tailcause.analysis.ranks.questions import Question
@@ -20,7 +21,6 @@ from tailcause.model.tables import MS, Floats, Ints, Mask, Table
 from tailcause.model.verdicts import Basis, EvidenceKind, Fact, LateRank, Part, Slowdown
 
 _LEAST_STEPS_LOST = 10  # a shared host stalls any rank now and then
-_MAX_TIMED_RANKS = 500  # cost: these give the median of many more
 _STEP_EDGE_NS = MS // 10  # keeps an incident's edges inside its own steps
 # These delay a rank inside its waits, where only its own node can see them.
 _IN_WAITS = ("gpu_fault", *(name for name, entry in CAUSES.items() if State.GPU in entry.states))
@@ -75,7 +75,7 @@ class Ranks:
             numbers, edges_ns = self._numbers(row), one.times.edges_ns()
             self._incidents += [(row, _steps(x, edges_ns, numbers), x) for x in one.slowdowns]
             own_ns.append(_placed(one.times.take_own_ns(by_marks=by_marks), numbers, steps))
-            if row % (len(self._ranks) // _MAX_TIMED_RANKS + 1) == 0:
+            if row % (len(self._ranks) // MAX_TIMED_RANKS + 1) == 0:
                 dur_ns.append(_placed(np.diff(edges_ns), numbers, steps))
         return own_ns, grid.step_medians(dur_ns)
 
@@ -160,26 +160,18 @@ class Ranks:
             result.late_ranks.append(LateRank(one.rank.rank, one.host, excess_ns, part, scope))
 
         for row, sign in self._absent.items():
-            stack = self._ranks[row].ending.stack
-            name(
-                row,
-                self._hung_ns,
-                answers[row],
-                Fact("absent", sign=sign),
-                *[Fact("stack", stack=stack)] * bool(stack),
-            )
+            facts = [Fact("absent", sign=sign)]
+            if stack := self._ranks[row].ending.stack:
+                facts.append(Fact("stack", stack=stack))
+            name(row, self._hung_ns, answers[row], *facts)
         late = [one for one in self._late if one.row not in self._absent]
         stage = _alike([one for one in late if one.is_steady], answers)
         by_design = set(stage)
         for one in (one for one in late if one.row not in by_design):
-            facts = [one.fact, *[Fact("whole_node", host=self._ranks[one.row].host)] * one.is_node]
-            name(
-                one.row,
-                one.excess_ns,
-                self._held_part(one) or answers[one.row],
-                *facts,
-                is_node=one.is_node,
-            )
+            facts, part = [one.fact], self._held_part(one) or answers[one.row]
+            if one.is_node:
+                facts.append(Fact("whole_node", host=self._ranks[one.row].host))
+            name(one.row, one.excess_ns, part, *facts, is_node=one.is_node)
         if self._hung_ns:
             absent = numbers[list(self._absent)].tolist()
             result.remarks.append(
@@ -234,7 +226,7 @@ def _alike(steady: list[Late], answers: Mapping[int, Part]) -> list[int]:
 
 def _as_waiting(found: Slowdown, late: RankSummary, only_waited: bool) -> Slowdown:
     """A rank that spins in its collective looks busy, but the steps say that it only waited."""
-    waiting = ("peer", "unknown", *(["application"] * only_waited))
+    waiting = ("peer", "unknown", "application") if only_waited else ("peer", "unknown")
     if not (waited_ns := sum(p.excess_ns or 0 for p in found.parts if p.cause in waiting)):
         return found
     kind = EvidenceKind(

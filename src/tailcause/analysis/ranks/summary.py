@@ -9,7 +9,7 @@ import numpy as np
 from tailcause.analysis.breakdown import open_spans, wall_clock
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.series import Series
-from tailcause.analysis.limits import READ_BLOCK_NS
+from tailcause.analysis.limits import MAX_USUAL_SPANS, READ_BLOCK_NS
 from tailcause.analysis.ranks.times import StepTimes
 from tailcause.analysis.window import Window
 from tailcause.model import thresholds as T
@@ -37,7 +37,6 @@ from tailcause.model.tables import (
 from tailcause.model.verdicts import JobId, Slowdown
 
 MIN_STEPS = 4  # the ends of three whole steps, which give a median
-_RECENT_STEPS = 200  # cost
 _CUT_OFF_NS = 600 * MS  # a thread seen this near the recording's end outlived it
 _STEP_NAMES = re.compile("step|iter|batch", re.IGNORECASE)
 _WAITS = (State.NETWORK, State.GPU, State.THREAD, State.ASLEEP, State.DEVICE)
@@ -192,7 +191,7 @@ class Steps:
             collectives=collectives,
             own_share=float(self.times_ns(after)[0, 0]) / max(until_ns - since_ns, 1),
             stack=stack,
-            step_ns=float(np.median(np.diff(self.marked["end_ns"][-_RECENT_STEPS:]))),
+            step_ns=float(np.median(np.diff(self.marked["end_ns"][-MAX_USUAL_SPANS:]))),
             is_cut_off=Topic.RECORDING in seen.unobserved
             or bool(seen["clock"]["t_ns"][-1] - until_ns < _CUT_OFF_NS),
         )

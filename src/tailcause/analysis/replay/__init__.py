@@ -11,7 +11,6 @@ from tailcause.model.states import State
 from tailcause.model.tables import Activity, Floats, groups, sums
 
 _NEEDED = ("cpu", "gpu", "unknown")  # no span is left without these
-_FAITHFUL_SHARE = 0.1  # a replayed queue must give the measured median this closely
 
 
 def median_times(spans: SpanSet, part: str, gone_ns: Floats) -> float | None:
@@ -74,7 +73,7 @@ def _shorter_queue_ns(of: SpanSet, gone_ns: Floats) -> Floats | None:
         _queue_ns(spans["start_ns"], each_ns, threads)
         for each_ns in (served_ns, served_ns - gone_ns)
     )
-    is_faithful = abs(np.median(as_is_ns + served_ns) - usual_ns) < _FAITHFUL_SHARE * usual_ns
+    is_faithful = abs(np.median(as_is_ns + served_ns) - usual_ns) < T.CLOSE_SHARE * usual_ns
     return np.minimum(as_is_ns - quicker_ns, queue_ns) if is_faithful else None
 
 

@@ -46,7 +46,7 @@ def _claim(c: Contrast, losses: Losses, key: str, basis: Basis) -> Claim:
     if losses.of(State.RUNNING).ns >= T.NOISE_SHARE * c.lost_ns:
         facts += _in_kernel(c, losses.ns)
     # A timer that a task awaits leaves the loop free.
-    awaited = c.grown_share(lambda rows: rows["resource"] == Call.POLL)[State.TIMER]
+    awaited = c.grown_share("resource", Call.POLL)[State.TIMER]
     if c.slow.is_event_loop and (losses.of(State.RUNNING) or awaited < 0.5):
         facts.append(Fact("event_loop"))
     return Claim("application", losses, basis, facts, Order.FALLBACK, advice=advice)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from tailcause.analysis.compare import (
     Claim,
     Contrast,
@@ -32,6 +34,13 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
             facts.append(Fact("start_unseen"))
         basis = Basis.CONFIRMED if phases["first_work"] < 0.5 * c.lost_ns else Basis.MEASURED
         yield _claim(lost, basis, facts, Order.FIRST_CALL)
+    if starting := lost.during(Activity.STARTING):
+        rows = c.slow.rows.compress(c.slow.rows["activity"] == Activity.STARTING)
+        facts = [Fact("new_worker", count=len(c.scope.pids_of(np.unique(rows["waiter"]).tolist())))]
+        if imports_ns := starting.of(State.IMPORT).ns:
+            facts.append(Fact("imports", ns=imports_ns))
+        advice = Fact("try_lasting_workers")
+        yield _claim(starting, Basis.CONFIRMED, facts, Order.FIRST_CALL, advice=advice)
     warm_up = Fact("try_warm_up")
     if compiling := lost.during(Activity.COMPILING):
         facts = [Fact("compiling_again"), *_compiled(c)]

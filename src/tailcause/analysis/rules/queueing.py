@@ -8,15 +8,19 @@ import numpy as np
 from tailcause.analysis.compare import (
     Claim,
     Contrast,
+    Focus,
     Losses,
     Order,
     load,
+    sites,
     unknown,
 )
 from tailcause.analysis.compare.roles import Role, role
 from tailcause.model import thresholds as T
 from tailcause.model.signals import Signal
+from tailcause.model.sites import FRAME_SEPARATOR
 from tailcause.model.states import State
+from tailcause.model.tables import Call
 from tailcause.model.verdicts import Basis, Fact
 
 _SERVER = {Signal.REQUESTS_WAITING: "waiting", Signal.KV_CACHE_USED: "kv_cache"}
@@ -73,8 +77,11 @@ def _behind_others(c: Contrast, lost: Losses, cpu_times: float, *, is_surge: boo
         # With more threads at work, each also waits for more of the others, and in longer chains.
         work = work.plus(engines, lost.own(c, State.HELPER), lost.own(c, State.RUNNABLE))
         waits = lost.of(State.THREAD, State.TIMER) if is_shared else lost.of(State.THREAD)
+        if c.slow.is_event_loop:  # its idle wait may as well be for a pool's slot as for a reply
+            idle = c.grown_share("resource", Call.POLL)[State.NETWORK]
+            waits = waits.plus(lost.of(State.NETWORK).times(idle))
     elif c.slow.overlaps or c.slow.series.is_requests:
-        computing = c.grown_share(lambda rows: rows["thread_state"] == State.RUNNING)[State.HELPER]
+        computing = c.grown_share("thread_state", State.RUNNING)[State.HELPER]
         work = work.plus(engines.times(computing))
     for state in {wait.state for wait in work}:
         dearer_ns = c.slow.in_state(state)["dur_ns"].sum() * (1 - 1 / cpu_times)
@@ -98,6 +105,9 @@ def _server_facts(c: Contrast, behind: Losses) -> Iterator[Fact]:
         queue_ns = c.slow.spans["queue_ns"]
         share = queue_ns.sum() / max(c.slow.sum_ns, 1)
         yield Fact("queue_share", share=share, longest_ns=queue_ns.max())
+    if behind.of(State.NETWORK).ns > 0.5 * behind.ns:
+        stack = sites.stack(c.stacks(Focus((State.NETWORK,))))
+        yield from [Fact("stack", stack=FRAME_SEPARATOR.join(stack.innermost))] if stack else []
     for signal, key in _SERVER.items():
         levels = c.levels(signal, c.slow.window).values()
         yield from (Fact(key, level=level) for level, _ in levels if level)

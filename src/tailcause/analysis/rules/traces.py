@@ -28,7 +28,7 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     for state, (key, advice) in _UNEXPLAINED.items() if c.slow.series.job.is_traced else ():
         waits = lost.of(state).during(0)
         claim = unknown(waits, Fact(key), order=Order.SPECIFIC, advice=Fact(advice))
-        if state == State.GPU and c.grown_share(lambda x: x["resource"] == Phase.COPY)[state] > 0.5:
+        if state == State.GPU and c.grown_share("resource", Phase.COPY)[state] > 0.5:
             claim = replace(claim, facts=[Fact("more_copies")])
         elif state == State.GPU and waits and _is_one_kernel(c):
             claim = Claim("application", waits, Basis.INFERRED, [Fact("kernel_grew")])
@@ -41,4 +41,4 @@ def _is_one_kernel(c: Contrast) -> bool:
     usual_ns, best = sums(rows["site"], rows["dur_ns"]), max(grown_ns, key=grown_ns.__getitem__)
     others_ns = rows["dur_ns"].sum() - usual_ns.get(best, 0)
     is_telling = best and others_ns > T.MINOR_SHARE * rows["dur_ns"].sum()
-    return bool(is_telling and sum(grown_ns.values()) - grown_ns[best] < T.MINOR_SHARE * others_ns)
+    return bool(is_telling and sum(grown_ns.values()) - grown_ns[best] < T.CLOSE_SHARE * others_ns)

@@ -99,6 +99,10 @@ ENTRIES: dict[CauseName, Entry] = {
             "compiler_wait": "first-use compilation: {ns:t} waiting for {who.task.comm}",
             "compiling_again": "{ns:t} compiling",
             "compiled": "it compiled {what:some}",
+            "new_worker": "{ns:t} waiting for {count:#new worker} to start and answer "
+            "a first request",
+            "try_lasting_workers": "restart workers less often (gunicorn's max_requests), load the "
+            "model before they fork (--preload), or send requests only to those that are ready",
             "try_early_import": "import that at start-up",
             "try_warm_up": "warm up every input shape at start-up, and keep the compiler's cache",
         },

@@ -25,7 +25,7 @@ from tailcause.model.tables import (
 )
 from tailcause.model.telemetry import Telemetry
 
-_IDLE_GAP_NS = 2 * MS  # a gap between calls within these of the usual is no pause
+_IDLE_GAP_NS = 2 * MS  # a gap between calls within this of twice the usual is no pause
 _MIN_SPIN_SAMPLES = 20  # a quarter of a yielding loop's ticks are in the call, so none is then rare
 Read = Callable[[int, int], Telemetry]
 _ASLEEP = (State.NETWORK, State.ASLEEP, State.THREAD)

@@ -2,25 +2,22 @@
 
 import numpy as np
 
+from tailcause.analysis.limits import MAX_PATTERN_CALLS, MAX_SAMPLED_SPANS, MAX_SHORT_PERIOD_CALLS
 from tailcause.model import thresholds as T
 from tailcause.model.tables import FIRST_COLLECTIVE, MS, Floats, Ints, Mask, Table, lengths_ns
 
-_PERIOD_SAMPLE_CALLS = 65_536  # cost
 CALL_NOISE_NS = MS / 3  # differences among CUDA calls below this are noise
 _MIN_PERIODS = 4  # fewer repeats are no pattern
-_SHORT_PERIOD_CALLS = 256  # cost: shifts to try
-_SHORT_SAMPLE_CALLS = 4000  # cost: shifts to try
-_MAX_MISFIT = 1.2  # simulated jobs; of 4 for calls with nothing in common
-_TEMPLATE_STEPS = 200  # cost
+_MAX_MISFIT = 1.2  # on simulated jobs; it is 4 for calls with nothing in common
 _GAP_TIE_SHARE = 0.01  # the gap only breaks ties between equal waits
-_CONTEXT_CALLS = 32  # cost: calls that mark a step's end; of a kind's embedding
+_CONTEXT_CALLS = 32  # that mark a step's end, and long periods that are tried
 
 
 def boundaries(calls: Table) -> Ints | None:
     """The last call of each step, or None if there is no period."""
     features = _features(calls)
-    first = max((len(calls) - _PERIOD_SAMPLE_CALLS) // 2, 0)
-    sample = slice(first, first + _PERIOD_SAMPLE_CALLS)
+    first = max((len(calls) - MAX_PATTERN_CALLS) // 2, 0)
+    sample = slice(first, first + MAX_PATTERN_CALLS)
     period = _period(features[sample], calls["function"][sample] < FIRST_COLLECTIVE)
     return None if period is None else _ends(features, _template(features[sample], period))
 
@@ -53,9 +50,9 @@ def _period(features: Floats, is_cuda: Mask) -> int | None:
     # A model's layers repeat their collectives, but only a step has all its waits and copies.
     places = np.flatnonzero(is_cuda)
     least = int(np.median(np.diff(places))) if len(places) >= _MIN_PERIODS else 1
-    short = np.arange(1, min(_SHORT_PERIOD_CALLS, most) + 1)
+    short = np.arange(1, min(MAX_SHORT_PERIOD_CALLS, most) + 1)
     shifts = np.union1d(short, _long_shifts(features, weights, most)).astype(int)
-    counts = np.maximum(_SHORT_SAMPLE_CALLS, 2 * _MIN_PERIODS * np.maximum(shifts, least))
+    counts = np.maximum(MAX_SAMPLED_SPANS, 2 * _MIN_PERIODS * np.maximum(shifts, least))
     strict, lenient = np.transpose(
         [_misfits(features[:n], weights[:n], x) for x, n in zip(shifts, counts, strict=True)]
     )
@@ -89,7 +86,7 @@ def _misfits(features: Floats, weights: Floats, shift: int) -> tuple[float, floa
 
 def _long_shifts(features: Floats, weights: Floats, most: int) -> Ints:
     """Trying every one would be quadratic, so these are the best by autocorrelation."""
-    if most <= _SHORT_PERIOD_CALLS:
+    if most <= MAX_SHORT_PERIOD_CALLS:
         return np.zeros(0, np.int64)
     kinds = features[:, 0].astype(int)
     embedding = np.random.default_rng(0).normal(size=(kinds.max() + 1, _MIN_PERIODS))
@@ -98,13 +95,13 @@ def _long_shifts(features: Floats, weights: Floats, most: int) -> Ints:
     spectrum = np.fft.rfft(signal, 2 * len(signal), axis=0)
     likeness = np.fft.irfft((np.abs(spectrum) ** 2).sum(axis=1))[: most + 1]
     # It falls with the shift, so a period comes before its multiples.
-    return np.argsort(-likeness[_SHORT_PERIOD_CALLS:])[:_CONTEXT_CALLS] + _SHORT_PERIOD_CALLS
+    return np.argsort(-likeness[MAX_SHORT_PERIOD_CALLS:])[:_CONTEXT_CALLS] + MAX_SHORT_PERIOD_CALLS
 
 
 def _template(features: Floats, period: int) -> Floats:
     """A typical step's calls, ending with its longest wait."""
     windows = features[: len(features) // period * period].reshape(-1, period, features.shape[1])
-    windows = windows[: np.clip(_PERIOD_SAMPLE_CALLS // period, _MIN_PERIODS, _TEMPLATE_STEPS)]
+    windows = windows[: np.clip(MAX_SAMPLED_SPANS // period, _MIN_PERIODS, MAX_SHORT_PERIOD_CALLS)]
     misfit = [np.median(_distance(one, windows).mean(axis=1)) for one in windows]
     typical: Floats = windows[int(np.argmin(misfit))]
     return np.roll(
