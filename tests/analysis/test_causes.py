@@ -359,7 +359,7 @@ def test_scraped_means_get_what_befell_the_job_and_not_the_host():
     seen = episode(
         [WORK], [WORK, (State.DISK, 20)], {"signals": {Signal.RUNQ_DELAY: 0}}, busy_host
     ).telemetry()
-    seen["spans"]["count"] = 1  # as scraped from a server
+    seen["spans"]["count"], seen["spans"]["tid"] = 1, 0  # as scraped from a server
     (incident,) = diagnosed(seen).incidents
     assert [(c.cause, c.confidence) for c in incident.causes if c.excess_ms > 10] == [
         ("io_pressure", 0.5)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tailcause.analysis.detect.core_speed import on_fast_core_ns
+from tailcause.analysis.compare.core_speed import on_fast_core_ns
 from tailcause.analysis.detect.detector import Baseline, detect
 from tailcause.model import thresholds
 from tailcause.model.tables import SPANS, Table, joined, lengths_ns

@@ -9,7 +9,7 @@ import numpy as np
 
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.series import by_name
-from tailcause.analysis.detect.core_speed import on_fast_core_ns
+from tailcause.analysis.compare.core_speed import on_fast_core_ns
 from tailcause.analysis.detect.detector import (
     MIN_REFERENCE_SPANS,
     detect,

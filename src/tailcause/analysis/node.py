@@ -8,7 +8,7 @@ from typing import Literal
 from tailcause.analysis.breakdown import no_spans, open_spans, span_sources
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.series import Series, by_name, were_profiled, with_whole_streams
-from tailcause.analysis.compare import gpu_faults
+from tailcause.analysis.compare import core_speed, gpu_faults
 from tailcause.analysis.detect import failures, large_inputs
 from tailcause.analysis.queries import incidents, profiles, reporting, singles, steady, token_gaps
 from tailcause.analysis.queries.singles import Wanted
@@ -121,7 +121,7 @@ def _job(job: Job, options: Options) -> Result:
         name for name in named if name not in sparse or (job.is_traced and len(named[name]))
     ):
         series = replace(Series.of(job, name, named[name]), large=large[name])
-        series = incidents.with_core_speed(series)
+        series = core_speed.allowed_for(series)
         found = [] if name in sparse else _incidents(series, options)
         told = token_gaps.with_stalls(series, found)
         result.slowdowns += [one for one in told if one.worst_ns > options.slo_ms * MS]

@@ -12,7 +12,7 @@ from tailcause.analysis.window import Window, time_until_ns
 from tailcause.model import thresholds as T
 from tailcause.model.signals import Signal
 from tailcause.model.states import State
-from tailcause.model.tables import BIN_NS, SECOND, Activity, Table, groups, is_in, lengths_ns
+from tailcause.model.tables import BIN_NS, SECOND, Activity, Table, is_in, lengths_ns, split
 from tailcause.model.verdicts import Fact
 
 
@@ -53,11 +53,10 @@ def has_company(side: SpanSet) -> bool:
 
 
 def shares_threads(side: SpanSet) -> bool:
-    """Whether a thread serves several requests at once, and so each sees its work for them all."""
+    """Whether requests overlap on a thread, and so each may see its work for the others."""
     spans = _beside(side)
-    taken_ns, end_ns = spans["start_ns"] + spans["queue_ns"], spans["end_ns"]
-    busy_ns = sum(Window(taken_ns[x], end_ns[x]).length_ns for x in groups(spans["tid"]).values())
-    return bool((end_ns - taken_ns).sum() > (1 + T.NOISE_SHARE) * busy_ns)
+    busy_ns = sum(Window.of(own).length_ns for own in split(spans, "tid").values())
+    return bool(lengths_ns(spans).sum() > (1 + T.NOISE_SHARE) * busy_ns)
 
 
 def cpu_each_ns(side: SpanSet) -> float:
@@ -116,29 +115,3 @@ def preemption(c: Contrast) -> Fact | None:
         if rate > T.RISE_TIMES * (usual_rate or 0):
             return Fact("preempted", level=rate)
     return None
-
-
-def core_times(c: Contrast) -> float | None:
-    """How much longer the core may have taken for the same work, if its speed was measured. The
-    probes, or else `span()`, time a fixed piece of work beside the job."""
-    paces_ns = []
-    for side in c.sides:
-        timed = side.rows.compress(
-            (side.rows["state"] == State.RUNNING) & (side.rows["holder"] > 0)
-        )
-        marked = side.spans["pace_ns"]
-        paces_ns.append([_typical(timed["holder"], timed["dur_ns"]), _typical(marked, marked > 0)])
-    if not (
-        ratios := [slow / usual for slow, usual in zip(*paces_ns, strict=True) if slow * usual]
-    ):
-        return None
-    # A job's own code may follow that yardstick more than in proportion.
-    return float(np.clip(np.mean(ratios) ** 2, 1, T.MAX_SLOW_CORE_TIMES))
-
-
-def _typical(values: Table, weights: Table) -> float:
-    """A mean, less the measurements that an interrupt hit."""
-    if not weights.any():
-        return 0
-    most = T.MAX_SLOW_CORE_TIMES * np.quantile(values[weights > 0], T.NOTABLE_SHARE)
-    return float(np.average(np.minimum(values, most), weights=weights))

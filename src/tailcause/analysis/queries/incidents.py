@@ -12,10 +12,8 @@ from tailcause.analysis.breakdown.series import Series, span_keys
 from tailcause.analysis.compare import Contrast, correlation, startup
 from tailcause.analysis.compare.contrast import expected
 from tailcause.analysis.compare.span_set import SpanSet
-from tailcause.analysis.detect import core_speed
 from tailcause.analysis.detect.detector import Detection, backlog, detect
 from tailcause.analysis.queries.reporting import SLOW_CORE_SPELL_NS, is_slow_core
-from tailcause.analysis.queries.usual import representative
 from tailcause.model import thresholds as T
 from tailcause.model.columns import chosen
 from tailcause.model.states import State
@@ -24,22 +22,6 @@ from tailcause.model.verdicts import Slowdown
 
 _MIN_PHASE_NS = 400 * MS  # longer than a burst of one of two mixed causes
 _MAX_STARTUP_NS = 1200 * SECOND  # a first call after this long has no start-up before it
-
-
-def with_core_speed(series: Series) -> Series:
-    """Only the part of a span that is on the CPU can follow the core. Beside a GPU, that part may
-    be a wait that spins, unless hooks timed the GPU."""
-    has_gpu = any(kind == "gpu" for kind, _ in series.job.outline.labels)
-    if not (series.spans["pace_ns"].any() and series.tids.any()) or (
-        has_gpu and not series.is_hooked
-    ):
-        return series
-    usual = SpanSet.unweighted(representative(series))
-    rows = usual.rows.compress(usual.sample.dur_ns[usual.rows["span"]] <= np.median(series.dur_ns))
-    cpu_share = (
-        rows["dur_ns"] @ (rows["thread_state"] == State.RUNNING) / max(rows["dur_ns"].sum(), 1)
-    )
-    return replace(series, slowed_ns=core_speed.slowed_ns(series.spans, cpu_share))
 
 
 def by_correlation(series: Series) -> list[Slowdown]:

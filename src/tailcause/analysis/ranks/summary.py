@@ -9,7 +9,7 @@ import numpy as np
 from tailcause.analysis.breakdown import open_spans, wall_clock
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.series import Series
-from tailcause.analysis.limits import MAX_USUAL_SPANS, READ_BLOCK_NS
+from tailcause.analysis.limits import MAX_USUAL_SPANS
 from tailcause.analysis.ranks.times import StepTimes
 from tailcause.analysis.window import Window
 from tailcause.model import thresholds as T
@@ -28,7 +28,6 @@ from tailcause.model.tables import (
     Phase,
     Table,
     by_end,
-    groups,
     is_in,
     joined,
     lengths_ns,
@@ -135,9 +134,7 @@ class Steps:
 
     def times_ns(self, series: Series) -> Floats:
         """Three rows: each step's own time, its collectives on the GPU, and all its GPU time."""
-        end_ns = series.spans["end_ns"]
-        blocks = groups((end_ns - end_ns[0]) // READ_BLOCK_NS).values()
-        return np.concatenate([self._times_ns(series[rows]) for rows in blocks], axis=1)
+        return np.concatenate([self._times_ns(series[rows]) for rows in series.blocks()], axis=1)
 
     def _times_ns(self, series: Series) -> Floats:
         period_ns = int(series.spans["start_ns"].min()), int(series.spans["end_ns"].max())

@@ -10,7 +10,7 @@ from tailcause.analysis.compare import (
     Focus,
     Losses,
     Order,
-    load,
+    core_speed,
     unknown,
 )
 from tailcause.analysis.compare.sites import IN_KERNEL, kernel_work
@@ -25,7 +25,7 @@ _UNEXPLAINED = {State.THREAD: "other_thread", State.DEVICE: "device_wait", State
 def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     running, usual_ns = lost.of(State.RUNNING), c.reference.in_state(State.RUNNING)["dur_ns"].sum()
     # Neighbours stretch the same code through the caches, and through the core.
-    times = T.RISE_TIMES if running and load.core_times(c) else 2
+    times = T.RISE_TIMES if running and core_speed.times(c) else 2
     if running.ns > usual_ns * (times - 1):
         yield _claim(c, running, "own_code", Basis.MEASURED)
     else:

@@ -11,8 +11,8 @@ from tailcause.analysis.compare import (
     Losses,
     Order,
     Usage,
+    core_speed,
     gpu_waits,
-    load,
     unknown,
 )
 from tailcause.analysis.compare.contrast import COUNTER_LAG_NS
@@ -147,7 +147,7 @@ def _stolen_ns(c: Contrast, kind: Use, lag_ns: int) -> float:
 
 def _slow_core(c: Contrast, lost: Losses) -> Iterator[Claim]:
     """As with a busy hyperthread. A wait for a GPU that spins is no quicker on any core."""
-    if (times := load.core_times(c) or 1) > 1 + T.MINOR_SHARE and not gpu_waits.may_spin(c):
+    if (times := core_speed.times(c) or 1) > 1 + T.MINOR_SHARE and not gpu_waits.may_spin(c):
         work = lost.of(State.RUNNING, State.HELPER).plus(lost.own(c, State.RUNNABLE))
         usual, known_ns = c.reference.rows, c.slow.slowed_ns - c.reference.slowed_ns
         usual_ns = usual["dur_ns"] @ (usual["thread_state"] == State.RUNNING)

@@ -11,6 +11,7 @@ from tailcause.analysis.compare import (
     Focus,
     Losses,
     Order,
+    core_speed,
     load,
     sites,
     unknown,
@@ -32,7 +33,7 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     behind, surge, cpu_times = lost.of(State.QUEUED), load.surge(c), 1.0
     if load.has_company(c.slow):
         each_ns, usual_ns = map(load.cpu_each_ns, c.sides)
-        if usual_ns and each_ns > (1 + T.MINOR_SHARE) * usual_ns * (load.core_times(c) or 1):
+        if usual_ns and each_ns > (1 + T.MINOR_SHARE) * usual_ns * (core_speed.times(c) or 1):
             cpu_times = each_ns / usual_ns
         behind = behind.plus(_behind_others(c, lost, cpu_times, is_surge=surge is not None))
         if cpu_times > 1:
