@@ -37,6 +37,7 @@ class Options:
     min_loss_ms: float = T.MIN_LOSS_MS
     wanted: Wanted = field(default_factory=Wanted)
     has_profiles: bool = True
+    has_charts: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,9 @@ def _job(job: Job, options: Options) -> Result:
     for name in (
         name for name in named if name not in sparse or (job.is_traced and len(named[name]))
     ):
-        series = replace(Series.of(job, name, named[name]), large=large[name])
+        series = replace(
+            Series.of(job, name, named[name]), large=large[name], is_drawn=options.has_charts
+        )
         series = core_speed.allowed_for(series)
         found = [] if name in sparse else _incidents(series, options)
         told = token_gaps.with_stalls(series, found)

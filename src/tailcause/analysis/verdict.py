@@ -21,6 +21,7 @@ from tailcause.analysis.compare import (
     load,
     sites,
 )
+from tailcause.analysis.compare.growth import Growth
 from tailcause.analysis.compare.losses import losses
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CAUSES, CauseName
@@ -53,7 +54,9 @@ def explain(c: Contrast) -> tuple[list[Part], tuple[CauseName, ...]]:
     for own in allocator.by_cause(grants(c, lost), lost.ns):
         part = allocator.part(own, lost.ns, has_probes=c.scope.has_probes, doubts=doubts)
         taken_ns = sum(grant.ns for grant in own if _is_interference(c, grant.claim))
-        part = replace(part, place=_place(c, lost, own[0].claim), interference_ns=taken_ns)
+        is_listed = sum(grant.ns for grant in own) >= T.NOISE_SHARE * lost.ns
+        place = _place(c, lost, own[0].claim) if is_listed else None
+        part = replace(part, place=place, interference_ns=taken_ns)
         parts.append(replace(part, culprit=None) if series.is_guessed else part)
     return parts, () if doubts or not c.slow.tids else _ruled_out(c, lost, parts)
 
@@ -151,7 +154,8 @@ def _state_times(c: Contrast) -> StateTimes:
     grown = c.grown(slow, usual)
     least_ns = T.MINOR_SHARE * sum(grown.values())
     tids = sorted((t for t in grown if t and grown[t] > least_ns), key=lambda tid: -grown[tid])
-    stacks = c.stacks(Focus(_IN_A_THREAD, View.WAITER))
+    is_drawn = c.slow.series.is_drawn
+    stacks = c.stacks(Focus(_IN_A_THREAD, View.WAITER)) if is_drawn else Growth({}, {})
     flames: list[dict[tuple[str, ...], float]] = [defaultdict(float), defaultdict(float)]
     for flame, amounts in zip(flames, (stacks.slow, stacks.usual), strict=True):
         for stack, amount in amounts.items():

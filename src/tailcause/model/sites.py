@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache
 from typing import Literal, TypeAlias
 
 from tailcause.model.notes import Label
@@ -59,6 +60,7 @@ class Stack:
         return self.frames[:4]
 
     @staticmethod
+    @lru_cache(1 << 12)
     def of(label: Label) -> "Stack":
         frames = tuple(label.text.split(FRAME_SEPARATOR))
         own, is_spinning, thread = [*label.detail.split(" ", 2), "", ""][:3]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 from tailcause.analysis import engine
@@ -43,6 +43,7 @@ def explain(
     run: Map = map,
 ) -> Diagnosis:
     """Each source is one node's. It is compared with the baseline of its host, or else another."""
+    options = replace(options, has_charts=wants_charts)
     by_host, spare = {one.host: one for one in baselines}, cycle(baselines)
     nodes = [
         Node(number, source, options, by_host.get(source.host, next(spare, None)))

@@ -69,6 +69,7 @@ class Series:
     thread_fact: Fact | None = None  # how the threads were inferred, if they were
     large: Table = field(default_factory=lambda: np.zeros(0))  # inputs that may delay them
     slowed_ns: Floats | None = None  # what a slower core is known to have added
+    is_drawn: bool = True  # then its incidents need all their stacks
 
     @staticmethod
     def of(job: Job, name: str, spans: Table) -> "Series":

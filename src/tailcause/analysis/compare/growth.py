@@ -44,7 +44,7 @@ class Growth(Generic[_Item]):
         missed_ns = self.unseen_ns + usual_ns / max(usual_samples, 1)
         grown = {}
         for key, (ns, samples) in slow.items():
-            before_ns = usual.get(key, Amount(0, 0)).ns
+            before_ns = usual[key][0]
             chance = min((before_ns + missed_ns) / max(whole.ns, 1), 1)
             expected = chance * whole.samples
             spread = (expected * (1 - chance)) ** (1 / 2)
@@ -69,9 +69,10 @@ def _total(amounts: dict[_Item, Amount]) -> Amount:
 
 def _summed(
     amounts: dict[_Item, Amount], keys: Callable[[_Item], Iterable[_Key]]
-) -> dict[_Key, Amount]:
-    sums: dict[_Key, Amount] = defaultdict(lambda: Amount(0, 0))
+) -> dict[_Key, list[float]]:
+    sums: dict[_Key, list[float]] = defaultdict(lambda: [0, 0])
     for item, (ns, samples) in amounts.items():
         for key in keys(item):
-            sums[key] = Amount(sums[key].ns + ns, sums[key].samples + samples)
+            total = sums[key]
+            total[0], total[1] = total[0] + ns, total[1] + samples
     return sums

@@ -1,5 +1,6 @@
 """The samples and Python stacks that fall in some of a side's time."""
 
+from collections import defaultdict
 from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
@@ -26,9 +27,10 @@ from tailcause.model.tables import (
     is_in,
     joined,
     lengths_ns,
+    sums,
 )
 
-_SAMPLE_NS, _STACK_PERIOD_NS = BIN_NS, 40 * MS  # what a probe's sample and a stack stand for
+_STACK_PERIOD_NS = 40 * MS  # what a stack stands for
 _ROUNDING_SHARE = 1e-6  # what is left where sums of rates should cancel
 _ON_CPU = (State.RUNNING, State.GC, State.IMPORT)
 
@@ -108,38 +110,37 @@ class Sampled:
         keys, counts = np.unique(every, return_counts=True)
         return bool(self.rows["dur_ns"][is_in(own, keys[counts > 1])].sum() > 0.5 * self.ns)
 
-    def _rows(self) -> tuple[Table, Floats]:
-        """The samples, and how many times each counts."""
-        found, times = [self._scope.samples(0)], [np.zeros(0)]
-        for tid, spent in self._threads.items():
-            rows = self._scope.samples(tid)
-            rows = rows.compress((rows["state"] == State.RUNNING) == self.is_running)
-            own = _density(spent, rows["start_ns"], rows["end_ns"])
+    def _samples_of(self, tid: int, spent: Table) -> tuple[Table, Floats]:
+        """A thread's samples, and how many times each counts."""
+        rows = self._scope.samples(tid)
+        rows = rows.compress((rows["state"] == State.RUNNING) == self.is_running)
+        times = _density(spent, rows["start_ns"], rows["end_ns"])
+        rows, times = rows.compress(times > 0), times[times > 0]
+        # A short wait or a tick shares its slice with other states, and says which is its own.
+        if (is_short := self.is_running | (lengths_ns(rows) < MS)).any():
             every = self._every.compress(self._every["tid"] == tid)
-            whole = _density(every, rows["start_ns"], rows["end_ns"])
-            # A short wait or a tick shares its slice with other states, and says which is its own.
-            is_short = self.is_running | (lengths_ns(rows) < MS)
             is_ours = self.is_running | is_in(rows["state"], self._states)
-            counts = np.where(is_short, whole * (is_ours & (own > 0)), own)
-            found.append(rows.compress(counts > 0))
-            times.append(counts[counts > 0])
-        return joined(found), np.concatenate(times)
+            whole = _density(every, rows["start_ns"], rows["end_ns"])
+            times = np.where(is_short, whole * is_ours, times)
+        return rows, times
 
     @cached_property
     def samples(self) -> dict[Seen, Amount]:
-        rows, times = self._rows()
-        kinds, at = np.unique(convert(rows, _SEEN), return_inverse=True)
-        sums = zip(
-            *(np.bincount(at, rows["dur_ns"] * x) for x in (times, 1 / _SAMPLE_NS)), strict=True
-        )
         found: dict[Seen, Amount] = {}
-        for (doing, call, thing, library, function, who), (ns, count) in zip(
-            kinds.tolist(), sums, strict=True
-        ):
-            texts = map(self._text, (NAME, OBJECT, NAME, NAME), (call, thing, library, function))
-            seen = Seen._make([doing, *texts, who])
-            before = found.get(seen, Amount(0, 0))
-            found[seen] = Amount(before.ns + ns, before.samples + count)
+        for tid, spent in self._threads.items():
+            rows, times = self._samples_of(tid, spent)
+            kinds, at = np.unique(
+                convert(rows, _SEEN).view(f"V{_SEEN.itemsize}"), return_inverse=True
+            )
+            totals = (
+                np.bincount(at, rows["dur_ns"] * x).tolist() for x in (times, (times > 0) / BIN_NS)
+            )
+            for (doing, *labels, who), ns, count in zip(
+                kinds.view(_SEEN).tolist(), *totals, strict=True
+            ):
+                texts = map(self._text, (NAME, OBJECT, NAME, NAME), labels)
+                before = found.get(seen := Seen._make([doing, *texts, who]), Amount(0, 0))
+                found[seen] = Amount(before.ns + ns, before.samples + count)
         return found
 
     def _text(self, kind: str, number: int) -> str:
@@ -149,31 +150,23 @@ class Sampled:
     @cached_property
     def stacks(self) -> dict[Stack | None, Amount]:
         """They add up to its time, with None for those that are not known."""
-        by_number: dict[int, Floats] = {}
+        numbers, weights, samples = [np.zeros(0, int)], [np.zeros(0)], 0.0
         for tid, spent in self._threads.items():
             rows = self._scope.activities(tid, Activity.STACK)[0]
             # From when a stack was due until it could be taken, no other Python code ran.
             due_ns = np.minimum(rows["start_ns"] + _STACK_PERIOD_NS, rows["end_ns"] - 1)
-            periods = (rows["end_ns"] - rows["start_ns"]) / _STACK_PERIOD_NS
             times = _density(spent, due_ns, rows["end_ns"])
+            periods = lengths_ns(rows) / _STACK_PERIOD_NS
             # One that was taken at the brisk rate stands for less time, and is still one sample.
-            counts = np.maximum(periods, 1) * times / max(times.max(initial=0), T.TINY)
-            amounts = np.c_[periods * times, counts]
-            numbers = np.where(rows["is_late"] & self.is_running, -1, rows["value"].astype(int))
-            kinds, at = np.unique(numbers[is_hit := times > 0], return_inverse=True)
-            totals = np.transpose([np.bincount(at, column) for column in amounts[is_hit].T])
-            for number, total in zip(kinds.tolist(), totals, strict=True):
-                by_number[number] = by_number.get(number, 0) + total
-        if not by_number:
-            return {}
-        whole, samples = np.sum(list(by_number.values()), axis=0)
-        found: dict[Stack | None, Amount] = {}
-        for number, (weight, _) in by_number.items():
+            samples += np.maximum(periods, 1) @ times / max(times.max(initial=0), T.TINY)
+            numbers.append(np.where(rows["is_late"] & self.is_running, 0, rows["value"])[times > 0])
+            weights.append((periods * times)[times > 0])
+        by_number = sums(np.concatenate(numbers), np.concatenate(weights))
+        whole, shares = sum(by_number.values()), defaultdict[Stack | None, float](float)
+        for number, weight in by_number.items():
             label = self._scope.labels.get((STACK, number))
-            stack = Stack.of(label) if label and label.text else None
-            ns, count = found.get(stack, Amount(0, 0))
-            found[stack] = Amount(ns + self.ns * weight / whole, count + samples * weight / whole)
-        return found
+            shares[Stack.of(label) if label and label.text else None] += weight / whole
+        return {stack: Amount(self.ns * share, samples * share) for stack, share in shares.items()}
 
 
 def _density(rows: Table, start_ns: Table, end_ns: Table) -> Floats:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from tailcause.analysis.compare.contrast import Contrast
 from tailcause.analysis.compare.growth import Growth
 from tailcause.analysis.compare.losses import Losses
 from tailcause.analysis.compare.samples import Focus, Seen, View
-from tailcause.analysis.limits import MAX_MAIN_THREADS
+from tailcause.analysis.limits import MAX_MAIN_THREADS, MAX_SAMPLED_SPANS
 from tailcause.model import thresholds as T
 from tailcause.model.sites import PAGE_FAULT, Doing, Place, SiteState, Stack
 from tailcause.model.states import OWN_DOING, State
@@ -172,22 +173,20 @@ def _object(seen: Growth[Seen]) -> str | None:
     return max((x for x in grown if grown[x] >= 0.5 * seen.ns), key=len, default=None)
 
 
+@lru_cache(MAX_SAMPLED_SPANS)
+def _tails(one: Stack | None) -> list[tuple[str, ...]]:
+    """Each of its functions, with the frames that called it."""
+    functions = [frame.rpartition(":")[0] for frame in one.frames] if one else []
+    return [(name, *one.frames[at + 1 :]) for at, name in enumerate(functions) if one and name]
+
+
 def stack(stacks: Growth[Stack | None]) -> Stack | None:
     """The deepest that holds most of the growth. A function's lines count together."""
-
-    def function(frame: str) -> str:
-        return frame.rpartition(":")[0]
-
-    def tails(one: Stack | None) -> Iterator[tuple[str, ...]]:
-        for at, frame in enumerate(one.frames if one else ()):
-            if one and function(frame):
-                yield function(frame), *one.frames[at + 1 :]
-
-    grown = stacks.by(tails)
+    grown = stacks.by(_tails)
     known_ns = stacks.where(bool).ns
     least_ns = max(0.5 * known_ns, T.NOTABLE_SHARE * stacks.ns)
     best = max((tail for tail, ns in grown.items() if ns >= least_ns), key=len, default=())
-    members = {one: x.ns for one, x in stacks.slow.items() if one and best in tails(one)}
+    members = {one: x.ns for one, x in stacks.slow.items() if one and best in _tails(one)}
     # One line of the user's may be reached from many places, none of which stands out.
     lone = stacks.by(lambda one: [one.frames[one.own]] if one else [])
     frame = max(lone, key=lone.__getitem__, default=None)

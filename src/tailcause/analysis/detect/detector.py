@@ -5,7 +5,6 @@ without raising it. One cumulative sum then catches both a single stall and a su
 """
 
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
@@ -77,26 +76,25 @@ class Baseline:
         """Each run of the cumulative sum that reaches the alarm, up to its peak."""
         most = _MAX_STEP_TIMES * self._alarm
         scores = blockwise(lambda *x: self.slowdown(*x) - self.tolerance, dur_ns, expected_ns)
-        found = []
-        total = peak = 0.0
-        first = last = 0
-        for index, value in enumerate(chain(np.minimum(scores, most, out=scores).data, [-np.inf])):
-            if total <= 0:
-                if value <= 0:
-                    continue
-                first, total, peak = index, 0.0, 0.0
-            total += value
-            if total > peak:
-                peak, last = total, index
-            elif total <= max(peak - most, 0) or (
-                # Among few and noisy spans the sum falls slowly, and would join two troubles.
-                peak >= self._alarm
-                and index - last > T.MIN_SPANS
-                and end_ns[index] - end_ns[last] > MERGE_GAP_NS
-            ):
-                if peak >= self._alarm:
-                    found.append(np.arange(first, last + 1))
-                total = 0.0
+        found, index, values = [], 0, np.minimum(scores, most, out=scores).data
+        for first in np.flatnonzero(scores > 0).data:
+            if first < index:
+                continue
+            total, peak, last = 0.0, 0.0, first
+            for index in range(first, len(values)):
+                total += values[index]
+                if total > peak:
+                    peak, last = total, index
+                elif total <= max(peak - most, 0) or (
+                    # Among few and noisy spans the sum falls slowly, and would join two troubles.
+                    peak >= self._alarm
+                    and index - last > T.MIN_SPANS
+                    and end_ns[index] - end_ns[last] > MERGE_GAP_NS
+                ):
+                    break
+            index += 1
+            if peak >= self._alarm:
+                found.append(np.arange(first, last + 1))
         return found
 
 

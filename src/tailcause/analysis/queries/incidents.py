@@ -12,8 +12,9 @@ from tailcause.analysis.breakdown.series import Series, span_keys
 from tailcause.analysis.compare import Contrast, correlation, startup
 from tailcause.analysis.compare.contrast import expected
 from tailcause.analysis.compare.span_set import SpanSet
-from tailcause.analysis.detect.detector import Detection, backlog, detect
+from tailcause.analysis.detect.detector import MERGE_GAP_NS, Detection, backlog, detect
 from tailcause.analysis.queries.reporting import SLOW_CORE_SPELL_NS, is_slow_core
+from tailcause.analysis.window import Window
 from tailcause.model import thresholds as T
 from tailcause.model.columns import chosen
 from tailcause.model.states import State
@@ -33,14 +34,14 @@ def by_contrast(series: Series, after_ns: int) -> list[Slowdown]:
     """Spans that began by `after_ns` need no explaining."""
     is_cold = series.spans["is_first"] > 0
     if not is_cold.any() or (~is_cold).sum() < T.MIN_SPANS:
-        return _among(series, detected(series), after_ns)
-    # Cold calls are reported against warm ones, but each kind has its own baseline.
-    cold, warm = series[is_cold], series[~is_cold]
-    detection = detected(warm)
-    found = [*_cold_starts(cold, warm, detection, after_ns), *_among(warm, detection, after_ns)]
-    if len(cold) >= T.MIN_SPANS:
-        found += _among(replace(cold, name=f"{series.name} (cold)"), detected(cold), after_ns)
-    return found
+        warm, found = series, _among(series, detected(series), after_ns)
+    else:  # cold calls are reported against warm ones, but each kind has its own baseline
+        cold, warm = series[is_cold], series[~is_cold]
+        detection = detected(warm)
+        found = [*_cold_starts(cold, warm, detection, after_ns), *_among(warm, detection, after_ns)]
+        if len(cold) >= T.MIN_SPANS:
+            found += _among(replace(cold, name=f"{series.name} (cold)"), detected(cold), after_ns)
+    return [*found, *_slow_core_spells(warm, found)]
 
 
 def detected(series: Series) -> Detection:
@@ -66,20 +67,21 @@ def _among(series: Series, detection: Detection, after_ns: int) -> list[Slowdown
         rest = rows[series.spans["start_ns"][rows] > after_ns]
         if _lost_ns(series, detection, rest) >= T.MIN_EXCESS_NS:
             found += _explained(series, detection, rest, T.MIN_SAMPLES)
-    return _with_backlog(series, found) + list(_slow_core_spells(series, detection))
+    return _with_backlog(series, found)
 
 
-def _slow_core_spells(series: Series, known: Detection) -> Iterator[Slowdown]:
+def _slow_core_spells(series: Series, known: list[Slowdown]) -> Iterator[Slowdown]:
     """A slower core is taken off all spans, so a long spell on one is looked for apart."""
-    if series.slowed_ns is None or series.slowed_ns.sum() < T.NOTABLE_SHARE * SLOW_CORE_SPELL_NS:
+    if series.slowed_ns is None or series.slowed_ns.sum() < T.NOISE_SHARE * SLOW_CORE_SPELL_NS:
         return
     detection = detected(raw := replace(series, slowed_ns=None))
-    is_told = np.zeros(len(series), bool)
-    for rows in known.incidents:
-        is_told[rows[0] : rows[-1] + 1] = True
+    edges_ns = np.array([(0, 1), *((one.start_ns, one.end_ns) for one in known)]).T
+    told = Window(*edges_ns).padded(MERGE_GAP_NS, MERGE_GAP_NS)
     for rows in detection.incidents:
-        for spell in np.split(rows, np.flatnonzero(np.diff(is_told[rows])) + 1):
-            if not is_told[spell[0]] and raw[spell].dur_ns.sum() >= SLOW_CORE_SPELL_NS:
+        is_told = told.shares(raw[rows].spans) > 0
+        for spell in np.split(rows, np.flatnonzero(np.diff(is_told)) + 1):
+            own = raw[spell]
+            if own.dur_ns.sum() >= SLOW_CORE_SPELL_NS and not told.shares(own.spans).any():
                 yield from filter(is_slow_core, _explained(raw, detection, spell, 0))
 
 
