@@ -12,7 +12,7 @@ import numpy as np
 from tailcause.analysis.breakdown import open_spans, span_sources, span_threads, table
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.timelines import Timelines
-from tailcause.analysis.limits import MAX_MAIN_THREADS, MAX_USUAL_SPANS, READ_BLOCK_NS
+from tailcause.analysis.limits import MAX_MAIN_THREADS, READ_BLOCK_NS
 from tailcause.analysis.window import Window
 from tailcause.model import thresholds as T
 from tailcause.model.columns import as_slice, chosen
@@ -115,21 +115,6 @@ class Series:
     def has_parts(self) -> bool:
         """Whether more is known than the durations."""
         return bool(self.job.is_traced or self.tids.any() or self.spans["queue_ns"].any())
-
-    def representative(self) -> "Series":
-        """The stretch whose median is nearest to that of all, short enough to be read."""
-        is_kept, dur_ns = self.job.has_detail(self.spans), self.dur_ns
-        p50_ns, end_ns, kept = np.median(dur_ns), self.spans["end_ns"], None
-        if not is_kept.all() and is_kept.sum() >= T.MIN_SPANS:
-            kept, dur_ns = np.flatnonzero(is_kept), dur_ns[is_kept]
-        count = max(len(dur_ns) // MAX_USUAL_SPANS, int((end_ns[-1] - end_ns[0]) // READ_BLOCK_NS))
-        count = max(min(count, len(dur_ns) // T.MIN_SPANS), 1)
-        width = len(dur_ns) // count
-        medians_ns = np.median(
-            dur_ns[: width * count].reshape(count, width), 1, overwrite_input=True
-        )
-        first = int(np.abs(medians_ns - p50_ns).argmin()) * width
-        return self[slice(first, first + width) if kept is None else kept[first : first + width]]
 
     def blocks(self) -> list[slice]:
         """Stretches whose ledger can be read at once."""

@@ -15,9 +15,10 @@ class Order(IntEnum):
 
     FIRST_CALL = auto()  # all that a first call or a compiler lost is its cold start
     LARGE_INPUT = auto()  # the time was spent on far more work than usual, or behind it
-    SLOW_CORE = auto()  # the same work took longer
     SURGE = auto()  # the time was spent behind more requests than usual
     BACKLOG = auto()  # behind other requests; other causes then get what their delay explains
+    PAGING = auto()  # it slows the yardstick of the core too
+    SLOW_CORE = auto()  # the same work took longer
     SPECIFIC = auto()  # evidence shows that it was not what its state suggests
     DIRECT = auto()  # its state means this cause
     COINCIDENT = auto()  # something was wrong meanwhile that would explain it

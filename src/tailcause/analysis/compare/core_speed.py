@@ -11,12 +11,20 @@ import numpy as np
 from tailcause.analysis.breakdown.series import Series
 from tailcause.analysis.breakdown.sizes import SizeCurve
 from tailcause.analysis.compare.contrast import Contrast
-from tailcause.analysis.compare.span_set import SpanSet
+from tailcause.analysis.compare.scope import Scope
 from tailcause.analysis.window import time_until_ns
 from tailcause.model import thresholds as T
 from tailcause.model.columns import blockwise
 from tailcause.model.states import State
-from tailcause.model.tables import Floats, Table, distinct, float_lengths_ns, is_in
+from tailcause.model.tables import (
+    LEDGER,
+    Floats,
+    Table,
+    convert,
+    distinct,
+    float_lengths_ns,
+    groups,
+)
 
 _MOST_SENSITIVITY = 2.5  # code may slow down by this many times as much as the yardstick
 
@@ -26,67 +34,79 @@ def allowed_for(series: Series) -> Series:
     and beside a GPU that may be a wait that spins, unless hooks timed the GPU."""
     if not series.tids.any() or series.is_guessed:
         return series
-    usual = SpanSet.unweighted(series.representative())
-    if usual.scope.gpus and not series.is_hooked:
+    last = series.spans[-1]
+    scope = Scope(series.job, int(last["start_ns"]), int(last["end_ns"]))
+    has_marked = bool(series.spans["pace_ns"].any())
+    if not (has_marked or scope.has_probes) or (scope.gpus and not series.is_hooked):
         return series
-    rows = usual.rows.compress(
-        (usual.sample.dur_ns <= np.median(series.dur_ns))[usual.rows["span"]]
-    )
-    cpu_ns = rows["dur_ns"] @ (rows["thread_state"] == State.RUNNING)
-    pace_ns = series.spans["pace_ns"]
-    if not (pace_ns.any() or series.is_hooked) and usual.scope.has_probes:
-        pace_ns = _probed_pace_ns(series)
-    cpu_share = cpu_ns / max(rows["dur_ns"].sum(), 1)
-    return replace(series, slowed_ns=_slowed_ns(series.spans, pace_ns, cpu_share))
+    run_ns, queued_ns, pace_ns = _measured(series)
+    if has_marked or (series.is_hooked and scope.gpus):  # the hooks give none where the GPU leads
+        pace_ns = series.spans["pace_ns"]
+    if (shares := _slowed_shares(series.spans["size"], run_ns, pace_ns)) is None:
+        return series
+    # The job's other threads on this core slow down with it.
+    waited = np.median(queued_ns / run_ns.clip(1), overwrite_input=True)
+    return replace(series, slowed_ns=(run_ns + np.minimum(queued_ns, run_ns * waited)) * shares)
 
 
-def _probed_pace_ns(series: Series) -> Floats:
-    """For spans that bring no yardstick, that of their threads meanwhile."""
-    found, tids = np.zeros(len(series), np.float32), tuple(distinct(series.tids))
-    for at in series.blocks():
-        edges_ns = np.array([series.spans[edge][at] for edge in ("start_ns", "end_ns")])
-        rows = series.job.read(edges_ns.min(), edges_ns.max(), ["ledger"], tids).telemetry["ledger"]
-        is_timed = (rows["state"] == State.RUNNING) & (rows["who"] > 0)
-        rows = rows.compress(is_timed & is_in(rows["tid"], tids))
-        ran_ns = np.diff(time_until_ns(rows, edges_ns), axis=0)[0]
-        rows["dur_ns"] *= _bounded(rows["who"]).astype(int)
-        found[at] = np.diff(time_until_ns(rows, edges_ns), axis=0)[0] / ran_ns.clip(1)
+def _measured(series: Series) -> Floats:
+    """Three rows: each span's time on a CPU, in the run queue, and the probes' yardstick."""
+    found, tids = np.zeros((3, len(series)), np.float32), tuple(distinct(series.tids))
+    for block in series.blocks():
+        spans = series.spans[block]
+        edges_ns = np.array([spans["start_ns"] + spans["queue_ns"], spans["end_ns"]])
+        seen = series.job.read(edges_ns.min(), edges_ns.max(), ["ledger"], tids).telemetry
+        for tid, at in groups(series.tids[block]).items():
+            rows = seen["ledger"].take(seen.rows_by("ledger", "tid").get(tid, np.zeros(0, int)))
+            ran, queued = (
+                rows.compress(rows["state"] == x) for x in (State.RUNNING, State.RUNNABLE)
+            )
+            paced = convert(ran, LEDGER, dur_ns=ran["dur_ns"] * _bounded(ran["who"]))
+            for row, own in zip(found[:, block], (ran, queued, paced), strict=True):
+                row[at] = np.diff(time_until_ns(own, edges_ns[:, at]), axis=0)[0]
+    found[2] /= found[0].clip(1)
+    # A sum also holds the time between spans, so those in one are taken to be like the others.
+    if (is_summed := series.job.is_summed(series.spans)).any() and not is_summed.all():
+        dur_ns, is_like = series.dur_ns, series.job.has_detail(series.spans)
+        for row in found[:2]:
+            row[is_summed] = dur_ns[is_summed] * np.median(row[is_like] / dur_ns[is_like])
     return found
 
 
-def _slowed_ns(spans: Table, pace_ns: Table, cpu_share: float) -> Floats | None:
-    """None where the core's speed was not measured."""
-    if np.count_nonzero(pace_ns) < T.MIN_SPANS:
+def _slowed_shares(size: Floats, run_ns: Floats, pace_ns: Table) -> Floats | None:
+    """How much of each span's time on the CPU the core added. None if that was not measured."""
+    if np.count_nonzero(is_timed := (pace_ns > 0) & (run_ns > 0)) < 2 * T.MIN_REPEATS:
         return None
     level = pace_ns.astype(np.float32)
-    # Each is the median of three.
-    level[1:-1] = level[1:-1].clip(*np.sort([level[:-2], level[2:]], axis=0))
-    level /= max(float(np.quantile(level[pace_ns > 0], T.NOISE_SHARE)), 1)
-    band = (np.log(level.clip(1)) / np.log1p(T.CLOSE_SHARE)).astype(np.uint8)
-    bands = np.flatnonzero(np.bincount(band) > T.MIN_SAMPLES)
+    level[1:-1] = level[1:-1].clip(*np.sort([level[:-2], level[2:]], axis=0))  # a median of three
+    level /= max(float(np.quantile(level[is_timed], T.NOISE_SHARE)), 1)
+    np.maximum(level, 1, out=level)
+    band = (np.log(level) / np.log1p(T.CLOSE_SHARE) + 1).astype(np.uint8) * is_timed
+    bands = np.flatnonzero(np.bincount(band)[1:] >= T.MIN_REPEATS) + 1
     if len(bands) < 2:
         return None
-    dur_ns, is_fast = float_lengths_ns(spans), band == bands[0]
-    curve = SizeCurve(spans["size"], dur_ns.clip(1), np.zeros(len(spans), bool))
-    ratio = blockwise(lambda ns, size: ns / curve.expected_ns(size), dur_ns, spans["size"])
-    fast = min(np.quantile(ratio[is_fast], T.LEADER_SHARE), 1)
+    curve = SizeCurve(size, run_ns.clip(1), np.zeros(len(size), bool))
+    ratio = blockwise(lambda ns, x: (ns / curve.expected_ns(x)).astype(np.float32), run_ns, size)
+    fast = max(float(np.quantile(ratio[band == bands[0]], T.LEADER_SHARE)), T.TINY)
     levels = np.array([np.median(level[band == one]) for one in bands])
-    seen = np.array([np.median(ratio[band == one]) for one in bands]) - fast
-    # Bounded, as the job may also have had a fault whenever the core was slow.
-    most = np.minimum(_MOST_SENSITIVITY * (levels / levels[0] - 1), T.MAX_SLOW_CORE_TIMES - 1)
-    more = np.maximum.accumulate(seen.clip(0, most * cpu_share * fast))
+    # It errs towards the core, within bounds, as the job may also have had more to do meanwhile.
+    seen = np.array([np.quantile(ratio[band == one], 1 - T.MINOR_SHARE) for one in bands]) / fast
+    most = np.minimum(1 + _MOST_SENSITIVITY * (levels / levels[0] - 1), T.MAX_SLOW_CORE_TIMES)
+    stretches = np.maximum.accumulate(seen.clip(1, most))
 
-    def added_ns(dur_ns: Floats, ratio: Floats, level: Floats) -> Floats:
-        share = (ratio - fast).clip(0, np.interp(level, levels, more)) / ratio.clip(T.TINY)
-        return np.asarray(dur_ns * share, np.float32)
+    def shares(ratio: Floats, level: Floats) -> Floats:
+        # No span is corrected to below what it would take on a fast core.
+        stretch = (ratio / fast).clip(1, np.interp(level, levels, stretches))
+        return np.asarray(1 - 1 / stretch, np.float32)
 
-    return blockwise(added_ns, dur_ns, ratio, level)
+    return blockwise(shares, ratio, level)
 
 
 def on_fast_core_ns(spans: Table) -> Floats:
     """The durations, for a quick look that cannot wait for the ledger."""
-    found = _slowed_ns(spans, spans["pace_ns"], 1)
-    return np.asarray((float_lengths_ns(spans) - (0 if found is None else found)).clip(1))
+    dur_ns = float_lengths_ns(spans).clip(1)
+    shares = _slowed_shares(spans["size"], dur_ns, spans["pace_ns"])
+    return dur_ns if shares is None else dur_ns * (1 - shares)
 
 
 def times(c: Contrast) -> float | None:

@@ -63,8 +63,9 @@ def cpu_each_ns(side: SpanSet) -> float:
     """The whole job's, as a request's work may be done in any of its threads and processes."""
     # A slice's time is spread evenly over it, so the spans' own edges would cut some off.
     window = Window.of(_beside(side)).padded(SLICE_NS, SLICE_NS)
-    ran = side.scope.time_in(State.RUNNING, side.scope.threads(side.scope.own_pids)[:MAX_THREADS])
-    return window.total(ran, "dur_ns") / max(window.shares(_nearby(side)).sum(), 1)
+    timelines = map(side.scope.timeline, side.scope.threads(side.scope.own_pids)[:MAX_THREADS])
+    ran_ns = sum(window.total(x.compress(x["state"] == State.RUNNING), "dur_ns") for x in timelines)
+    return ran_ns / max(window.shares(_nearby(side)).sum(), 1)
 
 
 def surge(c: Contrast) -> Fact | None:

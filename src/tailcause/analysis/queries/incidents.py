@@ -96,7 +96,7 @@ def _explained(series: Series, detection: Detection, rows: Ints, splits: int) ->
     if not (slow.has_parts or len(series.large)):
         return [_correlated(series, detection, rows, is_asked_for=False)]
     c = Contrast(slow, series[detection.reference(rows)], detection.expected_ns[rows])
-    turns = (_turning_point(c), _after_pause(c)) if splits and c.slow.tids else ()
+    turns = (_after_pause(c), _turning_point(c)) if splits and c.slow.tids else ()
     for turn in dict.fromkeys(filter(None, turns)):
         sides = np.split(rows, [turn])
         if all(_lost_ns(series, detection, side) >= T.MIN_EXCESS_NS for side in sides):
@@ -141,7 +141,10 @@ def _turning_point(c: Contrast) -> int | None:
 
 def _after_pause(c: Contrast) -> int | None:
     """The number of the first span after the longest calm. A queue hides how time was lost."""
-    pauses_ns = c.slow.spans["start_ns"][1:] - c.slow.spans["end_ns"][:-1]
+    spans, before_ns = c.slow.spans, np.cumsum(c.slow.series.on_fast_core_ns - c.expected_ns)
+    begun_ns = np.minimum.accumulate(spans["start_ns"][::-1])[::-1]
+    is_enough = np.minimum(before_ns, before_ns[-1] - before_ns)[:-1] >= T.MIN_EXCESS_NS
+    pauses_ns = (begun_ns[1:] - spans["end_ns"][:-1]) * is_enough
     return int(pauses_ns.argmax()) + 1 if pauses_ns.max(initial=0) >= _MIN_PHASE_NS else None
 
 

@@ -9,6 +9,7 @@ from tailcause.analysis.breakdown.series import Series
 from tailcause.analysis.breakdown.table import by_span
 from tailcause.analysis.compare import Contrast, Focus, View, gpu_phases, kernels, sites
 from tailcause.analysis.compare.losses import losses
+from tailcause.analysis.limits import MAX_USUAL_SPANS, READ_BLOCK_NS
 from tailcause.model import thresholds as T
 from tailcause.model.profiles import PhaseShare, Share
 from tailcause.model.sites import Place
@@ -52,7 +53,7 @@ _NOWHERE = ("queueing", "unknown", "cpu_contention", "cpu_throttling", "cpu_stea
 
 class Usual:
     def __init__(self, series: Series, p50_ns: float) -> None:
-        self.series, self._p50_ns = series.representative(), p50_ns
+        self.series, self._p50_ns = _representative(series), p50_ns
         self._contrast = c = Contrast.with_nothing(self.series)
         off_ns = np.abs((dur_ns := c.slow.sample.dur_ns) - np.median(series.dur_ns))
         self._is_middle: Mask = off_ns <= np.quantile(off_ns, T.LEADER_SHARE) + 1
@@ -165,3 +166,17 @@ class Usual:
             place = kernels.place(seen, own["state"][0], by_site_ns) if len(own) else None
             found.append(Share(name, sum(by_site_ns.values()), place))
         return tuple(found)
+
+
+def _representative(series: Series) -> Series:
+    """The stretch whose median is nearest to that of all, short enough to be read."""
+    is_kept, dur_ns = series.job.has_detail(series.spans), series.dur_ns
+    p50_ns, end_ns, kept = np.median(dur_ns), series.spans["end_ns"], None
+    if not is_kept.all() and is_kept.sum() >= T.MIN_SPANS:
+        kept, dur_ns = np.flatnonzero(is_kept), dur_ns[is_kept]
+    count = max(len(dur_ns) // MAX_USUAL_SPANS, int((end_ns[-1] - end_ns[0]) // READ_BLOCK_NS))
+    count = max(min(count, len(dur_ns) // T.MIN_SPANS), 1)
+    width = len(dur_ns) // count
+    medians_ns = np.median(dur_ns[: width * count].reshape(count, width), 1, overwrite_input=True)
+    first = int(np.abs(medians_ns - p50_ns).argmin()) * width
+    return series[slice(first, first + width) if kept is None else kept[first : first + width]]

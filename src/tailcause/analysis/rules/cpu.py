@@ -23,7 +23,7 @@ from tailcause.model import thresholds as T
 from tailcause.model.signals import Signal
 from tailcause.model.sites import Place
 from tailcause.model.states import READY, State
-from tailcause.model.tables import SECOND, Table, Use, joined
+from tailcause.model.tables import SECOND, Table, Use, is_in, joined
 from tailcause.model.verdicts import Basis, Fact
 
 _WAITS = (State.TIMER, State.NETWORK, State.THREAD, State.DEVICE, State.ASLEEP)
@@ -147,9 +147,15 @@ def _stolen_ns(c: Contrast, kind: Use, lag_ns: int) -> float:
 
 def _slow_core(c: Contrast, lost: Losses) -> Iterator[Claim]:
     """As with a busy hyperthread. A wait for a GPU that spins is no quicker on any core."""
-    if (times := core_speed.times(c) or 1) > 1 + T.MINOR_SHARE and not gpu_waits.may_spin(c):
-        work = lost.of(State.RUNNING, State.HELPER).plus(lost.own(c, State.RUNNABLE))
-        usual, known_ns = c.reference.rows, c.slow.slowed_ns - c.reference.slowed_ns
+    work = lost.of(State.RUNNING) if c.slow.series.slowed_ns is None else Losses()
+    in_helpers = c.grown_share("thread_state", State.RUNNING)[State.HELPER]
+    work = work.plus(lost.of(State.HELPER).times(in_helpers))
+    if work.ns < T.NOISE_SHARE * c.lost_ns or gpu_waits.may_spin(c):
+        return
+    if (times := core_speed.times(c) or 1) > 1 + T.MINOR_SHARE:
+        usual = c.reference.rows[is_in(c.reference.rows["state"], {wait.state for wait in work})]
         usual_ns = usual["dur_ns"] @ (usual["thread_state"] == State.RUNNING)
-        found = unknown(work, Fact("slow_core"), advice=Fact("try_whole_cores"))
-        yield replace(found, order=Order.SLOW_CORE, most_ns=usual_ns * (times - 1) - known_ns)
+        found = unknown(
+            work, Fact("slow_core"), order=Order.SLOW_CORE, advice=Fact("try_whole_cores")
+        )
+        yield replace(found, most_ns=usual_ns * (times - 1))

@@ -32,7 +32,7 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
 
     def claim(waits: Losses, key: str) -> Claim:
         found = [Fact(key), *facts]
-        return Claim("memory_pressure", waits, basis, found, Order.SPECIFIC, suspect=who)
+        return Claim("memory_pressure", waits, basis, found, Order.PAGING, suspect=who)
 
     stalled = lost.of(State.MEMORY)
     behind = lost.behind_kernel(c, "kswapd", "kcompactd", "khugepaged")
