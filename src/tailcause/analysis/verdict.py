@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from typing import NamedTuple
 
 from tailcause.analysis import allocator
 from tailcause.analysis.allocator import Grant
@@ -15,14 +16,16 @@ from tailcause.analysis.compare import (
     Contrast,
     Focus,
     Losses,
+    Order,
     View,
     gpu_waits,
     kernels,
     load,
     sites,
+    unknown,
 )
 from tailcause.analysis.compare.growth import Growth
-from tailcause.analysis.compare.losses import losses
+from tailcause.analysis.compare.losses import Wait, losses
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CAUSES, CauseName
 from tailcause.model.servers import are_intervals
@@ -40,25 +43,43 @@ _IN_A_THREAD = (State.HELPER, *(state for state in State if state != State.QUEUE
 _UNCLEAR = (State.UNSEEN, State.ASLEEP, State.THREAD)  # any cause may hide in these
 
 
+class Explanation(NamedTuple):
+    parts: list[Part]  # worst first
+    ruled_out: tuple[CauseName, ...]
+    slow_core_ns: float  # of the latency lost, and in no part
+
+
 def grants(c: Contrast, lost: Losses) -> list[Grant]:
-    found = allocator.granted(lost, (claim for rule in _RULES for claim in rule.claims(c, lost)))
-    return allocator.with_backlog(found, partial(load.held_up_ns, c))
+    return allocator.granted(lost, (claim for rule in _RULES for claim in rule.claims(c, lost)))
 
 
-def explain(c: Contrast) -> tuple[list[Part], tuple[CauseName, ...]]:
-    """The parts, worst first, and what was ruled out."""
+def explain(c: Contrast, *, is_incident: bool = False) -> Explanation:
+    """A slower core comes and goes all day, so it counts in an incident only if it dominates."""
     lost, series, parts = losses(c), c.slow.series, []
+    # What it added to the spans may have been taken off them, but it also made others wait.
+    known = Losses({Wait(State.RUNNING): max(c.slow.slowed_ns - c.reference.slowed_ns, 0)})
+    claim = unknown(known, Fact("slow_core"), order=Order.SLOW_CORE, advice=Fact("try_whole_cores"))
+    held_up_ns = partial(load.held_up_ns, c)
+    core, *counted = allocator.with_backlog([Grant(claim), *grants(c, lost)], held_up_ns)
+    counted.append(Grant(replace(claim, losses=Losses()), core.backlog_ns))
+    apart_ns = sum(grant.ns for grant in counted if grant.claim.order == Order.SLOW_CORE)
+    if is_incident and apart_ns < T.DOMINANT_SHARE * lost.ns:
+        counted = [grant for grant in counted if grant.claim.order != Order.SLOW_CORE]
+    else:
+        apart_ns = 0
+    lost_ns = lost.ns - apart_ns
     doubts = [Fact("events_lost")] if c.scope.lost_events(c.slow.window) else []
     if series.thread_fact and series.is_guessed:
         doubts.append(series.thread_fact)
-    for own in allocator.by_cause(grants(c, lost), lost.ns):
-        part = allocator.part(own, lost.ns, has_probes=c.scope.has_probes, doubts=doubts)
+    for own in allocator.by_cause(counted, lost_ns):
+        part = allocator.part(own, lost_ns, has_probes=c.scope.has_probes, doubts=doubts)
         taken_ns = sum(grant.ns for grant in own if _is_interference(c, grant.claim))
-        is_listed = sum(grant.ns for grant in own) >= T.NOISE_SHARE * lost.ns
+        is_listed = sum(grant.ns for grant in own) >= T.NOISE_SHARE * lost_ns
         place = _place(c, lost, own[0].claim) if is_listed else None
         part = replace(part, place=place, interference_ns=taken_ns)
         parts.append(replace(part, culprit=None) if series.is_guessed else part)
-    return parts, () if doubts or not c.slow.tids else _ruled_out(c, lost, parts)
+    ruled_out = () if doubts or not c.slow.tids else _ruled_out(c, lost, parts)
+    return Explanation(parts, ruled_out, apart_ns)
 
 
 def _place(c: Contrast, lost: Losses, claim: Claim) -> Place | None:
@@ -131,7 +152,9 @@ def slowdown(
 
 def judge(c: Contrast, method: str | None = None, is_slow: Mask | slice = slice(None)) -> Slowdown:
     """By default, the method says what the first cause rests on."""
-    (first, *others), ruled_out = explain(c)
+    (first, *others), ruled_out, core_ns = explain(c, is_incident=True)
+    if core_ns > T.MINOR_SHARE * c.lost_ns:
+        first = replace(first, facts=(*first.facts, Fact("slow_core_apart", ns=core_ns)))
     more = (
         x for x in (load.preemption(c), c.slow.series.thread_fact) if x and x not in first.facts
     )
@@ -140,7 +163,7 @@ def judge(c: Contrast, method: str | None = None, is_slow: Mask | slice = slice(
         method = "trace"
     elif not method and not c.slow.tids:
         method = {"larger_input": "sizes", "queueing": "queue_times"}.get(first.cause)
-    times = c.expected_ns, c.lost_ns, is_slow
+    times = c.expected_ns, c.lost_ns - core_ns, is_slow
     found = slowdown(c.slow.series, method or "ledger", [first, *others], *times)
     return replace(found, ruled_out=ruled_out, states=_state_times(c) if c.slow.tids else None)
 

@@ -75,6 +75,7 @@ PHRASES = {key: text for entry in CAUSES.values() for key, text in entry.phrases
     "that_file": "that file",
     "that_server": "the server",
     "stack": "Python was in {stack:frames}",
+    "slow_core_apart": "not counted: {ns:t} because the core ran the same work more slowly",
     "events_lost": "some events were lost during this incident",
     "engine_thread": "the engine's thread is taken to be {thread.comm} (tid {thread.tid}), the "
     "busiest",

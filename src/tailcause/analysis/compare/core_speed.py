@@ -122,8 +122,17 @@ def times(c: Contrast) -> float | None:
         ratios := [slow / usual for slow, usual in zip(*paces_ns, strict=True) if slow * usual]
     ):
         return None
-    # A job's own code may follow that yardstick more than in proportion.
-    return float(np.clip(np.mean(ratios) ** 2, 1, T.MAX_SLOW_CORE_TIMES))
+    return float(np.clip(np.mean(ratios), 1, T.MAX_SLOW_CORE_TIMES))
+
+
+def times_taken_off(c: Contrast) -> float:
+    """The same, as far as it was fitted and taken off the spans."""
+    ran_ns = (max(side.in_state(State.RUNNING)["dur_ns"].sum(), 1) for side in c.sides)
+    slow, usual = (
+        1 - min(side.slowed_ns / ns, 1 - 1 / T.MAX_SLOW_CORE_TIMES)
+        for side, ns in zip(c.sides, ran_ns, strict=True)
+    )
+    return float(usual / slow)
 
 
 def _typical(pace_ns: Table, weights: Table) -> float:

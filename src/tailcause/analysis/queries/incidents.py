@@ -66,7 +66,8 @@ def _among(series: Series, detection: Detection, after_ns: int) -> list[Slowdown
     for rows in detection.incidents:
         rest = rows[series.spans["start_ns"][rows] > after_ns]
         if _lost_ns(series, detection, rest) >= T.MIN_EXCESS_NS:
-            found += _explained(series, detection, rest, T.MIN_SAMPLES)
+            parts = _explained(series, detection, rest, T.MIN_SAMPLES)
+            found += [one for one in parts if one.excess_ns >= T.MIN_EXCESS_NS]
     return _with_backlog(series, found)
 
 

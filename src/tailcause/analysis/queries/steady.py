@@ -34,7 +34,10 @@ def against_baseline(job: Job, baseline: Job) -> Result:
         c = Contrast(slow := _calm(job, name, spans), before := _calm(baseline, name, past[name]))
         least_ns = max(LEAST_CHANGE_SHARE * c.expected_ns.sum(), T.MIN_EXCESS_NS)
         found = verdict.judge(c, "baseline") if c.lost_ns >= least_ns else None
-        if found and c.lost_ns - sum(part.ns_of("slow_core") for part in found.parts) >= least_ns:
+        if (
+            found
+            and found.excess_ns - sum(part.ns_of("slow_core") for part in found.parts) >= least_ns
+        ):
             result.slowdowns.append(found)
         else:
             means = {"ns": slow.dur_ns.mean(), "before_ns": before.dur_ns.mean()}

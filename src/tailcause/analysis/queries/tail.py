@@ -124,7 +124,7 @@ class Tail:
         sides = [series[evenly(x, MAX_USUAL_SPANS // 2)] for x in (slow, usual)]
         if len(usual) and len(slow) and (c := Contrast(sides[0], sides[1])).lost_ns > 0:
             self._may_overlap_gpu = bool(c.scope.gpus) or series.job.is_traced
-            return tuple(verdict.explain(c)[0])
+            return tuple(verdict.explain(c).parts)
         return (_part("unknown", Basis.NONE, Fact("tail_unread")),)
 
     def _p99_without_ns(self, same: list[_Finding]) -> float | None:

@@ -156,5 +156,5 @@ def _tail_parts(before: Pool, after: Pool, sign: int) -> tuple[Share, ...]:
         return ()
     return tuple(
         Share(part.cause, sign * (part.excess_ns or 0) / len(slow), part.place)
-        for part in verdict.explain(c)[0]
+        for part in verdict.explain(c).parts
     )

@@ -42,5 +42,5 @@ def answer(batch: tuple[list[Question], Mapping[int, Source]]) -> dict[int, Part
             reference = ranks_on(question.usual.node)[question.usual].series
         # Every rank's step is as long as the slowest's, so the loss is not in the durations.
         c = Contrast(slow, reference if len(reference) else slow, lost_ns=question.excess_ns)
-        answers[question.row] = verdict.explain(c)[0][0]
+        answers[question.row] = verdict.explain(c).parts[0]
     return answers

@@ -153,9 +153,9 @@ def _slow_core(c: Contrast, lost: Losses) -> Iterator[Claim]:
     if work.ns < T.NOISE_SHARE * c.lost_ns or gpu_waits.may_spin(c):
         return
     if (times := core_speed.times(c) or 1) > 1 + T.MINOR_SHARE:
-        usual = c.reference.rows[is_in(c.reference.rows["state"], {wait.state for wait in work})]
-        usual_ns = usual["dur_ns"] @ (usual["thread_state"] == State.RUNNING)
+        rows = c.slow.rows[is_in(c.slow.rows["state"], {wait.state for wait in work})]
+        ran_ns = rows["dur_ns"] @ (rows["thread_state"] == State.RUNNING)
         found = unknown(
             work, Fact("slow_core"), order=Order.SLOW_CORE, advice=Fact("try_whole_cores")
         )
-        yield replace(found, most_ns=usual_ns * (times - 1))
+        yield replace(found, most_ns=ran_ns * (1 - 1 / times))

@@ -33,10 +33,11 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     behind, surge, cpu_times = lost.of(State.QUEUED), load.surge(c), 1.0
     if load.has_company(c.slow):
         each_ns, usual_ns = map(load.cpu_each_ns, c.sides)
-        if usual_ns and each_ns > (1 + T.MINOR_SHARE) * usual_ns:
-            cpu_times = each_ns / usual_ns
+        expected_ns = usual_ns * core_speed.times_taken_off(c)
+        if expected_ns and each_ns > (1 + T.MINOR_SHARE) * expected_ns:
+            cpu_times = each_ns / expected_ns
         behind = behind.plus(_behind_others(c, lost, cpu_times, is_surge=surge is not None))
-        if cpu_times > 1 and cpu_times > (core_speed.times(c) or 1):
+        if cpu_times > 1:
             dearer = [Fact("dearer", each_ns=each_ns, usual_ns=usual_ns)]
             basis = Basis.MEASURED if cpu_times > T.RISE_TIMES else Basis.INFERRED
             work = _among_own(c, lost).plus(lost.of(State.THREAD))
