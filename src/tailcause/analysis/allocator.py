@@ -39,7 +39,9 @@ def granted(losses: Losses, claims: Iterable[Claim]) -> list[Grant]:
 
 def with_backlog(grants: list[Grant], held_up_ns: Callable[[Losses, Losses], float]) -> list[Grant]:
     """Moves time in a backlog to the delays that formed it, as far as each can explain it."""
-    backlog = Losses().plus(*(x.claim.losses for x in grants if x.claim.order == Order.BACKLOG))
+    backlog = Losses()
+    for claim in (one.claim for one in grants if one.claim.order == Order.BACKLOG):
+        backlog |= {wait: backlog.get(wait, 0) + ns for wait, ns in claim.losses.items()}
     if not backlog:
         return grants
     most_ns = [

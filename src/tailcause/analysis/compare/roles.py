@@ -83,6 +83,17 @@ def _sibling(c: Contrast, task: Task) -> Role:
     return Role.LOCK_HOLDER
 
 
+def serving(c: Contrast) -> set[int]:
+    """The threads that run overlapping spans, or whose results their event loop awaits. A wait
+    for one's turn among them is a queue."""
+    if not c.slow.overlaps:
+        return set()
+    awaited = (
+        x.rows["tid"][(x.rows["hops"] == 1) & (x.rows["first_call"] == Call.POLL)] for x in c.sides
+    )
+    return set(c.slow.tids).union(*(np.unique(tids).tolist() for tids in awaited))
+
+
 def is_loader(c: Contrast, task: Task) -> bool:
     """Whether it is a child that the spans' process keeps handing work to."""
     if task.parent_pid not in c.slow.pids or c.slow.series.is_requests:

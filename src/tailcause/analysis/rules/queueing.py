@@ -40,8 +40,7 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
         if cpu_times > 1:
             dearer = [Fact("dearer", each_ns=each_ns, usual_ns=usual_ns)]
             basis = Basis.MEASURED if cpu_times > T.RISE_TIMES else Basis.INFERRED
-            work = _among_own(c, lost).plus(lost.of(State.THREAD))
-            yield Claim("application", work, basis, dearer, Order.SPECIFIC)
+            yield Claim("application", _among_own(c, lost), basis, dearer, Order.SPECIFIC)
     facts = [Fact("behind"), *_server_facts(c, behind)]
     advice = Fact("try_kv_cache") if load.preemption(c) else None
     claim = partial(Claim, "queueing", advice=advice)
@@ -55,6 +54,8 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
         yield claim(behind, basis, facts, Order.SURGE, most_ns=behind.ns * share)
     elif not c.scope.has_probes:  # it is only a guess that the CPU's holder was another request
         yield unknown(behind.of(State.RUNNABLE), Fact("cpu_wait"), order=Order.BACKLOG)
+    if c.slow.overlaps:  # a thread's usual work for others is not in its growth
+        yield unknown(lost.of(State.THREAD), Fact("other_thread"), order=Order.BACKLOG)
     yield claim(behind, Basis.INFERRED if c.slow.tids else Basis.MEASURED, facts, Order.BACKLOG)
 
 
@@ -70,25 +71,34 @@ def _behind_others(c: Contrast, lost: Losses, cpu_times: float, *, is_surge: boo
     took more of the job's CPU is left to the other rules."""
     helpers = lost.main_holders(c, State.HELPER)
     engines = lost.held_by(State.HELPER, [x for x in helpers if role(c, x) == Role.DELEGATE])
+    computing = c.grown_share("thread_state", State.RUNNING)[State.HELPER]
     is_shared = load.shares_threads(c.slow) or not c.scope.has_probes  # whose slices blur them
-    work, waits = (
-        _among_own(c, lost).plus(lost.of(State.RUNNING) if is_shared else Losses()),
-        Losses(),
-    )
+    work, waits = _among_own(c, lost), Losses()
+    if is_shared:
+        work = work.plus(lost.of(State.RUNNING))
     if is_surge:
         # With more threads at work, each also waits for more of the others, and in longer chains.
-        work = work.plus(engines, lost.own(c, State.HELPER), lost.own(c, State.RUNNABLE))
-        waits = lost.of(State.THREAD, State.TIMER) if is_shared else lost.of(State.THREAD)
+        chains = engines.plus(lost.own(c, State.HELPER))
+        chains = chains if _usually_sleeps(c, State.HELPER) else chains.times(computing)
+        work, waits = work.plus(chains, lost.own(c, State.RUNNABLE)), lost.of(State.THREAD)
+        if is_shared and _usually_sleeps(c, State.TIMER):
+            waits = waits.plus(lost.of(State.TIMER))
         if c.slow.is_event_loop:  # its idle wait may as well be for a pool's slot as for a reply
             idle = c.grown_share("resource", Call.POLL)[State.NETWORK]
             waits = waits.plus(lost.of(State.NETWORK).times(idle))
     elif c.slow.overlaps or c.slow.series.is_requests:
-        computing = c.grown_share("thread_state", State.RUNNING)[State.HELPER]
         work = work.plus(engines.times(computing))
     for state in {wait.state for wait in work}:
         dearer_ns = c.slow.in_state(state)["dur_ns"].sum() * (1 - 1 / cpu_times)
         waits = waits.plus(work.of(state).times(1 - dearer_ns / work.of(state).ns))
     return waits
+
+
+def _usually_sleeps(c: Contrast, state: State) -> bool:
+    """Then a sleep in that state may be part of another request's usual work."""
+    usual = c.reference.rows
+    is_sleep = (usual["state"] == state) & (usual["thread_state"] == State.TIMER)
+    return bool(usual["dur_ns"] @ is_sleep > T.NOISE_SHARE * usual["dur_ns"].sum())
 
 
 def _share_of_arrivals(c: Contrast, slower_ns: float, rate_times: float, cpu_times: float) -> float:

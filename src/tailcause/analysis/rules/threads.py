@@ -87,7 +87,10 @@ def _for_helpers(c: Contrast, role: Role, waits: Losses) -> Iterator[Claim]:
             continue
         place, name = sites.of(c, Focus((State.HELPER,), View.WAITER, tids)), who.task.process_comm
         if role == Role.LOCK_HOLDER:
-            claim = _with_holder(claim, who.task, sites.in_helpers(c, tids), "try_unlocked")
+            held = sites.in_helpers(c, tids)
+            claim = _with_holder(claim, who.task, held, "try_unlocked")
+            if held.state == "cpu" and who.task.tid in roles.serving(c):
+                claim = replace(claim, order=Order.BACKLOG)
         elif role == Role.NEW_CHILD:
             place = Place(state="child", call=place.call, object=name, stack=place.stack)
         elif place.state == "pipe" and not place.object:
@@ -103,9 +106,9 @@ def _for_gil(c: Contrast, lost: Losses, waits: Losses) -> Iterator[Claim]:
     if not (waits := waits.plus(lost.of(State.ASLEEP).times(unwoken))):
         return
     who = c.suspect(wakers)
-    others = [
-        x for x in c.scope.threads([who.task.pid] if who else c.slow.pids) if x not in c.slow.tids
-    ]
+    serving = roles.serving(c)
+    threads = c.scope.threads([who.task.pid] if who else c.slow.pids)
+    others = [tid for tid in threads if tid not in c.slow.tids and tid not in serving]
     ran_ns = {tid: c.growth_in([tid])[State.RUNNING] for tid in others[:MAX_THREADS]}
     busiest = max(ran_ns, key=ran_ns.__getitem__, default=0)
     if ran_ns.get(busiest, 0) >= 0.5 * waits.ns and (task := c.scope.task(busiest)):
@@ -117,7 +120,8 @@ def _for_gil(c: Contrast, lost: Losses, waits: Losses) -> Iterator[Claim]:
         return
     # Any line needs it, so the one to change is the holder's.
     place = replace(held, state="lock", call="futex", object=GIL, function=None)
-    claim = Claim("lock_contention", waits, Basis.CONFIRMED, [Fact("gil_wait", who=who)])
+    order = Order.BACKLOG if who.task.tid in serving else Order.DIRECT
+    claim = Claim("lock_contention", waits, Basis.CONFIRMED, [Fact("gil_wait", who=who)], order)
     yield _with_holder(replace(claim, place=place), who.task, held, "try_other_process")
 
 
