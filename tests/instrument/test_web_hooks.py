@@ -270,6 +270,8 @@ def test_the_thread_is_the_one_that_did_the_work(served):
 def test_no_request_is_left_open(served):
     """One that waits long for a thread is first reported under another start."""
     rows = served.telemetry["open_spans"]
+    for died in served.asked.get("die", []):  # that one is open until the death is noticed
+        rows = rows[rows["start_ns"] < died.start_ns - TICK_NS]
     assert (rows["end_ns"] < served.spans["end_ns"].max() + 50 * MS).all()
 
 

@@ -49,7 +49,7 @@ def allowed_for(series: Series) -> Series:
     return replace(series, slowed_ns=(run_ns + np.minimum(queued_ns, run_ns * waited)) * shares)
 
 
-def _measured(series: Series) -> Floats:
+def _measured(series: Series) -> Table:
     """Three rows: each span's time on a CPU, in the run queue, and the probes' yardstick."""
     found, tids = np.zeros((3, len(series)), np.float32), tuple(distinct(series.tids))
     for block in series.blocks():

@@ -158,7 +158,7 @@ class Sampled:
             times = _density(spent, due_ns, rows["end_ns"])
             periods = lengths_ns(rows) / _STACK_PERIOD_NS
             # One that was taken at the brisk rate stands for less time, and is still one sample.
-            samples += np.maximum(periods, 1) @ times / max(times.max(initial=0), T.TINY)
+            samples += float(np.maximum(periods, 1) @ times) / max(times.max(initial=0), T.TINY)
             numbers.append(np.where(rows["is_late"] & self.is_running, 0, rows["value"])[times > 0])
             weights.append((periods * times)[times > 0])
         by_number = sums(np.concatenate(numbers), np.concatenate(weights))
