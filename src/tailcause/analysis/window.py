@@ -11,8 +11,8 @@ class Window:
     def __init__(self, start_ns: Ints, end_ns: Ints) -> None:
         order = np.argsort(start_ns)
         start_ns, end_ns = start_ns[order], np.maximum.accumulate(end_ns[order])
-        is_first = np.r_[True, start_ns[1:] > end_ns[:-1]]
-        starts, ends = start_ns[is_first], end_ns[np.r_[is_first[1:], True]]
+        is_edge = np.concatenate(([True], start_ns[1:] > end_ns[:-1], [True]))
+        starts, ends = start_ns[is_edge[:-1]], end_ns[is_edge[1:]]
         self.start_ns, self.end_ns = int(starts[0]), int(ends[-1])
         self._edges = (np.column_stack([starts, ends]).ravel() - self.start_ns).astype(float)
         totals = np.cumsum(ends - starts)
@@ -85,8 +85,8 @@ def time_until_ns(rows: Table, t_ns: Table, most_at_once: float = np.inf) -> Flo
     if not len(rows):
         return np.zeros(t_ns.shape)
     rate, origin_ns = rows["dur_ns"] / lengths_ns(rows).clip(1), rows["start_ns"].min()
-    edges_ns = np.r_[rows["start_ns"], rows["end_ns"]] - origin_ns
+    edges_ns = np.concatenate((rows["start_ns"], rows["end_ns"])) - origin_ns
     order = np.argsort(edges_ns, kind="stable")
-    levels = np.cumsum(np.r_[rate, -rate][order])[:-1].clip(0, most_at_once)
-    totals_ns = np.r_[0, np.cumsum(levels * np.diff(edges_ns[order]))]
+    levels = np.cumsum(np.concatenate((rate, -rate))[order])[:-1].clip(0, most_at_once)
+    totals_ns = np.concatenate(([0], np.cumsum(levels * np.diff(edges_ns[order]))))
     return np.asarray(np.interp(t_ns - origin_ns, edges_ns[order], totals_ns))

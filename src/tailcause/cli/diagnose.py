@@ -7,7 +7,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tailcause.cli.options import MIN_LOSS_MS, AsJson, Columns, Html, MinLossMs, SloMs, Unit
+from tailcause.cli.options import (
+    MIN_LOSS_MS,
+    AsJson,
+    Columns,
+    Html,
+    MinLossMs,
+    SloMs,
+    Unit,
+    use_one_thread,
+)
 from tailcause.cli.output import check_writable, print_json, progress, say, write_private
 
 
@@ -69,6 +78,7 @@ def diagnose(
     ] = None,
 ) -> None:
     """Find the slow spans and late ranks, and say why they were slow."""
+    use_one_thread()
     from tailcause.analysis.node import Options
     from tailcause.importers.values import Hints
     from tailcause.pipeline import files, span_queries

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 from dateutil import parser
 
 from tailcause.importers import cells
+from tailcause.importers.roles import UNITS_NS
 from tailcause.importers.sheet import Column, Sheet
-from tailcause.model.tables import MS, SECOND, Ints
+from tailcause.model.tables import SECOND, Ints
 
-UNITS_NS = {"ns": 1, "us": 1000, "ms": MS, "s": SECOND}
 _UNIX_SECONDS = (6e8, 8e9)  # 1989 to 2223: narrow enough to tell s from ms, us and ns
 _ZONED, _NAIVE = pa.timestamp("ns", "UTC"), pa.timestamp("ns")
 _WEB_LOG = "%d/%b/%Y:%H:%M:%S %z"

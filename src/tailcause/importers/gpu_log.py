@@ -20,8 +20,8 @@ from tailcause.importers import (
 )
 from tailcause.importers import sheet as sheets
 from tailcause.importers.gpu_columns import SIGNALS
-from tailcause.importers.roles import GPU_ROLES, check_chosen
-from tailcause.importers.sheet import Sheet
+from tailcause.importers.roles import GPU_ROLES
+from tailcause.importers.sheet import Sheet, check_chosen
 from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError
 from tailcause.model.signals import THROTTLE_REASONS, Signal

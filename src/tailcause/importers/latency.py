@@ -16,8 +16,8 @@ from tailcause.importers import cells, opening, refusals, spans, text_rows
 from tailcause.importers import sheet as sheets
 from tailcause.importers.layout import HOME_MADE, Layout
 from tailcause.importers.log import LatencyLog
-from tailcause.importers.roles import ROLES, TIMES, check_chosen, has_times
-from tailcause.importers.sheet import Sheet, Skip
+from tailcause.importers.roles import ROLES, TIMES, has_times
+from tailcause.importers.sheet import Sheet, Skip, check_chosen
 from tailcause.importers.statuses import Statuses
 from tailcause.importers.values import Hints
 from tailcause.model import routes

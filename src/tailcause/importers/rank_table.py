@@ -7,11 +7,12 @@ import numpy as np
 
 from tailcause.importers import cells, dates, latency
 from tailcause.importers import sheet as sheets
+from tailcause.importers.durations import durations_ns
 from tailcause.importers.layout import HOME_MADE
 from tailcause.importers.log import LatencyLog
-from tailcause.importers.roles import ROLES, check_chosen
-from tailcause.importers.sheet import Sheet
-from tailcause.importers.values import Hints, durations_ns
+from tailcause.importers.roles import ROLES, UNITS_NS
+from tailcause.importers.sheet import Sheet, check_chosen
+from tailcause.importers.values import Hints
 from tailcause.model import units
 from tailcause.model.errors import InputError
 from tailcause.model.ranks import COLLECTIVE_NAMES, OPERATIONS, RankTable
@@ -110,7 +111,7 @@ def _durations_ns(sheet: Sheet, roles: dict[str, str], hints: Hints) -> tuple[Fl
     else:
         unit = HOME_MADE.unit_of(start, hints) or "s"
         starts, ends = (cells.numbers(sheet, one).clip(-1e30, 1e30) for one in (start, end))
-        dur_ns = (ends - starts) * dates.UNITS_NS[unit]
+        dur_ns = (ends - starts) * UNITS_NS[unit]
     if len(wrong := np.flatnonzero(~((dur_ns >= 0) & (dur_ns < 1e17)))):
         raise sheet.error(int(wrong[0]), "the span ends before it starts; check the two columns.")
     return dur_ns, unit

@@ -1,10 +1,8 @@
 """The roles that a column may have, and their usual headings."""
 
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Collection
 
-from tailcause.importers.sheet import find
-from tailcause.model.errors import InputError
+from tailcause.model.tables import MS, SECOND
 
 # The usual headings for each role, best first. A time's may add a unit, as in `latency_ms`.
 ROLES = {
@@ -33,6 +31,7 @@ GPU_ROLES = (
     *("gpu_power", "gpu_power_limit", "gpu_memory", "gpu_memory_util", "gpu_memory_clock"),
 )
 TIMES = ("start", "end", "duration")
+UNITS_NS = {"ns": 1, "us": 1000, "ms": MS, "s": SECOND}
 UNIT_WORDS = {
     word: words.split()[0]
     for words in (
@@ -48,15 +47,6 @@ UNIT_WORDS = {
 def split_unit(name: str) -> tuple[str, str | None]:
     stem, _, last = name.rpartition("_")
     return (stem, UNIT_WORDS[last]) if stem and last in UNIT_WORDS else (name, None)
-
-
-def check_chosen(
-    path: Path, names: Collection[str], chosen: Mapping[str, str], among: Collection[str]
-) -> None:
-    for role, name in chosen.items():
-        if role in among and name and not find(names, [name]):
-            known = ", ".join(names)[:300]
-            raise InputError(f"{path} has no column {name!r} for {role}; it has {known}.")
 
 
 def has_times(roles: Collection[str]) -> bool:

@@ -1,7 +1,7 @@
 """A table as any reader gives it: Arrow columns, each row's line, and what was skipped."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial, reduce
 from pathlib import Path
@@ -199,3 +199,12 @@ def _chained(parts: list[Sheet], name: str) -> Column:
         one = pa.nulls(len(one)) if pa.types.is_nested(one.type) and one.type != kind else one
         chunks += getattr(one := one.cast(kind, safe=False), "chunks", [one])
     return pa.chunked_array(chunks, kind)
+
+
+def check_chosen(
+    path: Path, names: Collection[str], chosen: Mapping[str, str], among: Collection[str]
+) -> None:
+    for role, name in chosen.items():
+        if role in among and name and not find(names, [name]):
+            known = ", ".join(names)[:300]
+            raise InputError(f"{path} has no column {name!r} for {role}; it has {known}.")

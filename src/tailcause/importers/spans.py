@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tailcause.importers import cells, dates
+from tailcause.importers.durations import durations_ns
 from tailcause.importers.layout import HOME_MADE, Layout
-from tailcause.importers.roles import TIMES, split_unit
+from tailcause.importers.roles import TIMES, UNITS_NS, split_unit
 from tailcause.importers.sheet import Column, Sheet
 from tailcause.importers.statuses import Statuses
-from tailcause.importers.values import Hints, durations_ns
+from tailcause.importers.values import Hints
 from tailcause.model import routes
 from tailcause.model.errors import InputError
 from tailcause.model.tables import ID_BYTES, MS, SECOND, Floats, Ints, Mask, Outcome
@@ -93,7 +94,7 @@ def _with_times(
         if not part.is_relative:
             return dates.unix_ns(rows, name, hints.zone)
         unit = layout.unit_of(name, hints) or "s"
-        values_ns = cells.numbers(rows, name).clip(-1e30, 1e30) * dates.UNITS_NS[unit]
+        values_ns = cells.numbers(rows, name).clip(-1e30, 1e30) * UNITS_NS[unit]
         if (is_wrong := ~(np.abs(values_ns) < 1e18)).any():
             raise rows.error(int(is_wrong.argmax()), f"{name} is not a time; fix the row.")
         return np.asarray(np.rint(values_ns), np.int64)
@@ -230,10 +231,10 @@ def _longest_gaps(sheet: Sheet, name: str, unit: str | None) -> dict[str, Floats
     if unit is None:
         units = cells.distinct(sheet[f"{name.removesuffix('_value')}_unit"])[0].to_pylist()
         unit = next(filter(None, units), "")
-    if unit not in dates.UNITS_NS:
+    if unit not in UNITS_NS:
         return {}
     counts = cells.array(pc.list_value_length(lists).fill_null(0)).astype(np.int64)
-    gaps_ns = np.nan_to_num(cells.array(flat).astype(float)).clip(0, 1e9) * dates.UNITS_NS[unit]
+    gaps_ns = np.nan_to_num(cells.array(flat).astype(float)).clip(0, 1e9) * UNITS_NS[unit]
     rows, (longest_ns, after_ns) = np.flatnonzero(counts), np.zeros((2, len(sheet)))
     if len(rows):
         firsts, before_ns = (np.cumsum(counts) - counts)[rows], np.cumsum(gaps_ns) - gaps_ns

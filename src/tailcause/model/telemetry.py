@@ -165,23 +165,22 @@ class Telemetry:
     def task(self, tid: int, t_ns: int) -> Task | None:
         """Who had this thread or process id at about that time. Ids are reused."""
         known = self._tasks.get(tid)
-        if not known:
-            return None
+        if not known or len(known) == 1:
+            return known[0] if known else None
         return next((task for task in reversed(known) if task.t_ns <= t_ns), known[0])
 
     @cached_property
-    def _series(self) -> dict[str, dict[str, Table]]:
-        samples = self["signals"]
-        rows = self.rows_by("signals", "series")
-        by_signal: dict[str, dict[str, Table]] = defaultdict(dict)
-        for series in dict.fromkeys(self.all(Series)):
-            if series.id in rows:
-                found, known = samples[rows[series.id]], by_signal[series.signal]
-                if series.resource in known:  # a cgroup that was left and entered again
-                    found = np.concatenate([known[series.resource], found])
-                known[series.resource] = found[np.argsort(found["t_ns"], kind="stable")]
-        return by_signal
+    def _series(self) -> dict[Signal, dict[str, Table]]:
+        return {}
 
     def series(self, signal: Signal) -> dict[str, Table]:
         """One signal's samples in time order, by resource. What was not measured is absent."""
-        return self._series.get(signal.value, {})
+        if signal not in self._series:
+            self._series[signal] = known = {}
+            for series in dict.fromkeys(x for x in self.all(Series) if x.signal == signal.value):
+                if (rows := self.rows_by("signals", "series").get(series.id)) is not None:
+                    found = self["signals"].take(rows)
+                    if series.resource in known:  # a cgroup that was left and entered again
+                        found = np.concatenate([known[series.resource], found])
+                    known[series.resource] = found.take(np.argsort(found["t_ns"], kind="stable"))
+        return self._series[signal]

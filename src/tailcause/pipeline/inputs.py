@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tailcause.analysis.breakdown import same_work
-from tailcause.importers.gpu_log import GpuLog
 from tailcause.importers.log import LatencyLog
 from tailcause.model import units
 from tailcause.model.clock import Clock
@@ -37,6 +37,9 @@ from tailcause.store import reader
 from tailcause.store.folder import open_recording
 from tailcause.store.overlay import Overlay
 
+if TYPE_CHECKING:
+    from tailcause.importers.gpu_log import GpuLog
+
 _FIRST_SERIES = 1 << 22  # clear of a recording's own
 
 
@@ -47,7 +50,7 @@ class Recording:
     parts: tuple[Path, ...]
     host: str = ""
     logs: tuple[LatencyLog, ...] = ()
-    gpu_logs: tuple[GpuLog, ...] = ()
+    gpu_logs: tuple["GpuLog", ...] = ()
     taken_ns: tuple[tuple[int, int], ...] = ()  # wall times at which the logs go to another
 
     def open(self) -> Store:
@@ -81,7 +84,7 @@ def recordings(paths: list[Path]) -> tuple[list[Recording], list[InputError]]:
 
 
 def with_files(
-    found: list[Recording], logs: list[LatencyLog], gpu_logs: list[GpuLog]
+    found: list[Recording], logs: list[LatencyLog], gpu_logs: list["GpuLog"]
 ) -> list[Recording]:
     """Refuses files that cannot be lined up with each other and with the recordings."""
     if not logs and not (found and gpu_logs):
@@ -111,7 +114,7 @@ def with_files(
     ]
 
 
-def of_traces(samples: list[LatencyLog], gpu_logs: list[GpuLog]) -> list[Recording]:
+def of_traces(samples: list[LatencyLog], gpu_logs: list["GpuLog"]) -> list[Recording]:
     """Each profiler's trace is a source of its own."""
     traces = (one for one in samples if one.kernels is not None)
     return [source for one in traces for source in with_files([], [one], gpu_logs)]
@@ -205,7 +208,7 @@ def _from_logs(
     return Telemetry(tables, notes)
 
 
-def _from_gpu_logs(host: Telemetry, logs: tuple[GpuLog, ...]) -> Iterator[Telemetry]:
+def _from_gpu_logs(host: Telemetry, logs: tuple["GpuLog", ...]) -> Iterator[Telemetry]:
     clock, series = Clock(host["clock"]), [item for log in logs for item in log.series().items()]
     for number, ((signal, gpu), (wall_ns, values)) in enumerate(series, _FIRST_SERIES):
         rows = table(

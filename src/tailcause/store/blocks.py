@@ -21,6 +21,8 @@ _BLANK, _CRC_CHARS = _MARK + b"0" * 2 * _SEAL.size, 8
 _FOUND = re.compile(_MARK + b"([0-9a-f]{%d})" % (2 * _SEAL.size))
 _OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
+Run = tuple[int, bytes]  # a stream that can be decoded by itself, after its `since_us`
+
 
 def _crc(block: memoryview, at: int) -> int:
     return zlib.crc32(block[at + _CRC_CHARS :], zlib.crc32(block[:at]))
@@ -49,16 +51,17 @@ def has_seals(data: bytes) -> bool:
 
 @dataclass
 class Intact:
-    """Unbroken runs of blocks, each a stream with its `since_us`, and the times between them."""
+    """Unbroken runs of blocks, and the times between them."""
 
-    runs: list[tuple[int, bytes]] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
     holes_ns: list[tuple[int, int]] = field(default_factory=list)
     has_end: bool = False
     last_ns: int = EARLIEST_NS  # of the last block
 
 
-def intact(data: bytes, usual: pa.Schema) -> Intact:
-    """`usual` stands in for a damaged schema, if the seals show that it was the same."""
+def intact(data: bytes, usual: pa.Schema, run_bytes: int | None = None) -> Intact:
+    """`usual` stands in for a damaged schema, if the seals show that it was the same. A run ends
+    once it has `run_bytes`."""
     if not has_seals(data):  # as the first release wrote it
         return Intact([(0, data)], [], data.endswith(END_OF_STREAM))
     view = memoryview(data)
@@ -69,7 +72,7 @@ def intact(data: bytes, usual: pa.Schema) -> Intact:
         start = match.start(1) - at
         is_next = start >= (runs[-1][1] if runs else 0)
         if is_next and _crc(view[start : start + length], at) == crc:
-            if not runs or runs[-1][1] != start:
+            if not runs or runs[-1][1] != start or start - runs[-1][0] >= (run_bytes or len(data)):
                 runs.append([start, start, since_us, since_us])
             runs[-1][1::2], schema_crc = (start + length, since_us), its_schema_crc
     own = data[: 8 + int.from_bytes(data[4:8], "little")]

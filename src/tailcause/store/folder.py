@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from tailcause.model.columns import Columns
 from tailcause.model.errors import InputError
@@ -14,29 +15,51 @@ from tailcause.model.store import EARLIEST_NS, LATEST_NS, OUTLINE, Store
 from tailcause.model.tables import SECOND, TABLES, Activity, Mask, Table, groups, is_in, joined
 from tailcause.model.telemetry import Telemetry
 from tailcause.store import format, reader
+from tailcause.store.blocks import Run
 
-HELD_WHOLE_BYTES = 5_000_000  # on disk
+HELD_WHOLE_BYTES = 20_000_000  # decoded: on disk, a steady job takes far less than a varied one
+_LEAST_PACKING = 4  # a table takes at least this many times as much in memory
 _BULKY = ("ledger", "usage", "signals", "gpu_calls", "samples")
 _STREAMED = (*_BULKY, "activities")
 _LONG_NS, _WRITE_DELAY_NS = SECOND, 6 * SECOND
-_KEPT_NS = (
-    30 * SECOND
-)  # around what was last read, for rows that came late and questions that go back
-_SHELF_ROWS = 10_000
+_KEPT_NS = 30 * SECOND  # around what was last read, for late rows and questions that go back
+_SHELF_ROWS, _RUN_BYTES = 10_000, 10_000
+
+_Periods = dict[tuple[int, int], tuple[int, int]]  # of runs, by their `since_us` and their size
+
+
+class _TooLong(Exception):
+    pass
 
 
 def open_recording(parts: Sequence[Path]) -> Store:
     """What one collector wrote, in one part or several."""
+    held_bytes = 0
+
+    def counted(_: str, rows: Table) -> Table:
+        nonlocal held_bytes
+        held_bytes += rows.nbytes
+        if held_bytes > HELD_WHOLE_BYTES:
+            raise _TooLong
+        return rows
+
     files = (file for part in parts for file in part.glob(f"*{format.SUFFIX}"))
-    is_long = sum(file.stat().st_size for file in files) >= HELD_WHOLE_BYTES
-    pieces = sorted(
-        ((reader.read(x, _BULKY, _to_hold) if is_long else reader.read(x), x) for x in parts),
-        key=lambda piece: piece[0]["clock"]["t_ns"][0],
-    )
+    if sum(file.stat().st_size for file in files) * _LEAST_PACKING < HELD_WHOLE_BYTES:
+        with suppress(_TooLong):
+            return Telemetry.join(piece for piece, _ in _in_order(parts, (), counted))
+    pieces = _in_order(parts, _BULKY, _to_hold)
     held = Telemetry.join(piece for piece, _ in pieces)
-    if not is_long:
-        return held
-    return _Segments(held, [s for piece, part in pieces for s in _segments(part, piece["summed"])])
+    segments = [one for piece, part in pieces for one in _segments(part, piece["summed"])]
+    # The spans' pieces leave holes in the heap that are too small for whole columns.
+    pa.system_memory_pool().release_unused()
+    return _Segments(held, segments)
+
+
+def _in_order(
+    parts: Sequence[Path], leave_out: Collection[str], reduce: reader.Reduce
+) -> list[tuple[Telemetry, Path]]:
+    pieces = ((reader.read(part, leave_out, reduce), part) for part in parts)
+    return sorted(pieces, key=lambda piece: piece[0]["clock"]["t_ns"][0])
 
 
 def _to_hold(name: str, rows: Table) -> Table:
@@ -47,13 +70,14 @@ def _to_hold(name: str, rows: Table) -> Table:
     return latest(rows) if name == "unfinished" else rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Segment:
     path: Path
     number: int
     first_ns: int
     last_ns: int
     was_marked: bool  # as summed, when the recording was opened
+    periods: _Periods = field(default_factory=dict)  # of its ledger
 
 
 def latest(snapshots: Table) -> Table:
@@ -124,15 +148,29 @@ class _Shelf:
                 yield rows.compress((ends_ns >= start_ns) & (starts_ns <= end_ns))
 
 
-@dataclass(frozen=True)
-class _Short:
-    """Chooses the slices that are not at hand, of some threads or of all."""
+class _LedgerShelf(_Shelf):
+    """Opening showed the time of each run, so only those that are asked for are decoded."""
 
-    tids: tuple[int, ...]
+    def __init__(self, runs: list[Run], periods: _Periods, tids: tuple[int, ...]) -> None:
+        super().__init__(())
+        self._runs, self._periods, self._tids = runs, periods, tids
+        self._decoded: dict[Run, list[tuple[Table, int, int]]] = {}
 
-    def __call__(self, tid: Table, state: Table, length_ns: Table) -> Mask:
-        is_wanted = is_in(tid, self.tids) if self.tids else True
-        return np.asarray(~_is_long_or_stop(tid, state, length_ns) & is_wanted)
+    def move_to(self, start_ns: int, end_ns: int) -> None:
+        known, self._decoded = self._decoded, {}
+        for run in self._runs:
+            # The recorder may have written it since.
+            first_ns, last_ns = self._periods.get((run[0], len(run[1])), (start_ns, end_ns))
+            if first_ns <= end_ns and start_ns <= last_ns:
+                self._decoded[run] = known.get(run) or [
+                    (rows, int(rows["start_ns"].min()), int(rows["end_ns"].max()))
+                    for rows in reader.decode([run], "ledger", self._is_wanted)
+                ]
+        self._pieces = [piece for pieces in self._decoded.values() for piece in pieces]
+
+    def _is_wanted(self, tid: Table, state: Table, start_ns: Table, end_ns: Table) -> Mask:
+        is_short = (end_ns - start_ns < _LONG_NS) & (state != State.STOPPED)
+        return np.asarray(is_short & is_in(tid, self._tids) if self._tids else is_short)
 
 
 def _load(segment: _Segment, name: str, tids: tuple[int, ...]) -> _Shelf:
@@ -140,14 +178,28 @@ def _load(segment: _Segment, name: str, tids: tuple[int, ...]) -> _Shelf:
     with suppress(FileNotFoundError):
         if not segment.was_marked and mark.stat().st_mtime_ns <= file.stat().st_mtime_ns:
             raise InputError(f"The recorder rewrote {segment.path} while it was read; try again.")
-    pieces = reader.read_pieces(segment.path, segment.number, name, _Short(tids))
+    if name == "ledger":
+        runs = reader.read_runs(segment.path, segment.number, name, _RUN_BYTES)
+        return _LedgerShelf(runs, segment.periods, tids)
+    pieces = reader.read_pieces(segment.path, segment.number, name)
     if name == "activities":
         pieces = (rows.compress(~_is_at_hand(rows)) for rows in pieces)
     return _Shelf(pieces)
 
 
-def _is_long_or_stop(_: Table, state: Table, length_ns: Table) -> Mask:
-    return np.asarray((length_ns >= _LONG_NS) | (state == State.STOPPED))
+def _survey(segment: _Segment) -> Iterator[Table]:
+    """Notes the time of each run of its ledger, and yields at least the long waits and stops."""
+
+    def is_kept(_: Table, state: Table, start_ns: Table, end_ns: Table) -> Mask:
+        is_outermost = (end_ns == end_ns.min()) | (end_ns == end_ns.max())
+        return np.asarray(is_outermost | (end_ns - start_ns >= _LONG_NS) | (state == State.STOPPED))
+
+    for run in reader.read_runs(segment.path, segment.number, "ledger", _RUN_BYTES):
+        if pieces := list(reader.decode([run], "ledger", is_kept)):
+            rows = joined(pieces)
+            period = int(rows["end_ns"].min()) - _LONG_NS, int(rows["end_ns"].max())
+            segment.periods[run[0], len(run[1])] = period
+            yield rows
 
 
 @dataclass(frozen=True)
@@ -166,8 +218,7 @@ class _Segments:
     """A long wait is written when it ends, perhaps many segments later, so those are at hand."""
 
     def __init__(self, held: Telemetry, segments: list[_Segment]) -> None:
-        found = (reader.read_pieces(s.path, s.number, "ledger", _is_long_or_stop) for s in segments)
-        rows = joined([held["ledger"], *(piece for pieces in found for piece in pieces)])
+        rows = joined([held["ledger"], *(rows for one in segments for rows in _survey(one))])
         marks, outline = held["activities"], {name: held[name] for name in OUTLINE}
         outline["spans"] = held["spans"][:]  # a few are a plain table
         self._outline = Telemetry(outline | {"unfinished": latest(held["unfinished"])}, held.notes)

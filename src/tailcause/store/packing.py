@@ -8,9 +8,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tailcause.model.tables import LEDGER, Mask, Table, table
+from tailcause.model.tables import LEDGER, Ints, Mask, Table, table
 
-SliceFilter = Callable[[Table, Table, Table], Mask]  # from thread, first state and nanoseconds
+SliceFilter = Callable[[Table, Table, Table, Table], Mask]  # of tid, first state, start and end
 
 # A slice's first row has `_OPENS` set in `marks`, the gap since the end of the slice before it in
 # the file, and what its length has beyond its rows' sum. Within a batch, the columns from
@@ -78,7 +78,7 @@ class Unpacker:
         if not self._is_kept:
             return rows
         return rows.compress(
-            self._is_kept(rows["tid"], rows["state"], rows["end_ns"] - rows["start_ns"])
+            self._is_kept(rows["tid"], rows["state"], rows["start_ns"], rows["end_ns"])
         )
 
     def unpack(self, columns: dict[str, Table], batch_lengths: list[int]) -> Table:
@@ -86,25 +86,35 @@ class Unpacker:
         places = np.empty(len(state), np.intp)  # of each row, in order of state
         for start, end in pairwise([0, *accumulate(batch_lengths)]):
             places[start:end][np.argsort(state[start:end], kind="stable")] = np.arange(start, end)
-        dur_us = columns["dur_us_high"].astype(np.int64) << 8
-        dur_us |= columns["dur_us_middle"]
-        dur_us <<= 8
-        dur_us |= columns["dur_us_low"]
-        dur_us = dur_us[places]
+        dur_us = columns["dur_us_high"].astype(np.int64) << 16
+        dur_us |= columns["dur_us_middle"].astype(np.uint16) << 8 | columns["dur_us_low"]
+        dur_us = dur_us.take(places)
         first = np.flatnonzero(columns["marks"] >= _OPENS)
-        length_us = np.add.reduceat(dur_us, first) + columns["slack_us"][first]
-        end_us = self._end_us + np.cumsum(columns["gap_us"][first] + length_us)
-        self._end_us, end_ns, length_ns = int(end_us[-1]), end_us * 1000, length_us * 1000
         counts = np.diff(first, append=len(dur_us))
-        chosen: slice | Mask = np.s_[:]
+        # Each slice begins with its gap, and ends where all up to its last row has passed.
+        passed_us = np.cumsum(dur_us + columns["gap_us"] + columns["slack_us"])
+        edges_us = self._end_us + np.concatenate(([0], passed_us.take(first + counts - 1)))
+        start_ns, end_ns = (
+            (edges_us[:-1] + columns["gap_us"].take(first)) * 1000,
+            edges_us[1:] * 1000,
+        )
+        self._end_us = int(edges_us[-1])
+        chosen: slice | Ints = np.s_[:]
         if self._is_kept:
-            kept = self._is_kept(columns["tid"][first], state[first], length_ns)
-            chosen, counts = np.repeat(kept, counts), counts * kept
-        rows = np.empty(counts.sum(), LEDGER)
-        rows["start_ns"] = np.repeat(end_ns - length_ns, counts)
-        rows["end_ns"], rows["dur_ns"] = np.repeat(end_ns, counts), dur_us[chosen] * 1000
+            kept = self._is_kept(columns["tid"].take(first), state.take(first), start_ns, end_ns)
+            if not kept.all():
+                first, counts, start_ns, end_ns = (
+                    x[kept] for x in (first, counts, start_ns, end_ns)
+                )
+                chosen = np.arange(counts.sum()) + np.repeat(
+                    first - np.cumsum(counts) + counts, counts
+                )
+        slices = np.repeat(np.arange(len(first)), counts)
+        rows = np.empty(len(slices), LEDGER)
+        rows["start_ns"], rows["end_ns"] = start_ns.take(slices), end_ns.take(slices)
+        rows["dur_ns"] = dur_us[chosen] * 1000
         rows["tid"], rows["state"], places = columns["tid"][chosen], state[chosen], places[chosen]
-        rows["who"], rows["what"] = columns["who"][places], columns["what"][places]
+        rows["who"], rows["what"] = columns["who"].take(places), columns["what"].take(places)
         return rows
 
 

@@ -20,6 +20,12 @@ from tailcause.store.packing import SliceFilter, Unpacker
 
 _PIECE_ROWS = 20_000
 
+Reduce = Callable[[str, Table], Table]
+
+
+def _keep_all(_: str, rows: Table) -> Table:
+    return rows
+
 
 def find(path: Path) -> list[Path]:
     """The recording, or those in a folder of them."""
@@ -42,18 +48,27 @@ def origin(path: Path) -> Origin:
     return Telemetry.join(_decoded(runs, format.NOTES, 1)[0]).origin
 
 
-def read_pieces(
-    path: Path, segment: int, name: str, is_kept: SliceFilter | None = None
-) -> Iterator[Table]:
-    """One table of one segment, in parts that are not empty. Each is decoded when it is asked for,
-    and `read` tells of any damage."""
+def read_runs(
+    path: Path, segment: int, name: str, run_bytes: int | None = None
+) -> list[blocks.Run]:
+    """One table of one segment, not yet decoded."""
     file = path / format.file_name(segment, name)
+    return _intact(file, name, run_bytes).runs if file.exists() else []
+
+
+def decode(
+    runs: list[blocks.Run], name: str, is_kept: SliceFilter | None = None
+) -> Iterator[Table]:
+    """In pieces that are not empty. Each is decoded when it is asked for, and `read` tells of any
+    damage."""
     with suppress(_Damaged):
-        for piece in _decoding(
-            _intact(file, name).runs if file.exists() else [], name, None, is_kept
-        ):
+        for piece in _decoding(runs, name, None, is_kept):
             if len(piece[name]):
                 yield piece[name]
+
+
+def read_pieces(path: Path, segment: int, name: str) -> Iterator[Table]:
+    return decode(read_runs(path, segment, name), name)
 
 
 def is_whole(path: Path, segment: int, name: str) -> bool:
@@ -65,7 +80,7 @@ def is_whole(path: Path, segment: int, name: str) -> bool:
 def read(
     path: Path,
     leave_out: Container[str] = (),
-    reduce: Callable[[str, Table], Table] = lambda _, rows: rows,
+    reduce: Reduce = _keep_all,
 ) -> Telemetry:
     """What is left out is still checked. `reduce` says what to keep of each piece of a table."""
     damaged = [] if _check_manifest(path) else [format.MANIFEST]
@@ -75,10 +90,8 @@ def read(
         if (name := file.name.split(".")[1]) in TABLES or name == format.NOTES:
             found = _intact(file, name)
             has_seals |= found.last_ns != EARLIEST_NS
-            pieces, is_read = _decoded([] if name in leave_out else found.runs, name)
-            parts += [
-                Telemetry({name: reduce(name, one[name])}) if one.tables else one for one in pieces
-            ]
+            pieces, is_read = _decoded([] if name in leave_out else found.runs, name, None, reduce)
+            parts += pieces
             if not (is_read and found.has_end) and (is_finished or _has_sequel(file)):
                 found.holes_ns.append((found.last_ns, LATEST_NS))
             losses += [Loss(*hole, DAMAGED, 1) for hole in found.holes_ns]
@@ -131,9 +144,9 @@ def _check_manifest(path: Path) -> bool:
     return True
 
 
-def _intact(file: Path, name: str) -> blocks.Intact:
+def _intact(file: Path, name: str, run_bytes: int | None = None) -> blocks.Intact:
     with as_input_error(f"Cannot read {file}", "check its owner"):
-        return blocks.intact(file.read_bytes(), format.schema(name))
+        return blocks.intact(file.read_bytes(), format.schema(name), run_bytes)
 
 
 class _Damaged(Exception):
@@ -141,20 +154,20 @@ class _Damaged(Exception):
 
 
 def _decoded(
-    runs: list[tuple[int, bytes]], name: str, most_batches: int | None = None
+    runs: list[blocks.Run], name: str, most_batches: int | None, reduce: Reduce = _keep_all
 ) -> tuple[list[Telemetry], bool]:
     """Their pieces, and whether that is all of them."""
     pieces = []
     try:
         for piece in _decoding(runs, name, most_batches, None):
-            pieces.append(piece)
+            pieces.append(Telemetry({name: reduce(name, piece[name])}) if piece.tables else piece)
     except _Damaged:
         return pieces, False
     return pieces, bool(pieces) or not runs
 
 
 def _decoding(
-    runs: list[tuple[int, bytes]], name: str, most_batches: int | None, is_kept: SliceFilter | None
+    runs: list[blocks.Run], name: str, most_batches: int | None, is_kept: SliceFilter | None
 ) -> Iterator[Telemetry]:
     try:
         for since_us, data in runs:
@@ -176,7 +189,9 @@ def _in_pieces(data: bytes, most_batches: int | None) -> Iterator[pa.Table]:
     batches, rows, damage = [], 0, None
     try:
         options = pa.ipc.IpcReadOptions(use_threads=False)
-        for batch in islice(pa.ipc.open_stream(data, options=options), most_batches):
+        # Arrow's own allocator would keep memory that NumPy cannot use.
+        stream = pa.ipc.open_stream(data, options=options, memory_pool=pa.system_memory_pool())
+        for batch in islice(stream, most_batches):
             batch.validate(full=True)
             batches.append(batch)
             if (rows := rows + len(batch)) >= _PIECE_ROWS:

@@ -11,7 +11,7 @@ from tailcause.analysis.breakdown import cuda_steps, span_sources
 from tailcause.analysis.breakdown.timelines import Timelines
 from tailcause.analysis.window import MAX_SAMPLE_AGE_NS
 from tailcause.model.clock import Clock
-from tailcause.model.columns import constant
+from tailcause.model.columns import blockwise, constant
 from tailcause.model.notes import TRACED, Note, Series, Task
 from tailcause.model.servers import UNKNOWN_SERVER
 from tailcause.model.store import EARLIEST_NS, LATEST_NS, OUTLINE, TIMELINES, Store
@@ -130,10 +130,20 @@ class Job:
 
     def is_summed(self, spans: Table) -> Mask:
         """Whether the recording kept only sums for some of each span's time."""
-        if not len(calm := self.outline["summed"]):
+        if not len(self.outline["summed"]):
             return constant(False, len(spans))
-        after = np.searchsorted(calm["end_ns"], spans["start_ns"], "right")
-        return np.asarray(np.r_[calm["start_ns"], LATEST_NS][after] < spans["end_ns"])
+        starts_ns, ends_ns = self._summed_ns
+
+        def overlaps(start_ns: Table, end_ns: Table) -> Mask:
+            return np.asarray(starts_ns[ends_ns.searchsorted(start_ns, "right")] < end_ns)
+
+        return blockwise(overlaps, spans["start_ns"], spans["end_ns"])
+
+    @cached_property
+    def _summed_ns(self) -> tuple[Table, Table]:
+        """NumPy would copy a table's column for every search."""
+        calm = self.outline["summed"]
+        return np.append(calm["start_ns"], LATEST_NS), calm["end_ns"].copy()
 
     def has_detail(self, spans: Table) -> Mask:
         """Those of these spans that kept their detail, and are a fair sample. One between two that

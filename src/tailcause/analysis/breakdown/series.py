@@ -94,7 +94,10 @@ class Series:
 
     @property
     def on_fast_core_ns(self) -> Floats:
-        return self.dur_ns if self.slowed_ns is None else (self.dur_ns - self.slowed_ns).clip(1)
+        dur_ns = self.dur_ns
+        if self.slowed_ns is not None:
+            dur_ns -= self.slowed_ns
+        return np.asarray(np.maximum(dur_ns, 1, out=dur_ns))
 
     @property
     def is_requests(self) -> bool:

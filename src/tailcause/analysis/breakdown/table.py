@@ -6,7 +6,7 @@ goes on in that thread's time.
 
 import numpy as np
 
-from tailcause.analysis.breakdown.overlays import cut
+from tailcause.analysis.breakdown.overlays import cut, cut_each
 from tailcause.analysis.breakdown.timelines import Timelines
 from tailcause.analysis.limits import MAX_HOPS
 from tailcause.model.states import OWN_DOING, State
@@ -87,12 +87,10 @@ def from_ledger(rows: Table, timelines: Timelines) -> Table:
     own = [_in_context(waits.take(at), tid, timelines) for tid, at in groups(waits["tid"]).items()]
     waits = joined([waits[:0], *own])
     for hops in range(MAX_HOPS + 1):
-        found = [waits[:0]]
-        for tid, at in groups(waits["holder"]).items():
-            seen, unseen = _followed(waits.take(at), timelines[tid], hops)
-            found.append(seen)
-            done.append(unseen)
-        parts = joined(found)
+        if not len(waits):
+            break
+        parts, unseen = _followed(waits, timelines, hops)
+        done.append(unseen)
         goes_on = (parts["state"] == State.THREAD) & (hops < MAX_HOPS)
         done.append(parts.compress(~goes_on))
         waits = parts.compress(goes_on)
@@ -108,14 +106,18 @@ def from_ledger(rows: Table, timelines: Timelines) -> Table:
 def _in_context(waits: Table, tid: int, timelines: Timelines) -> Table:
     """With what the hooks said that the thread and its GPU were at."""
     for column, marks in (("activity", timelines.marks(tid)), ("phase", timelines.phases(tid))):
-        waits, values = marked(waits, marks)
-        waits[column] = np.maximum(waits[column], values)
+        if len(marks):
+            waits, values = marked(waits, marks)
+            waits[column] = np.maximum(waits[column], values)
     return waits
 
 
-def _followed(waits: Table, timeline: Table, hops: int) -> tuple[Table, Table]:
-    """The awaited thread's time during the waits, and what is left of them where it is unseen."""
-    at, parts = cut(timeline, waits["start_ns"], waits["end_ns"])
+def _followed(waits: Table, timelines: Timelines, hops: int) -> tuple[Table, Table]:
+    """The awaited threads' time during the waits, and what is left of them where it is unseen."""
+    waits = waits.take(np.argsort(waits["holder"], kind="stable"))
+    tids, counts = np.unique(waits["holder"], return_counts=True)
+    theirs = [timelines[tid] for tid in tids.tolist()]
+    at, parts = cut_each(theirs, counts.tolist(), waits["start_ns"], waits["end_ns"])
     seen_ns = np.bincount(at, parts["dur_ns"], len(waits))
     if hops:  # where short waits are mixed, the other thread also waits for this one
         is_circular = (parts["state"] == State.THREAD) & (parts["who"] == waits["tid"][at])
@@ -130,8 +132,8 @@ def _followed(waits: Table, timeline: Table, hops: int) -> tuple[Table, Table]:
     found["holder"], found["resource"] = parts["who"], parts["what"]
     found["thread_state"], found["hops"] = parts["state"], hops
     found["dur_ns"] = parts["dur_ns"] * (waits["dur_ns"] * shares / kept_ns.clip(1))[at]
-    rest = convert(waits, ROWS, dur_ns=waits["dur_ns"] * (1 - shares))
-    return found, rest.compress(rest["dur_ns"] >= 1)
+    waits["dur_ns"] *= 1 - shares
+    return found, waits.compress(waits["dur_ns"] >= 1)
 
 
 def from_trace(spans: Table, kernels: Table) -> Table:

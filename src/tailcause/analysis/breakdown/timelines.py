@@ -18,15 +18,19 @@ from tailcause.model.sites import DRIVER_THREAD
 from tailcause.model.states import State
 from tailcause.model.store import LATEST_NS
 from tailcause.model.tables import (
+    ACTIVITIES,
     GPU_CALLS,
     MS,
     Activity,
     Call,
     GpuFunction,
+    Ints,
     Phase,
     Table,
+    groups,
     is_in,
     joined,
+    pairs,
     table,
 )
 from tailcause.model.telemetry import Telemetry
@@ -34,6 +38,7 @@ from tailcause.model.telemetry import Telemetry
 DISPATCH_NS = MS  # from a request's packet to the start of its span
 _GIL_TIMEOUT_NS, _GIL_INTERVAL_NS = 4.9 * MS, 6 * MS  # CPython's 5 ms, and its slack
 _RETRY_NS = 70_000  # a thread that runs longer after a timeout did more than try again
+_NONE = np.zeros(0, int)
 
 
 class Timelines:
@@ -47,7 +52,7 @@ class Timelines:
         self._rows["activities"] = telemetry.rows_by("activities", "pid")
         self.tids = self._rows["ledger"].keys() | self._rows["unfinished"].keys()
         self._end_ns = int(telemetry["clock"]["t_ns"].max(initial=0))
-        self._activities: dict[tuple[int, Activity], Table] = {}
+        self._activities: dict[tuple[int, Activity], tuple[Table, dict[int, Ints]]] = {}
         self._built: dict[int, Table] = {}
         self._phases: dict[int, Table] = {}
 
@@ -88,9 +93,8 @@ class Timelines:
 
     def _marks(self, tid: int, *kinds: Activity) -> Table:
         task = self._telemetry.task(tid, self._end_ns)
-        if task is None or task.pid not in self._rows["activities"]:
-            return self._telemetry["activities"][:0].copy()
-        return apart(joined([self.activities(task, kind)[0] for kind in kinds]))
+        found = [rows for kind in kinds if task and len(rows := self.activities(task, kind))]
+        return apart(joined(found)) if found else np.zeros(0, ACTIVITIES)
 
     def most_active(self, tids: Collection[int], start_ns: int, end_ns: int) -> list[int]:
         """Those of them that were seen in that time, by their number of rows in it."""
@@ -100,39 +104,43 @@ class Timelines:
         counts = {tid: np.count_nonzero(is_during[rows[tid]]) for tid in tids if tid in rows}
         return sorted(filter(counts.get, sorted(counts)), key=lambda tid: -counts[tid])
 
-    def activities(self, task: Task, kind: Activity) -> tuple[Table, Table]:
-        """The thread's own, and those of the other threads in its process."""
-        if (task.pid, kind) not in self._activities:
-            rows = self._of("activities", task.pid)
-            self._activities[task.pid, kind] = rows.compress(rows["kind"] == kind)
-        rows = self._activities[task.pid, kind]
-        return rows.compress(is_own := rows["tid"] == task.inner_tid), rows.compress(~is_own)
+    def activities(self, task: Task, kind: Activity) -> Table:
+        """The thread's own."""
+        rows, by_tid = self.in_process(task.pid, kind)
+        return rows.take(by_tid.get(task.inner_tid, _NONE))
+
+    def in_process(self, pid: int, kind: Activity) -> tuple[Table, dict[int, Ints]]:
+        """A process's activities, and each thread's row numbers."""
+        if (pid, kind) not in self._activities:
+            every, own = self._telemetry["activities"], self._rows["activities"].get(pid, _NONE)
+            rows = every.take(own[every["kind"][own] == kind])
+            self._activities[pid, kind] = rows, groups(rows["tid"])
+        return self._activities[pid, kind]
 
     def _spans_of(self, task: Task | None, rows: Table) -> Table:
         """Only a thread that polls needs them."""
         spans = self._telemetry["spans"]
         if task is None or not (rows["what"] == Call.POLL).any():
             return spans[:0]
-        spans = self._spans_nearby
-        return spans.compress((spans["pid"] == task.pid) & (spans["tid"] == task.inner_tid))
+        spans, by_thread = self._spans_nearby
+        return spans.take(by_thread.get((task.pid, task.inner_tid), _NONE))
 
     @cached_property
-    def _spans_nearby(self) -> Table:
+    def _spans_nearby(self) -> tuple[Table, dict[tuple[int, int], Ints]]:
         ledger = self._telemetry["ledger"]
-        first_ns, last_ns = (
-            ledger["start_ns"].min(initial=LATEST_NS),
-            ledger["end_ns"].max(initial=0),
+        spans = self._telemetry.spans_during(
+            ledger["start_ns"].min(initial=LATEST_NS), ledger["end_ns"].max(initial=0)
         )
-        return self._telemetry.spans_during(first_ns, last_ns)
+        return spans, pairs(spans["pid"], spans["tid"])
 
     def _with_marked_waits(self, rows: Table, task: Task) -> Table:
-        if len(waits := self.activities(task, Activity.AWAITING_GPU)[0]):
+        if len(waits := self.activities(task, Activity.AWAITING_GPU)):
             start_ns, end_ns = Window.of(waits).intervals()
             calls = table(GPU_CALLS, len(start_ns), start_ns=start_ns, end_ns=end_ns, tid=task.tid)
             rows = with_gpu_waits(rows, calls)
         if self._telemetry.origin.ledger_source == "ebpf":
             return rows  # the probes see a spin, and follow it to the worker that was late
-        waits = self.activities(task, Activity.AWAITING_WORKERS)[0]
+        waits = self.activities(task, Activity.AWAITING_WORKERS)
         return relabel(
             rows,
             waits,
@@ -141,11 +149,15 @@ class Timelines:
         )
 
     def _with_interpreter(self, rows: Table, task: Task) -> Table:
-        own_gc, siblings_gc = self.activities(task, Activity.GC)
+        own_gc, every_gc = (
+            self.activities(task, Activity.GC),
+            self.in_process(task.pid, Activity.GC)[0],
+        )
+        siblings_gc = every_gc.compress(every_gc["tid"] != task.inner_tid)
         rows = relabel(rows, own_gc, State.GC, lambda parts: parts["state"] == State.RUNNING)
         # A collection holds the GIL, so it stops the other threads too.
         rows = relabel(rows, siblings_gc, State.GC, _may_await_gil)
-        imports = self.activities(task, Activity.IMPORT)[0]
+        imports = self.activities(task, Activity.IMPORT)
         return relabel(
             rows,
             imports,
@@ -154,7 +166,7 @@ class Timelines:
         )
 
     def _of(self, table_name: str, tid: int) -> Table:
-        return self._telemetry[table_name].take(self._rows[table_name].get(tid, np.zeros(0, int)))
+        return self._telemetry[table_name].take(self._rows[table_name].get(tid, _NONE))
 
 
 def _may_await_gil(parts: Table) -> Table:

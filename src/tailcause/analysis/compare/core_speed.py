@@ -30,7 +30,7 @@ def allowed_for(series: Series) -> Series:
     if usual.scope.gpus and not series.is_hooked:
         return series
     rows = usual.rows.compress(
-        (usual.sample.dur_ns <= np.median(series.dur_ns))[usual.rows["span"]]
+        (usual.sample.dur_ns <= np.median(series.dur_ns, overwrite_input=True))[usual.rows["span"]]
     )
     cpu_ns = rows["dur_ns"] @ (rows["thread_state"] == State.RUNNING)
     pace_ns = series.spans["pace_ns"]
@@ -67,11 +67,11 @@ def _slowed_ns(spans: Table, pace_ns: Table, cpu_share: float) -> Floats | None:
     if len(bands) < 2:
         return None
     dur_ns, is_fast = float_lengths_ns(spans), band == bands[0]
-    curve = SizeCurve(spans["size"], dur_ns.clip(1), np.zeros(len(spans), bool))
+    curve = SizeCurve(spans["size"], np.maximum(dur_ns, 1, out=dur_ns), np.zeros(len(spans), bool))
     ratio = blockwise(lambda ns, size: ns / curve.expected_ns(size), dur_ns, spans["size"])
-    fast = min(np.quantile(ratio[is_fast], T.LEADER_SHARE), 1)
+    fast = min(np.quantile(ratio[is_fast], T.LEADER_SHARE, overwrite_input=True), 1)
     levels = np.array([np.median(level[band == one]) for one in bands])
-    seen = np.array([np.median(ratio[band == one]) for one in bands]) - fast
+    seen = np.array([np.median(ratio[band == one], overwrite_input=True) for one in bands]) - fast
     # Bounded, as the job may also have had a fault whenever the core was slow.
     most = np.minimum(_MOST_SENSITIVITY * (levels / levels[0] - 1), T.MAX_SLOW_CORE_TIMES - 1)
     more = np.maximum.accumulate(seen.clip(0, most * cpu_share * fast))

@@ -89,17 +89,21 @@ class Sampled:
         self.rows = every.compress(is_chosen)
         self.ns = float(self.rows["dur_ns"].sum())
         if focus.view is View.WAITER:
-            every, self.rows["tid"] = convert(every, ROWS, tid=every["waiter"]), self.rows["waiter"]
+            self.rows["tid"] = self.rows["waiter"]
         elif focus.view is View.HOLDER:
             every, self.rows["tid"] = self.rows, self.rows["holder"]
         elif focus.view is View.THREAD:
             every = self.rows = joined([convert(self.rows, ROWS, tid=tid) for tid in focus.tids])
         self._every = every
+        self._every_tid = every["waiter" if focus.view is View.WAITER else "tid"]
         self._states = [*focus.states, State.THREAD] if focus.view is View.WAITER else focus.states
         self._states = self._states if focus.state is None else [focus.state]
-        threads = list(groups(self.rows["tid"]).items())
-        threads.sort(key=lambda thread: -self.rows["dur_ns"][thread[1]].sum())
-        self._threads = {tid: self.rows.take(at) for tid, at in threads[:MAX_THREADS]}
+
+    @cached_property
+    def _threads(self) -> dict[int, Table]:
+        by_tid, spent_ns = groups(self.rows["tid"]), sums(self.rows["tid"], self.rows["dur_ns"])
+        tids = sorted(spent_ns, key=lambda tid: -spent_ns[tid])[:MAX_THREADS]
+        return {tid: self.rows.take(by_tid[tid]) for tid in tids}
 
     @cached_property
     def is_mixed(self) -> bool:
@@ -118,7 +122,7 @@ class Sampled:
         rows, times = rows.compress(times > 0), times[times > 0]
         # A short wait or a tick shares its slice with other states, and says which is its own.
         if (is_short := self.is_running | (lengths_ns(rows) < MS)).any():
-            every = self._every.compress(self._every["tid"] == tid)
+            every = self._every.compress(self._every_tid == tid)
             is_ours = self.is_running | is_in(rows["state"], self._states)
             whole = _density(every, rows["start_ns"], rows["end_ns"])
             times = np.where(is_short, whole * is_ours, times)
@@ -129,6 +133,8 @@ class Sampled:
         found: dict[Seen, Amount] = {}
         for tid, spent in self._threads.items():
             rows, times = self._samples_of(tid, spent)
+            if not len(rows):
+                continue
             kinds, at = np.unique(
                 convert(rows, _SEEN).view(f"V{_SEEN.itemsize}"), return_inverse=True
             )
@@ -152,7 +158,9 @@ class Sampled:
         """They add up to its time, with None for those that are not known."""
         numbers, weights, samples = [np.zeros(0, int)], [np.zeros(0)], 0.0
         for tid, spent in self._threads.items():
-            rows = self._scope.activities(tid, Activity.STACK)[0]
+            rows = self._scope.activities(tid, Activity.STACK)
+            if not len(rows):
+                continue
             # From when a stack was due until it could be taken, no other Python code ran.
             due_ns = np.minimum(rows["start_ns"] + _STACK_PERIOD_NS, rows["end_ns"] - 1)
             times = _density(spent, due_ns, rows["end_ns"])
@@ -171,6 +179,8 @@ class Sampled:
 
 def _density(rows: Table, start_ns: Table, end_ns: Table) -> Floats:
     """The rows' time in each interval, over its length. Spans in flight together add up."""
+    if not len(start_ns):
+        return np.zeros(0)
     before_ns, after_ns = time_until_ns(rows, np.array([start_ns, end_ns]))
     found = (after_ns - before_ns) / (end_ns - start_ns).clip(1)
     return np.asarray(found * (found > _ROUNDING_SHARE))

@@ -213,15 +213,17 @@ class Scope:
             self._threads[key] = timelines.most_active(tids, *self._period_ns)
         return self._threads[key]
 
-    def activities(self, tid: int, kind: Activity) -> tuple[Table, Table]:
-        """A thread's own, and those of the other threads in its process."""
+    def activities(self, tid: int, kind: Activity) -> Table:
         task, none = self.task(tid), self._seen["activities"][:0]
-        return self._excerpt.timelines.activities(task, kind) if task else (none, none)
+        return self._excerpt.timelines.activities(task, kind) if task else none
+
+    def process_activities(self, pid: int, kind: Activity) -> Table:
+        return self._excerpt.timelines.in_process(pid, kind)[0]
 
     def job_activities(self, kind: Activity, window: Window) -> Table:
         """Those of any of the job's processes."""
-        rows = self._seen["activities"]
-        return window.touching(rows[(rows["kind"] == kind) & is_in(rows["pid"], self.own_pids)])
+        rows = self._seen["activities"].compress(self._seen["activities"]["kind"] == kind)
+        return window.touching(rows.compress(is_in(rows["pid"], self.own_pids)))
 
     @cached_property
     def gpu_calls(self) -> Table:
@@ -269,7 +271,7 @@ class Scope:
             return bool(resources) and all(window.mean(found.get(r)) is not None for r in resources)
 
         gpus, blind, probes = self.gpus.values(), self._seen.unobserved.keys(), self.has_probes
-        quotas = self.series(Signal.THROTTLED).values()
+        quotas = () if probes else self.series(Signal.THROTTLED).values()
         sensors = {
             Sensor.PROBES: probes,
             Sensor.RUN_QUEUES: self.has_ledger and Topic.RUN_QUEUES not in blind,

@@ -111,7 +111,7 @@ def of(c: Contrast, focus: Focus) -> Place:
 def _is_native(c: Contrast, focus: Focus) -> bool:
     """Whether a library's own threads spent that time, on behalf of the spans' thread."""
     tids = np.unique(c.sampled(focus)[0].rows["tid"]).tolist()
-    has_stacks = any(len(c.scope.activities(tid, Activity.STACK)[0]) for tid in tids)
+    has_stacks = any(len(c.scope.activities(tid, Activity.STACK)) for tid in tids)
     return not has_stacks and c.scope.pids_of(tids) <= c.slow.pids
 
 

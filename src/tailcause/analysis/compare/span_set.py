@@ -87,8 +87,8 @@ class SpanSet:
 
     def activities(self, kind: Activity) -> Table:
         """What the spans' threads reported of that kind, during the spans."""
-        own = [self.scope.activities(tid, kind)[0] for tid in self.tids]
-        return self.window.touching(np.concatenate([np.zeros(0, ACTIVITIES), *own]))
+        own = filter(len, (self.scope.activities(tid, kind) for tid in self.tids))
+        return self.window.touching(joined([np.zeros(0, ACTIVITIES), *own]))
 
     def role(self, kind: str, key: int) -> Hashable:
         """What a thread or a resource would be recognised by in another recording."""

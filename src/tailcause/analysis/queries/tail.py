@@ -104,13 +104,18 @@ class Tail:
             elif where == _CALM:
                 self._parts[_SPIKE] = self._outside_incidents(rows[members], reads_ledger)
                 # Those that lost half as much are taken to have had the same causes.
-                is_spike = self._dur_ns - self._expected_ns > 0.5 * np.median(left_ns[members])
-                self._owner = np.where(is_spike & (self._owner == _CALM), _SPIKE, self._owner)
+                self._mark_spikes(0.5 * float(np.median(left_ns[members])))
             parts = self._parts[where := _SPIKE if where == _CALM else where]
             # Correlation cannot split an incident, so its best guess stands for all of it.
             amounts = [one.excess_ns or float(one is parts[0]) for one in parts]
             for one, amount in zip(parts, amounts, strict=True):
                 yield _Finding(where, one, ns * amount / sum(amounts))
+
+    def _mark_spikes(self, least_ns: float) -> None:
+        def marked(owner: Table, dur_ns: Floats, expected_ns: Floats) -> Table:
+            return np.where((dur_ns - expected_ns > least_ns) & (owner == _CALM), _SPIKE, owner)
+
+        self._owner = blockwise(marked, self._owner, self._dur_ns, self._expected_ns)
 
     def _outside_incidents(self, rows: Ints, reads_ledger: bool) -> tuple[Part, ...]:
         series = self._series
@@ -128,7 +133,7 @@ class Tail:
         return (_part("unknown", Basis.NONE, Fact("tail_unread")),)
 
     def _p99_without_ns(self, same: list[_Finding]) -> float | None:
-        calm = np.flatnonzero(self._owner == _CALM)
+        calm = np.arange(len(self._owner), dtype=np.uint32)[self._owner == _CALM]
         # The other ranks would still be waited for, and a short delay may hide behind the GPU.
         is_unsure = self._series.job.id.rank is not None or len(calm) < T.MIN_SPANS
         is_unsure |= self._may_overlap_gpu and any(one.where == _SPIKE for one in same)

@@ -54,7 +54,9 @@ class Usual:
     def __init__(self, series: Series, p50_ns: float) -> None:
         self.series, self._p50_ns = series.representative(), p50_ns
         self._contrast = c = Contrast.with_nothing(self.series)
-        off_ns = np.abs((dur_ns := c.slow.sample.dur_ns) - np.median(series.dur_ns))
+        off_ns = np.abs(
+            (dur_ns := c.slow.sample.dur_ns) - np.median(series.dur_ns, overwrite_input=True)
+        )
         self._is_middle: Mask = off_ns <= np.quantile(off_ns, T.LEADER_SHARE) + 1
         self._rows = c.slow.rows
         if c.slow.is_gpu_timed:

@@ -176,7 +176,7 @@ class Steps:
         )
         stack = ""
         if task := seen.task(int(after.tids[0]), since_ns):
-            samples = since.timelines.activities(task, Activity.STACK)[0]
+            samples = since.timelines.activities(task, Activity.STACK)
             if len(late := samples["value"][samples["start_ns"] >= since_ns]):
                 stack = seen.label("stack", int(np.bincount(late).argmax()))
         return Ending(

@@ -25,8 +25,8 @@ _UNEXPLAINED = {State.THREAD: "other_thread", State.DEVICE: "device_wait", State
 def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     running, usual_ns = lost.of(State.RUNNING), c.reference.in_state(State.RUNNING)["dur_ns"].sum()
     # Neighbours stretch the same code through the caches, and through the core.
-    times = T.RISE_TIMES if running and core_speed.times(c) else 2
-    if running.ns > usual_ns * (times - 1):
+    has_risen = running.ns > usual_ns * (T.RISE_TIMES - 1)
+    if running.ns > usual_ns or (has_risen and core_speed.times(c)):
         yield _claim(c, running, "own_code", Basis.MEASURED)
     else:
         yield _claim(c, running, "slightly_more", Basis.INFERRED)
@@ -46,8 +46,9 @@ def _claim(c: Contrast, losses: Losses, key: str, basis: Basis) -> Claim:
     if losses.of(State.RUNNING).ns >= T.NOISE_SHARE * c.lost_ns:
         facts += _in_kernel(c, losses.ns)
     # A timer that a task awaits leaves the loop free.
-    awaited = c.grown_share("resource", Call.POLL)[State.TIMER]
-    if c.slow.is_event_loop and (losses.of(State.RUNNING) or awaited < 0.5):
+    if c.slow.is_event_loop and (
+        losses.of(State.RUNNING) or c.grown_share("resource", Call.POLL)[State.TIMER] < 0.5
+    ):
         facts.append(Fact("event_loop"))
     return Claim("application", losses, basis, facts, Order.FALLBACK, advice=advice)
 

@@ -121,15 +121,17 @@ def _changed(c: Contrast, t_ns: Table, values: Table, value: float) -> list[Fact
 
 
 def _steal(c: Contrast, lost: Losses) -> Iterator[Claim]:
-    stolen, counted_ns = lost.of(State.STOLEN), _stolen_ns(c, Use.PROC_STEAL, COUNTER_LAG_NS)
+    stolen, waits = lost.of(State.STOLEN), lost.of(*_WAITS).plus(lost.held(State.RUNNABLE, 0))
+    if not (stolen or waits):
+        return
+    counted_ns = _stolen_ns(c, Use.PROC_STEAL, COUNTER_LAG_NS)
     if counted_ns >= T.NOTABLE_SHARE * stolen.ns:
         facts = [Fact("stolen"), Fact("proc_steal", counted_ns=counted_ns)]
         yield Claim("cpu_steal", stolen, Basis.CONFIRMED, facts, is_node_at_fault=True)
     yield Claim("cpu_steal", stolen, Basis.INFERRED, [Fact("stolen")])
     # A stolen CPU also delays timers and wake-ups, where the ledger shows only a longer wait.
     stolen_ns = _stolen_ns(c, Use.STEAL, SLICE_NS) if c.scope.has_probes else counted_ns
-    waits, spare_ns = lost.of(*_WAITS).plus(lost.held(State.RUNNABLE, 0)), stolen_ns - stolen.ns
-    if spare_ns >= 0.5 * waits.ns:
+    if (spare_ns := stolen_ns - stolen.ns) >= 0.5 * waits.ns:
         facts = [Fact("woken_late", stolen_ns=stolen_ns)]
         yield Claim("cpu_steal", waits, Basis.INFERRED, facts, Order.COINCIDENT, most_ns=spare_ns)
 

@@ -19,10 +19,13 @@ _claim = partial(Claim, "io_pressure")
 
 def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     yield from _mounts(c, lost)
-    load, waits = DiskLoad(c), lost.of(State.DISK)
+    waits = lost.of(State.DISK)
+    work = lost.of(State.SOFTIRQ_OTHER).plus(lost.behind_kernel(c, "kworker", "ksoftirqd"))
+    if not (waits or work or c.slow.is_event_loop):
+        return
+    load = DiskLoad(c)
     who = c.suspect(load.senders)
     if who and who.amount > _FLOOD_BYTES_PER_S and not who.task.is_target:
-        work = lost.of(State.SOFTIRQ_OTHER).plus(lost.behind_kernel(c, "kworker", "ksoftirqd"))
         yield _claim(
             work, Basis.MEASURED, [Fact("disk_work", who=who)], Order.SPECIFIC, suspect=who
         )

@@ -23,6 +23,10 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
         cgroup, amount = c.highest_rise(signal)
         if amount > least_per_s * length_s:
             signs.append(Fact(key, cgroup=cgroup, rate=amount / length_s))
+    stalled = lost.of(State.MEMORY)
+    behind = lost.behind_kernel(c, "kswapd", "kcompactd", "khugepaged")
+    if not (signs or stalled or behind):
+        return
     # Whoever allocates fastest has to reclaim most often, and starts before the victim does.
     stalls = Usage.of(c, Use.RECLAIM, 2 * COUNTER_LAG_NS).split(State.MEMORY, State.DISK)[1]
     who = c.suspect(stalls.rise_by_pid("count"))
@@ -34,8 +38,6 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
         found = [Fact(key), *facts]
         return Claim("memory_pressure", waits, basis, found, Order.SPECIFIC, suspect=who)
 
-    stalled = lost.of(State.MEMORY)
-    behind = lost.behind_kernel(c, "kswapd", "kcompactd", "khugepaged")
     yield claim(stalled, "reclaiming")
     yield claim(behind, "reclaim_threads")
     if signs:

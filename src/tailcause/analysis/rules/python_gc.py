@@ -14,7 +14,7 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     if not (collecting := lost.of(State.GC)):
         return
     pids, facts = c.pids(c.slow, State.GC), [Fact("collecting")]
-    pauses = np.concatenate([rows for pid in pids for rows in c.scope.activities(pid, Activity.GC)])
+    pauses = np.concatenate([c.scope.process_activities(pid, Activity.GC) for pid in pids])
     if len(pauses := c.slow.window.touching(pauses)):
         longest = pauses[lengths_ns(pauses).argmax()]
         worst = {"longest_ns": lengths_ns(longest), "generation": longest["value"]}

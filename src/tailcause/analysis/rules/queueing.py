@@ -30,8 +30,12 @@ _SERVER = {Signal.REQUESTS_WAITING: "waiting", Signal.KV_CACHE_USED: "kv_cache"}
 def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     if c.slow.is_gpu_timed:  # the steps of one loop do not queue
         return
-    behind, surge, cpu_times = lost.of(State.QUEUED), load.surge(c), 1.0
-    if load.has_company(c.slow):
+    behind, has_company = lost.of(State.QUEUED), load.has_company(c.slow)
+    advice = Fact("try_kv_cache") if load.preemption(c) else None
+    if not (behind or has_company or advice):
+        return
+    surge, cpu_times = load.surge(c), 1.0
+    if has_company:
         each_ns, usual_ns = map(load.cpu_each_ns, c.sides)
         if usual_ns and each_ns > (1 + T.MINOR_SHARE) * usual_ns * (core_speed.times(c) or 1):
             cpu_times = each_ns / usual_ns
@@ -42,7 +46,6 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
             work = _among_own(c, lost).plus(lost.of(State.THREAD))
             yield Claim("application", work, basis, dearer, Order.SPECIFIC)
     facts = [Fact("behind"), *_server_facts(c, behind)]
-    advice = Fact("try_kv_cache") if load.preemption(c) else None
     claim = partial(Claim, "queueing", advice=advice)
     if advice:  # a preempted request waits for room, and is then computed again
         again = lost.of(State.RUNNING, State.GPU, State.UNSEEN)
