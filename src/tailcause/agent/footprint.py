@@ -10,10 +10,11 @@ from tailcause.agent import headroom
 from tailcause.collect import procfs
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+OFFLINE_LARGE_BYTES = 4 << 20  # an incident's arrays are smaller, and their memory is used again
 _ROOM_SHARE = 0.7  # the rest is for our code, and the kernel's own needs
 
 
-def prepare() -> None:
+def prepare(large_bytes: int = 512 << 10) -> None:
     """Call before NumPy and Arrow load. Their own allocators round up to huge pages."""
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
@@ -21,8 +22,8 @@ def prepare() -> None:
     if hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_ARENA_MAX, 1)
         # Left to itself, malloc learns to keep a diagnosis's large arrays in the heap for good.
-        libc.mallopt(_M_MMAP_THRESHOLD, 512 << 10)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2 << 20)
+        libc.mallopt(_M_MMAP_THRESHOLD, large_bytes)
+        libc.mallopt(_M_TRIM_THRESHOLD, 4 * large_bytes)
 
 
 def give_back() -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tailcause.cli.options import AsJson, Columns, Html, Unit, use_one_thread
+from tailcause.cli.options import AsJson, Columns, Html, Unit
 from tailcause.cli.output import check_writable, print_json, progress, say, write_private
 from tailcause.model.errors import InputError
 
@@ -30,7 +30,6 @@ def compare(
     unit: Unit = None,
 ) -> None:
     """Say how the median, the p99 and the failures changed between two runs, and why."""
-    use_one_thread()
     from tailcause.importers.values import Hints
     from tailcause.pipeline import runs
     from tailcause.report import changes

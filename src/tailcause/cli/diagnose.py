@@ -7,16 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tailcause.cli.options import (
-    MIN_LOSS_MS,
-    AsJson,
-    Columns,
-    Html,
-    MinLossMs,
-    SloMs,
-    Unit,
-    use_one_thread,
-)
+from tailcause.cli.options import MIN_LOSS_MS, AsJson, Columns, Html, MinLossMs, SloMs, Unit
 from tailcause.cli.output import check_writable, print_json, progress, say, write_private
 
 
@@ -78,7 +69,9 @@ def diagnose(
     ] = None,
 ) -> None:
     """Find the slow spans and late ranks, and say why they were slow."""
-    use_one_thread()
+    from tailcause.agent import footprint
+
+    footprint.prepare(footprint.OFFLINE_LARGE_BYTES)
     from tailcause.analysis.node import Options
     from tailcause.importers.values import Hints
     from tailcause.pipeline import files, span_queries

@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -45,8 +44,3 @@ Scrape = Annotated[str | None, Option(metavar="URL", help="A server's Prometheus
 ScrapeMetric = Annotated[
     str | None, Option(metavar="NAME", help="Its latency histogram, if that is not recognised.")
 ]
-
-
-def use_one_thread() -> None:
-    """Call before NumPy loads. Our products are small, and OpenBLAS's threads spin after each."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

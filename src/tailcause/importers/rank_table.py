@@ -7,7 +7,6 @@ import numpy as np
 
 from tailcause.importers import cells, dates, latency
 from tailcause.importers import sheet as sheets
-from tailcause.importers.durations import durations_ns
 from tailcause.importers.layout import HOME_MADE
 from tailcause.importers.log import LatencyLog
 from tailcause.importers.roles import ROLES, UNITS_NS
@@ -102,7 +101,7 @@ def _unit(sheet: Sheet, name: str, hints: Hints) -> str | None:
 
 def _durations_ns(sheet: Sheet, roles: dict[str, str], hints: Hints) -> tuple[Floats, str]:
     if name := roles.get("duration"):
-        dur_ns, unit = durations_ns(sheet, name, _unit(sheet, name, hints))
+        dur_ns, unit = dates.durations_ns(sheet, name, _unit(sheet, name, hints))
         return np.nan_to_num(dur_ns), unit
     start, end = roles["start"], roles["end"]
     if dates.is_unix(sheet, start):

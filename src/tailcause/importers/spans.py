@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tailcause.importers import cells, dates
-from tailcause.importers.durations import durations_ns
 from tailcause.importers.layout import HOME_MADE, Layout
 from tailcause.importers.roles import TIMES, UNITS_NS, split_unit
 from tailcause.importers.sheet import Column, Sheet
@@ -65,7 +64,7 @@ def read(
     for role in roles.keys() & {"pid", "tid", "tokens"}:
         columns[role] = _whole_numbers(sheet, roles[role])
     for role in roles.keys() & {"queue", "first_token"}:
-        found_ns = durations_ns(sheet, roles[role], layout.unit_of(roles[role], hints))[0]
+        found_ns = dates.durations_ns(sheet, roles[role], layout.unit_of(roles[role], hints))[0]
         columns[f"{role}_ns"] = np.minimum(np.nan_to_num(found_ns), dur_ns).astype(np.int64)
     if "first_token" in roles:
         columns["first_token_ns"] *= failed == 0
@@ -105,7 +104,7 @@ def _with_times(
         unit = layout.unit_of(name := roles["duration"], hints)
         if unit is None and name == "duration" and layout is HOME_MADE:
             unit = _bare_unit(sheet, t_ns, hints)
-        found_ns, part.unit = durations_ns(sheet, name, unit)
+        found_ns, part.unit = dates.durations_ns(sheet, name, unit)
         found_ns = found_ns if has["duration"].all() else np.nan_to_num(found_ns)
         dur_ns, needs_end = np.rint(found_ns).astype(np.int64), needs_end & ~has["duration"]
     if t_ns is None:

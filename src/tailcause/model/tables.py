@@ -152,7 +152,7 @@ KERNEL_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.GRAPH, Phase.OPTIMIZER)
 FIRST_COLLECTIVE = GpuFunction.ALL_REDUCE
 FIRST_INFERRED_NAME = 1 << 20  # of a span, clear of the numbers in a recording
 
-_FEW_VALUES, _FEW_KEYS = 16, 4096
+_FEW_VALUES = 16
 _INTERVAL = [("start_ns", "i8"), ("end_ns", "i8")]
 
 
@@ -295,8 +295,7 @@ def joined(parts: list[Table]) -> Table:
         return Columns.joined(parts)
     if len(parts) == 1 or any(part.dtype != dtype for part in parts):
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
-    raw = np.dtype(f"V{dtype.itemsize}")
-    return np.concatenate([part.view(raw) for part in parts]).view(dtype)
+    return np.concatenate([part.view(f"V{dtype.itemsize}") for part in parts]).view(dtype)
 
 
 def later(rows: Table, by_ns: int) -> Table:
@@ -321,11 +320,9 @@ def float_lengths_ns(rows: Table) -> Floats:
 
 
 def sums(keys: Table, amounts: Table) -> dict[int, float]:
-    if _are_close(keys, _FEW_KEYS):
-        places = keys.astype(np.intp) - (least := int(keys.min()))
-        used = np.flatnonzero(np.bincount(places))
-        totals = np.bincount(places, amounts)[used]
-        return dict(zip((used + least).tolist(), totals.tolist(), strict=True))
+    if keys.dtype == np.uint8:
+        values = np.flatnonzero(np.bincount(keys))
+        return dict(zip(values.tolist(), np.bincount(keys, amounts)[values].tolist(), strict=True))
     values, positions = np.unique(keys, return_inverse=True)
     return dict(zip(values.tolist(), np.bincount(positions, amounts).tolist(), strict=True))
 
@@ -337,19 +334,12 @@ def groups(keys: Table) -> dict[int, Ints]:
     if is_constant(keys):
         return {keys[0].item(): np.arange(len(keys))}
     keys = np.ascontiguousarray(keys)
-    # NumPy sorts 16 bits by radix, which is several times faster.
-    is_narrow = keys.itemsize > 2 and _are_close(keys, 1 << 16)
+    is_narrow = keys.dtype == np.uint32 and np.ptp(keys) < 1 << 16  # which NumPy sorts by radix
     order = np.argsort((keys - keys.min()).astype(np.uint16) if is_narrow else keys, kind="stable")
     ordered = keys[order]
     starts = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
     values = ordered[np.concatenate(([0], starts))]
     return dict(zip(values.tolist(), np.split(order, starts), strict=True))
-
-
-def _are_close(keys: Table, most: int) -> bool:
-    """Whether they are integers that differ by less than that."""
-    is_integer = keys.dtype.kind in "iu" and np.can_cast(keys.dtype, np.intp)
-    return is_integer and len(keys) > 0 and int(keys.max()) - int(keys.min()) < most
 
 
 def split(rows: Table, column: str) -> dict[int, Table]:

@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from tailcause.analysis.node import Options
 from tailcause.analysis.queries.singles import Wanted
-from tailcause.importers.log import LatencyLog
 from tailcause.importers.roles import GPU_ROLES
 from tailcause.importers.values import Hints
 from tailcause.model import units
 from tailcause.model.columns import compact
 from tailcause.model.errors import InputError
 from tailcause.model.findings import Findings
-from tailcause.model.ranks import RankTable
 from tailcause.model.tables import SECOND
 from tailcause.pipeline import Diagnosis, explain, inputs, log_rows, span_queries
 from tailcause.pipeline.workers import workers
@@ -50,10 +48,14 @@ def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
     _check_roles(request)
     wants_ids = request.wants_charts or bool(request.at) or request.options.wanted != Wanted()
     hints = replace(request.hints, wants_ids=wants_ids)
-    logs, rank_tables, samples = _read_latency(request.latency, hints)
+    if request.latency or request.gpu:  # the parsers take long to load
+        from tailcause.importers import gpu_log, layouts
+    logs, rank_tables, samples = (
+        layouts.read(request.latency, hints) if request.latency else ([], [], [])
+    )
     logs = [replace(log, spans=compact(log.spans)) for log in logs]
     samples = [] if recordings or logs else samples
-    gpu_logs = [_read_gpu_log(path, request.hints) for path in request.gpu]
+    gpu_logs = [gpu_log.read(path, request.hints) for path in request.gpu]
     sources = inputs.of_traces(samples, gpu_logs)
     if not (are_traces := bool(sources)):
         sources = inputs.with_files(recordings, logs + (samples := samples[:1]), gpu_logs)
@@ -93,22 +95,6 @@ def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
         incidents=tuple(log_rows.with_rows(one, logs) for one in findings.incidents),
     )
     return replace(found, findings=findings)
-
-
-def _read_latency(
-    paths: list[Path], hints: Hints
-) -> tuple[list[LatencyLog], list[RankTable], list[LatencyLog]]:
-    if not paths:  # the parsers take long to load
-        return [], [], []
-    from tailcause.importers import layouts
-
-    return layouts.read(paths, hints)
-
-
-def _read_gpu_log(path: Path, hints: Hints) -> "GpuLog":
-    from tailcause.importers import gpu_log
-
-    return gpu_log.read(path, hints)
 
 
 def _check_roles(request: Request) -> None:

@@ -59,9 +59,9 @@ class Intact:
     last_ns: int = EARLIEST_NS  # of the last block
 
 
-def intact(data: bytes, usual: pa.Schema, run_bytes: int | None = None) -> Intact:
+def intact(data: bytes, usual: pa.Schema, run_bytes: int = 0) -> Intact:
     """`usual` stands in for a damaged schema, if the seals show that it was the same. A run ends
-    once it has `run_bytes`."""
+    once it has `run_bytes`, if they are given."""
     if not has_seals(data):  # as the first release wrote it
         return Intact([(0, data)], [], data.endswith(END_OF_STREAM))
     view = memoryview(data)

@@ -8,9 +8,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tailcause.model.tables import LEDGER, Ints, Mask, Table, table
+from tailcause.model.tables import LEDGER, Mask, Table, lengths_ns, table
 
-SliceFilter = Callable[[Table, Table, Table, Table], Mask]  # of tid, first state, start and end
+SliceFilter = Callable[[Table, Table, Table, Table], Mask]  # from tid, first state, length, end
 
 # A slice's first row has `_OPENS` set in `marks`, the gap since the end of the slice before it in
 # the file, and what its length has beyond its rows' sum. Within a batch, the columns from
@@ -78,7 +78,7 @@ class Unpacker:
         if not self._is_kept:
             return rows
         return rows.compress(
-            self._is_kept(rows["tid"], rows["state"], rows["start_ns"], rows["end_ns"])
+            self._is_kept(rows["tid"], rows["state"], lengths_ns(rows), rows["end_ns"])
         )
 
     def unpack(self, columns: dict[str, Table], batch_lengths: list[int]) -> Table:
@@ -91,30 +91,19 @@ class Unpacker:
         dur_us = dur_us.take(places)
         first = np.flatnonzero(columns["marks"] >= _OPENS)
         counts = np.diff(first, append=len(dur_us))
-        # Each slice begins with its gap, and ends where all up to its last row has passed.
-        passed_us = np.cumsum(dur_us + columns["gap_us"] + columns["slack_us"])
-        edges_us = self._end_us + np.concatenate(([0], passed_us.take(first + counts - 1)))
-        start_ns, end_ns = (
-            (edges_us[:-1] + columns["gap_us"].take(first)) * 1000,
-            edges_us[1:] * 1000,
-        )
-        self._end_us = int(edges_us[-1])
-        chosen: slice | Ints = np.s_[:]
-        if self._is_kept:
-            kept = self._is_kept(columns["tid"].take(first), state.take(first), start_ns, end_ns)
-            if not kept.all():
-                first, counts, start_ns, end_ns = (
-                    x[kept] for x in (first, counts, start_ns, end_ns)
-                )
-                chosen = np.arange(counts.sum()) + np.repeat(
-                    first - np.cumsum(counts) + counts, counts
-                )
-        slices = np.repeat(np.arange(len(first)), counts)
-        rows = np.empty(len(slices), LEDGER)
-        rows["start_ns"], rows["end_ns"] = start_ns.take(slices), end_ns.take(slices)
-        rows["dur_ns"] = dur_us[chosen] * 1000
+        length_us = np.diff(np.cumsum(dur_us + columns["slack_us"])[first + counts - 1], prepend=0)
+        end_us = self._end_us + np.cumsum(columns["gap_us"][first] + length_us)
+        self._end_us, end_ns, length_ns = int(end_us[-1]), end_us * 1000, length_us * 1000
+        chosen: slice | Table = np.s_[:]
+        slices = columns["tid"].take(first), state.take(first), length_ns, end_ns
+        if self._is_kept and not (kept := self._is_kept(*slices)).all():
+            first, counts, end_ns, length_ns = (x[kept] for x in (first, counts, end_ns, length_ns))
+            chosen = np.arange(counts.sum()) + np.repeat(first + counts - counts.cumsum(), counts)
+        rows = np.empty(counts.sum(), LEDGER)
+        rows["start_ns"] = np.repeat(end_ns - length_ns, counts)
+        rows["end_ns"], rows["dur_ns"] = np.repeat(end_ns, counts), dur_us[chosen] * 1000
         rows["tid"], rows["state"], places = columns["tid"][chosen], state[chosen], places[chosen]
-        rows["who"], rows["what"] = columns["who"].take(places), columns["what"].take(places)
+        rows["who"], rows["what"] = columns["who"][places], columns["what"][places]
         return rows
 
 

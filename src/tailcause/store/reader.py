@@ -20,12 +20,6 @@ from tailcause.store.packing import SliceFilter, Unpacker
 
 _PIECE_ROWS = 20_000
 
-Reduce = Callable[[str, Table], Table]
-
-
-def _keep_all(_: str, rows: Table) -> Table:
-    return rows
-
 
 def find(path: Path) -> list[Path]:
     """The recording, or those in a folder of them."""
@@ -45,26 +39,21 @@ def origin(path: Path) -> Origin:
     _check_manifest(path)
     first = path / format.file_name(0, format.NOTES)
     runs = _intact(first, format.NOTES).runs[:1] if first.exists() else []
-    return Telemetry.join(_decoded(runs, format.NOTES, 1)[0]).origin
+    with suppress(_Damaged):
+        return Telemetry.join(_decoding(runs, format.NOTES, 1, None)).origin
+    return Telemetry().origin
 
 
-def read_runs(
-    path: Path, segment: int, name: str, run_bytes: int | None = None
-) -> list[blocks.Run]:
+def read_runs(path: Path, segment: int, name: str, size_bytes: int = 0) -> list[blocks.Run]:
     """One table of one segment, not yet decoded."""
     file = path / format.file_name(segment, name)
-    return _intact(file, name, run_bytes).runs if file.exists() else []
+    return _intact(file, name, size_bytes).runs if file.exists() else []
 
 
-def decode(
-    runs: list[blocks.Run], name: str, is_kept: SliceFilter | None = None
-) -> Iterator[Table]:
-    """In pieces that are not empty. Each is decoded when it is asked for, and `read` tells of any
-    damage."""
+def decode(runs: list[blocks.Run], name: str, keep: SliceFilter | None = None) -> Iterator[Table]:
+    """In pieces that are not empty, each when it is asked for. `read` tells of any damage."""
     with suppress(_Damaged):
-        for piece in _decoding(runs, name, None, is_kept):
-            if len(piece[name]):
-                yield piece[name]
+        yield from filter(len, (piece[name] for piece in _decoding(runs, name, None, keep)))
 
 
 def read_pieces(path: Path, segment: int, name: str) -> Iterator[Table]:
@@ -80,18 +69,21 @@ def is_whole(path: Path, segment: int, name: str) -> bool:
 def read(
     path: Path,
     leave_out: Container[str] = (),
-    reduce: Reduce = _keep_all,
+    reduce: Callable[[str, Table], Table] = lambda _, rows: rows,
 ) -> Telemetry:
     """What is left out is still checked. `reduce` says what to keep of each piece of a table."""
     damaged = [] if _check_manifest(path) else [format.MANIFEST]
-    is_finished, parts, losses = (path / format.FINISHED).exists(), [], list[Note]()
+    is_finished, parts, losses = (path / format.FINISHED).exists(), list[Telemetry](), list[Note]()
     has_seals = False
     for file in sorted(path.glob(f"*.*{format.SUFFIX}")):
         if (name := file.name.split(".")[1]) in TABLES or name == format.NOTES:
             found = _intact(file, name)
             has_seals |= found.last_ns != EARLIEST_NS
-            pieces, is_read = _decoded([] if name in leave_out else found.runs, name, None, reduce)
-            parts += pieces
+            runs, count, is_read = [] if name in leave_out else found.runs, len(parts), False
+            with suppress(_Damaged):
+                for one in _decoding(runs, name, None, None):
+                    parts.append(Telemetry({name: reduce(name, one[name])}) if one.tables else one)
+                is_read = len(parts) > count or not runs
             if not (is_read and found.has_end) and (is_finished or _has_sequel(file)):
                 found.holes_ns.append((found.last_ns, LATEST_NS))
             losses += [Loss(*hole, DAMAGED, 1) for hole in found.holes_ns]
@@ -144,26 +136,13 @@ def _check_manifest(path: Path) -> bool:
     return True
 
 
-def _intact(file: Path, name: str, run_bytes: int | None = None) -> blocks.Intact:
+def _intact(file: Path, name: str, run_bytes: int = 0) -> blocks.Intact:
     with as_input_error(f"Cannot read {file}", "check its owner"):
         return blocks.intact(file.read_bytes(), format.schema(name), run_bytes)
 
 
 class _Damaged(Exception):
     pass
-
-
-def _decoded(
-    runs: list[blocks.Run], name: str, most_batches: int | None, reduce: Reduce = _keep_all
-) -> tuple[list[Telemetry], bool]:
-    """Their pieces, and whether that is all of them."""
-    pieces = []
-    try:
-        for piece in _decoding(runs, name, most_batches, None):
-            pieces.append(Telemetry({name: reduce(name, piece[name])}) if piece.tables else piece)
-    except _Damaged:
-        return pieces, False
-    return pieces, bool(pieces) or not runs
 
 
 def _decoding(
@@ -189,9 +168,7 @@ def _in_pieces(data: bytes, most_batches: int | None) -> Iterator[pa.Table]:
     batches, rows, damage = [], 0, None
     try:
         options = pa.ipc.IpcReadOptions(use_threads=False)
-        # Arrow's own allocator would keep memory that NumPy cannot use.
-        stream = pa.ipc.open_stream(data, options=options, memory_pool=pa.system_memory_pool())
-        for batch in islice(stream, most_batches):
+        for batch in islice(pa.ipc.open_stream(data, options=options), most_batches):
             batch.validate(full=True)
             batches.append(batch)
             if (rows := rows + len(batch)) >= _PIECE_ROWS:

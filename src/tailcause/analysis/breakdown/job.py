@@ -130,20 +130,14 @@ class Job:
 
     def is_summed(self, spans: Table) -> Mask:
         """Whether the recording kept only sums for some of each span's time."""
-        if not len(self.outline["summed"]):
+        if not len(calm := self.outline["summed"]):
             return constant(False, len(spans))
-        starts_ns, ends_ns = self._summed_ns
-
-        def overlaps(start_ns: Table, end_ns: Table) -> Mask:
-            return np.asarray(starts_ns[ends_ns.searchsorted(start_ns, "right")] < end_ns)
-
-        return blockwise(overlaps, spans["start_ns"], spans["end_ns"])
-
-    @cached_property
-    def _summed_ns(self) -> tuple[Table, Table]:
-        """NumPy would copy a table's column for every search."""
-        calm = self.outline["summed"]
-        return np.append(calm["start_ns"], LATEST_NS), calm["end_ns"].copy()
+        first_ns, last_ns = np.append(calm["start_ns"], LATEST_NS), calm["end_ns"].copy()
+        return blockwise(
+            lambda start_ns, end_ns: first_ns[last_ns.searchsorted(start_ns, "right")] < end_ns,
+            spans["start_ns"],
+            spans["end_ns"],
+        )
 
     def has_detail(self, spans: Table) -> Mask:
         """Those of these spans that kept their detail, and are a fair sample. One between two that

@@ -1,7 +1,6 @@
 """Cuts a thread's rows, and lays over them what uprobes and the interpreter know better."""
 
 from collections.abc import Callable
-from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -26,30 +25,8 @@ _DELAYS = (State.RUNNABLE, State.THROTTLED, State.STOLEN, State.STOPPED)
 
 def cut(rows: Table, start_ns: Ints, end_ns: Ints) -> tuple[Ints, Table]:
     """The part of `rows` inside each interval, and the number of the interval it belongs to."""
-    return _cut(rows, *_reach(rows, start_ns, end_ns), start_ns, end_ns)
-
-
-def cut_each(
-    timelines: list[Table], counts: list[int], start_ns: Ints, end_ns: Ints
-) -> tuple[Ints, Table]:
-    """The same for many threads at once. Each in turn has that many of the intervals."""
-    first, last = np.zeros((2, len(start_ns)), int)
-    reached, length = [np.zeros(0, LEDGER)], 0
-    for rows, (begin, end) in zip(timelines, pairwise(accumulate(counts, initial=0)), strict=True):
-        firsts, lasts = _reach(rows, start_ns[begin:end], end_ns[begin:end])
-        low = firsts.min()
-        first[begin:end], last[begin:end] = firsts + (length - low), lasts + (length - low)
-        reached.append(rows[low : lasts.max()])
-        length += len(reached[-1])
-    return _cut(joined(reached), first, last, start_ns, end_ns)
-
-
-def _reach(rows: Table, start_ns: Ints, end_ns: Ints) -> tuple[Ints, Ints]:
-    return rows["end_ns"].searchsorted(start_ns, "right"), rows["start_ns"].searchsorted(end_ns)
-
-
-def _cut(rows: Table, first: Ints, last: Ints, start_ns: Ints, end_ns: Ints) -> tuple[Ints, Table]:
-    counts = np.maximum(last - first, 0)
+    first = np.searchsorted(rows["end_ns"], start_ns, "right")
+    counts = np.maximum(np.searchsorted(rows["start_ns"], end_ns, "left") - first, 0)
     interval = np.repeat(np.arange(len(first)), counts)
     parts = rows.take(np.arange(len(interval)) + (first - (np.cumsum(counts) - counts))[interval])
     whole_ns = parts["end_ns"] - parts["start_ns"]

@@ -6,7 +6,7 @@ goes on in that thread's time.
 
 import numpy as np
 
-from tailcause.analysis.breakdown.overlays import cut, cut_each
+from tailcause.analysis.breakdown.overlays import cut
 from tailcause.analysis.breakdown.timelines import Timelines
 from tailcause.analysis.limits import MAX_HOPS
 from tailcause.model.states import OWN_DOING, State
@@ -114,10 +114,9 @@ def _in_context(waits: Table, tid: int, timelines: Timelines) -> Table:
 
 def _followed(waits: Table, timelines: Timelines, hops: int) -> tuple[Table, Table]:
     """The awaited threads' time during the waits, and what is left of them where it is unseen."""
-    waits = waits.take(np.argsort(waits["holder"], kind="stable"))
-    tids, counts = np.unique(waits["holder"], return_counts=True)
-    theirs = [timelines[tid] for tid in tids.tolist()]
-    at, parts = cut_each(theirs, counts.tolist(), waits["start_ns"], waits["end_ns"])
+    start_ns, end_ns, threads = waits["start_ns"], waits["end_ns"], groups(waits["holder"]).items()
+    cuts = [(own, *cut(timelines[tid], start_ns[own], end_ns[own])) for tid, own in threads]
+    at, parts = np.concatenate([own[at] for own, at, _ in cuts]), joined([x[2] for x in cuts])
     seen_ns = np.bincount(at, parts["dur_ns"], len(waits))
     if hops:  # where short waits are mixed, the other thread also waits for this one
         is_circular = (parts["state"] == State.THREAD) & (parts["who"] == waits["tid"][at])

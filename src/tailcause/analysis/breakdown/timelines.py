@@ -149,11 +149,9 @@ class Timelines:
         )
 
     def _with_interpreter(self, rows: Table, task: Task) -> Table:
-        own_gc, every_gc = (
-            self.activities(task, Activity.GC),
-            self.in_process(task.pid, Activity.GC)[0],
-        )
-        siblings_gc = every_gc.compress(every_gc["tid"] != task.inner_tid)
+        every_gc = self.in_process(task.pid, Activity.GC)[0]
+        is_own = every_gc["tid"] == task.inner_tid
+        own_gc, siblings_gc = every_gc.compress(is_own), every_gc.compress(~is_own)
         rows = relabel(rows, own_gc, State.GC, lambda parts: parts["state"] == State.RUNNING)
         # A collection holds the GIL, so it stops the other threads too.
         rows = relabel(rows, siblings_gc, State.GC, _may_await_gil)

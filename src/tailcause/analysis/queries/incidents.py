@@ -77,7 +77,7 @@ def _slow_core_spells(series: Series, known: list[Slowdown]) -> Iterator[Slowdow
     detection = detected(raw := replace(series, slowed_ns=None))
     edges_ns = np.array([(0, 1), *((one.start_ns, one.end_ns) for one in known)]).T
     told = Window(*edges_ns).padded(MERGE_GAP_NS, MERGE_GAP_NS)
-    for rows in detection.incidents:
+    for rows in (x for x in detection.incidents if raw[x].dur_ns.sum() >= SLOW_CORE_SPELL_NS):
         is_told = told.shares(raw[rows].spans) > 0
         for spell in np.split(rows, np.flatnonzero(np.diff(is_told)) + 1):
             own = raw[spell]

@@ -133,15 +133,13 @@ class Tail:
         return (_part("unknown", Basis.NONE, Fact("tail_unread")),)
 
     def _p99_without_ns(self, same: list[_Finding]) -> float | None:
-        calm = np.arange(len(self._owner), dtype=np.uint32)[self._owner == _CALM]
+        is_calm = self._owner == _CALM
         # The other ranks would still be waited for, and a short delay may hide behind the GPU.
-        is_unsure = self._series.job.id.rank is not None or len(calm) < T.MIN_SPANS
+        is_unsure = self._series.job.id.rank is not None or is_calm.sum() < T.MIN_SPANS
         is_unsure |= self._may_overlap_gpu and any(one.where == _SPIKE for one in same)
         if is_unsure or same[0].part.cause == "unknown" or not all(x.part.excess_ns for x in same):
             return None
-        dur_ns, others = self._dur_ns.copy(), np.full(len(self._parts) - _SPIKE, np.nan)
-        if any(one.where == _CALM for one in same):
-            dur_ns -= self._for_size_ns(slice(None))
+        others = np.full(len(self._parts) - _SPIKE, np.nan)
         # It also goes where it made spans slow that are not among the slowest.
         gone = {_identity(one.part) for one in same}
         for where, parts in self._parts.items():
@@ -150,7 +148,11 @@ class Tail:
                 others[where] = _others_share(parts, own_ns)
         # Such a span would have been like a calm one, but for its other causes.
         hit = np.flatnonzero(blockwise(np.isfinite(others).__getitem__, self._owner))
-        like_ns = dur_ns[calm[np.linspace(0, len(calm) - 1, len(hit)).astype(int)]]
+        like = np.flatnonzero(is_calm)[np.linspace(0, is_calm.sum() - 1, len(hit)).astype(int)]
+        dur_ns = self._dur_ns.copy()
+        if any(one.where == _CALM for one in same):
+            dur_ns -= self._for_size_ns(slice(None))
+        like_ns = dur_ns[like]
         left_ns = (self._dur_ns[hit] - self._expected_ns[hit]).clip(0) * others[self._owner[hit]]
         dur_ns[hit] = np.minimum(like_ns + left_ns, np.maximum(dur_ns[hit], like_ns))
         p99_ns = np.quantile(dur_ns, QUANTILES[2], overwrite_input=True)

@@ -98,8 +98,6 @@ def _for_helpers(c: Contrast, role: Role, waits: Losses) -> Iterator[Claim]:
 def _for_gil(c: Contrast, lost: Losses, waits: Losses) -> Iterator[Claim]:
     """Whoever passes the GIL on may have had it only for a moment, after the one that ran. A
     thread that finds it free as its timeout ends has no waker at all."""
-    if not (waits or lost.of(State.ASLEEP)):
-        return
     wakers = waits.by_holder(State.HELPER)
     unwoken = c.grown_share("resource", Call.GIL)[State.ASLEEP]
     if not (waits := waits.plus(lost.of(State.ASLEEP).times(unwoken))):
