@@ -1,5 +1,6 @@
 """`tailcause diagnose` and `tailcause export`."""
 
+import gc
 import sys
 from enum import Enum
 from pathlib import Path
@@ -75,8 +76,8 @@ def diagnose(
     from tailcause.analysis.node import Options
     from tailcause.importers.values import Hints
     from tailcause.pipeline import files, span_queries
-    from tailcause.report.terminal import show
 
+    gc.freeze()  # or each collection goes through all that was imported
     columns = dict(text.partition("=")[::2] for text in column or ())
     request = files.Request(
         recordings or [],
@@ -101,6 +102,8 @@ def diagnose(
     if as_json:
         print_json(found.findings.to_dict())
     else:
+        from tailcause.report.terminal import show
+
         show(found.findings, sys.stdout, shows_all=shows_all)
     if html:
         from tailcause.report.html import render

@@ -1,4 +1,4 @@
-"""Turns dates and Unix times into Unix nanoseconds."""
+"""Turns dates and Unix times into Unix nanoseconds, and durations into nanoseconds."""
 
 import re
 import warnings

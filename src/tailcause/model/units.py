@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from tailcause.model.tables import MS, SECOND
 
+RELATIVE_BELOW_S = 6e8  # earlier times come from a log that counts from its own start
+
 
 def duration(ns: float) -> str:
     if abs(ns) >= SECOND:

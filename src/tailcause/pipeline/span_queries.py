@@ -13,7 +13,6 @@ from tailcause.model.errors import InputError
 from tailcause.model.result import Result
 from tailcause.model.tables import SECOND, TABLES
 from tailcause.pipeline.inputs import Recording
-from tailcause.report.terminal import RELATIVE_BELOW_S
 from tailcause.store import reader
 
 MAX_SLOWEST = 1000
@@ -49,7 +48,7 @@ def with_time(
         )
         at_s = (moment + timedelta(is_next_day)).timestamp()
     elif offset := _FROM_START.fullmatch(text):
-        at_s = float(offset[1]) + (first_s if first_s >= RELATIVE_BELOW_S else 0)
+        at_s = float(offset[1]) + (first_s if first_s >= units.RELATIVE_BELOW_S else 0)
     else:
         try:
             at_s = (replace(hints, start_time=text).start_ns or 0) / SECOND
@@ -92,7 +91,7 @@ def _covered(sources: Sequence[Recording]) -> str:
         return "Tables of ranks have no single spans."
     first, last = (
         f"+{t:.1f} s"
-        if t < RELATIVE_BELOW_S
+        if t < units.RELATIVE_BELOW_S
         else f"{datetime.fromtimestamp(t).astimezone():%F %T %Z}"
         for t in _period(sources)
     )

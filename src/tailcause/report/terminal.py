@@ -6,12 +6,11 @@ from typing import TextIO
 
 from tailcause.model.findings import Cause, Findings, Incident, Profile, SlowSpan, Straggler
 from tailcause.model.tables import MS, SECOND
-from tailcause.model.units import counted, duration
+from tailcause.model.units import RELATIVE_BELOW_S, counted, duration
 from tailcause.report import profiles
 from tailcause.report.page import Page
 from tailcause.report.summary import costs, named, tally, who_was_late
 
-RELATIVE_BELOW_S = 6e8  # earlier times come from a log that counts from its own start
 # On one screen, no further incident or profile is begun past these lines.
 _INCIDENTS_UNTIL, _PROFILES_UNTIL = 18, 26
 _FEW, _MANY = 4, 100

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from tailcause.model.columns import Columns
 from tailcause.model.errors import InputError
@@ -51,6 +52,7 @@ def open_recording(parts: Sequence[Path]) -> Store:
         return Telemetry.join(piece for piece, _ in in_order((), counted))
     pieces = in_order(_BULKY, _to_hold)
     held = Telemetry.join(piece for piece, _ in pieces)
+    pa.system_memory_pool().release_unused()  # the holes that the spans' pieces left in the heap
     return _Segments(held, [s for piece, part in pieces for s in _segments(part, piece["summed"])])
 
 

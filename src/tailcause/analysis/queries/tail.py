@@ -149,7 +149,7 @@ class Tail:
         # Such a span would have been like a calm one, but for its other causes.
         hit = np.flatnonzero(blockwise(np.isfinite(others).__getitem__, self._owner))
         like = np.flatnonzero(is_calm)[np.linspace(0, is_calm.sum() - 1, len(hit)).astype(int)]
-        dur_ns = self._dur_ns.copy()
+        dur_ns = self._dur_ns.astype(np.float32)
         if any(one.where == _CALM for one in same):
             dur_ns -= self._for_size_ns(slice(None))
         like_ns = dur_ns[like]
@@ -197,10 +197,12 @@ def _others_share(parts: tuple[Part, ...], own_ns: float) -> float:
 def _owners(series: Series, incidents: Sequence[Slowdown]) -> Table:
     """For each span, the number of its incident."""
     if not incidents:
-        return constant(_CALM, len(series), np.int32)
+        return constant(_CALM, len(series), np.int8)
     known = np.concatenate([one.span_keys for one in incidents])
     counts, order = [len(one.span_keys) for one in incidents], np.argsort(known)
-    known, numbers = known[order], np.repeat(np.arange(len(counts), dtype=np.int32), counts)[order]
+    known, numbers = known[order], np.repeat(np.arange(len(counts)), counts)[order]
+
+    numbers = numbers.astype(np.min_scalar_type(-len(counts)))
 
     def owners(start_ns: Ints, end_ns: Ints) -> Table:
         keys = span_keys(start_ns, end_ns)

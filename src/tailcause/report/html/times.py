@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from tailcause.model.findings import Incident
+from tailcause.model.units import RELATIVE_BELOW_S
 from tailcause.report.charts import Charts
-from tailcause.report.terminal import RELATIVE_BELOW_S, when
+from tailcause.report.terminal import when
 
 
 class Times:
