@@ -1,7 +1,7 @@
 """Everything measured on one host over some time. It is also the simplest store."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Callable, Collection, Iterable, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -24,6 +24,8 @@ class Telemetry:
     _indexes: dict[tuple[int, str], tuple[Table, dict[int, Ints]]] = field(
         default_factory=dict, compare=False, repr=False
     )
+    # Tables that a store decodes only once they are looked at.
+    later: dict[str, Callable[[], Table]] = field(default_factory=dict, compare=False, repr=False)
 
     @staticmethod
     def join(parts: Iterable["Telemetry"]) -> "Telemetry":
@@ -31,11 +33,13 @@ class Telemetry:
         notes: list[Note] = []
         for part in parts:
             notes += part.notes
-            for name, rows in part.tables.items():
-                pieces[name].append(rows)
+            for name in (*part.tables, *part.later):
+                pieces[name].append(part[name])
         return Telemetry({name: joined(rows) for name, rows in pieces.items()}, notes)
 
     def __getitem__(self, name: str) -> Table:
+        if name in self.later:
+            return self.later[name]()
         return self.tables[name] if name in self.tables else np.zeros(0, TABLES[name])
 
     @property
@@ -60,7 +64,8 @@ class Telemetry:
 
     def with_tables(self, source: "Telemetry | None" = None, /, **tables: Table) -> "Telemetry":
         """It shares what was worked out from the notes, and the indexes of the tables' source."""
-        found = Telemetry(self.tables | tables, self.notes, source._indexes if source else {})
+        indexes, later = (source._indexes, source.later) if source else ({}, {})
+        found = Telemetry(self.tables | tables, self.notes, indexes, later)
         shared = _FROM_NOTES if "spans" in tables else (*_FROM_NOTES, "_span_blocks")
         vars(found).update({name: getattr(self, name) for name in shared})
         return found
@@ -92,7 +97,7 @@ class Telemetry:
             for note in self.notes
             if not (isinstance(note, Loss) and note.pid) or note.pid in targets
         ]
-        return Telemetry(self.tables | own, notes, _indexes=self._indexes)
+        return Telemetry(self.tables | own, notes, self._indexes, self.later)
 
     def gpu_calls_of(self, pids: Set[int], targets: Set[int]) -> Table:
         if not len(calls := self["gpu_calls"]):

@@ -25,7 +25,8 @@ def _findings(recording: Path, report: Report) -> Findings:
 def _whole(recording: inputs.Recording) -> Telemetry:
     """With the spans that were inferred, if any were."""
     job = Job(recording.open(), JobId())
-    return Telemetry(job.store.read().tables | {"spans": job.outline["spans"]}, job.outline.notes)
+    tables = Telemetry.join([job.store.read()]).tables
+    return Telemetry(tables | {"spans": job.outline["spans"]}, job.outline.notes)
 
 
 def _require_new(output: Path) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +73,10 @@ class _Segment:
     last_ns: int
     was_marked: bool  # as summed, when the recording was opened
     periods: _Periods = field(default_factory=dict)  # of its ledger
+
+    def holds(self, asked: "_Request") -> bool:
+        has_begun = self.first_ns - _WRITE_DELAY_NS <= asked.end_ns
+        return has_begun and asked.start_ns <= self.last_ns + SECOND
 
 
 def latest(snapshots: Table) -> Table:
@@ -221,23 +226,21 @@ class _Segments:
             return self._nothing
         if not (self._last and self._last[0].covers(request)):
             self._last = None  # so that it is freed first
-            pieces = {name: [rows] for name, rows in self._always.items()}
-            for name, near in self._near(request):
-                pieces.setdefault(name, []).extend(_within(near, start_ns, end_ns))
-            found = {name: joined(rows) for name, rows in pieces.items() if rows}
-            self._last = request, self._outline.with_tables(**found)
+            kept = [key for key in self._loaded if key[0].holds(request) and key[2] in ((), tids)]
+            self._loaded = {key: self._loaded[key] for key in kept}
+            names = request.tables.intersection(_STREAMED) - {"usage"}  # which few rules need
+            found = {name: self._rows(request, name) for name in names}
+            self._last = request, self._outline.with_tables(**self._always | found)
+            if "usage" in request.tables:
+                self._last[1].later["usage"] = cache(partial(self._rows, request, "usage"))
         return self._last[1]
 
-    def _near(self, request: _Request) -> list[tuple[str, list[_Piece]]]:
-        start_ns, end_ns = request.start_ns, request.end_ns
-        keys = [
-            (one, name, request.tids if name == "ledger" else ())
-            for one in self._segments
-            if one.first_ns - _WRITE_DELAY_NS <= end_ns and start_ns <= one.last_ns + SECOND
-            for name in _STREAMED
-            if name in request.tables
-        ]
-        if not self._loaded.keys() >= set(keys):
-            self._loaded = {key: self._loaded.get(key) or _Shelf(*key) for key in keys}
-        at_hand = [(name, one) for name, one in self._at_hand.items() if name in request.tables]
-        return at_hand + [(key[1], self._loaded[key].near(start_ns, end_ns)) for key in keys]
+    def _rows(self, request: _Request, name: str) -> Table:
+        period, pieces = (request.start_ns, request.end_ns), list(self._at_hand.get(name, ()))
+        for segment in (one for one in self._segments if one.holds(request)):
+            key = segment, name, request.tids if name == "ledger" else ()
+            if key not in self._loaded:
+                self._loaded[key] = _Shelf(*key)
+            pieces += self._loaded[key].near(*period)
+        always = self._always.get(name, np.zeros(0, TABLES[name]))
+        return joined([always, *_within(pieces, *period)])

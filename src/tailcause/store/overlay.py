@@ -36,4 +36,4 @@ class Overlay:
             for name, rows in recorded.tables.items()
             if name not in OUTLINE
         }
-        return self._outline.with_tables(**timed)
+        return self._outline.with_tables(recorded, **timed)

@@ -108,7 +108,7 @@ class Scope:
     @cached_property
     def gpus(self) -> dict[int, str]:
         known = [number for kind, number in self.labels if kind == "gpu"]
-        used = self._used(Use.GPU_MEMORY)
+        used = self._used(Use.GPU_MEMORY) if known else []
         # Inside a container the driver's pids are not ours, but the only GPU must be the one.
         if not used and len(known) == 1 and (len(self.gpu_calls) or self._has_phases):
             used = known
