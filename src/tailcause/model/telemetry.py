@@ -181,7 +181,7 @@ class Telemetry:
     def series(self, signal: Signal) -> dict[str, Table]:
         """One signal's samples in time order, by resource. What was not measured is absent."""
         if signal not in self._series:
-            self._series[signal] = known = {}
+            known = self._series.setdefault(signal, {})
             for series in dict.fromkeys(x for x in self.all(Series) if x.signal == signal.value):
                 if (rows := self.rows_by("signals", "series").get(series.id)) is not None:
                     found = self["signals"].take(rows)
