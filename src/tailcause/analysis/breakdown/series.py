@@ -121,8 +121,8 @@ class Series:
 
     def representative(self) -> "Series":
         """The stretch whose median is nearest to that of all, short enough to be read."""
-        is_kept, dur_ns = self.job.has_detail(self.spans), self.dur_ns
-        p50_ns, end_ns, kept = np.median(dur_ns), self.spans["end_ns"], None
+        p50_ns, end_ns = np.median(self.dur_ns, overwrite_input=True), self.spans["end_ns"]
+        is_kept, dur_ns, kept = self.job.has_detail(self.spans), self.dur_ns, None
         if not is_kept.all() and is_kept.sum() >= T.MIN_SPANS:
             kept, dur_ns = np.flatnonzero(is_kept), dur_ns[is_kept]
         count = max(len(dur_ns) // MAX_USUAL_SPANS, int((end_ns[-1] - end_ns[0]) // READ_BLOCK_NS))

@@ -133,9 +133,10 @@ class Tail:
         return (_part("unknown", Basis.NONE, Fact("tail_unread")),)
 
     def _p99_without_ns(self, same: list[_Finding]) -> float | None:
-        is_calm = self._owner == _CALM
+        troubled = np.flatnonzero(self._owner != _CALM)
+        calm_count = len(self._owner) - len(troubled)
         # The other ranks would still be waited for, and a short delay may hide behind the GPU.
-        is_unsure = self._series.job.id.rank is not None or is_calm.sum() < T.MIN_SPANS
+        is_unsure = self._series.job.id.rank is not None or calm_count < T.MIN_SPANS
         is_unsure |= self._may_overlap_gpu and any(one.where == _SPIKE for one in same)
         if is_unsure or same[0].part.cause == "unknown" or not all(x.part.excess_ns for x in same):
             return None
@@ -148,7 +149,8 @@ class Tail:
                 others[where] = _others_share(parts, own_ns)
         # Such a span would have been like a calm one, but for its other causes.
         hit = np.flatnonzero(blockwise(np.isfinite(others).__getitem__, self._owner))
-        like = np.flatnonzero(is_calm)[np.linspace(0, is_calm.sum() - 1, len(hit)).astype(int)]
+        like = np.linspace(0, calm_count - 1, len(hit)).astype(int)  # counted among the calm
+        like += np.searchsorted(troubled - np.arange(len(troubled)), like, "right")
         dur_ns = self._dur_ns.astype(np.float32)
         if any(one.where == _CALM for one in same):
             dur_ns -= self._for_size_ns(slice(None))
