@@ -10,7 +10,7 @@ from tailcause.agent import headroom
 from tailcause.collect import procfs
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-OFFLINE_LARGE_BYTES = 4 << 20  # an incident's arrays are smaller, and their memory is used again
+OFFLINE_LARGE_BYTES = 2 << 20  # an incident's arrays are smaller, and their memory is used again
 _ROOM_SHARE = 0.7  # the rest is for our code, and the kernel's own needs
 
 

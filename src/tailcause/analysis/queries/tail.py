@@ -151,6 +151,7 @@ class Tail:
         hit = np.flatnonzero(blockwise(np.isfinite(others).__getitem__, self._owner))
         like = np.linspace(0, calm_count - 1, len(hit)).astype(int)  # counted among the calm
         like += np.searchsorted(troubled - np.arange(len(troubled)), like, "right")
+        del troubled  # this is where a long recording takes most memory
         dur_ns = self._dur_ns.astype(np.float32)
         if any(one.where == _CALM for one in same):
             dur_ns -= self._for_size_ns(slice(None))
