@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from tailcause.importers import cells, dates
 from tailcause.importers.layout import HOME_MADE, Layout
-from tailcause.importers.roles import TIMES, split_unit
+from tailcause.importers.roles import TIMES, UNITS_NS, split_unit
 from tailcause.importers.sheet import Column, Sheet
 from tailcause.importers.statuses import Statuses
-from tailcause.importers.values import Hints, durations_ns
+from tailcause.importers.values import Hints
 from tailcause.model import routes
 from tailcause.model.errors import InputError
 from tailcause.model.tables import ID_BYTES, MS, SECOND, Floats, Ints, Mask, Outcome
@@ -64,7 +64,7 @@ def read(
     for role in roles.keys() & {"pid", "tid", "tokens"}:
         columns[role] = _whole_numbers(sheet, roles[role])
     for role in roles.keys() & {"queue", "first_token"}:
-        found_ns = durations_ns(sheet, roles[role], layout.unit_of(roles[role], hints))[0]
+        found_ns = dates.durations_ns(sheet, roles[role], layout.unit_of(roles[role], hints))[0]
         columns[f"{role}_ns"] = np.minimum(np.nan_to_num(found_ns), dur_ns).astype(np.int64)
     if "first_token" in roles:
         columns["first_token_ns"] *= failed == 0
@@ -93,7 +93,7 @@ def _with_times(
         if not part.is_relative:
             return dates.unix_ns(rows, name, hints.zone)
         unit = layout.unit_of(name, hints) or "s"
-        values_ns = cells.numbers(rows, name).clip(-1e30, 1e30) * dates.UNITS_NS[unit]
+        values_ns = cells.numbers(rows, name).clip(-1e30, 1e30) * UNITS_NS[unit]
         if (is_wrong := ~(np.abs(values_ns) < 1e18)).any():
             raise rows.error(int(is_wrong.argmax()), f"{name} is not a time; fix the row.")
         return np.asarray(np.rint(values_ns), np.int64)
@@ -104,7 +104,7 @@ def _with_times(
         unit = layout.unit_of(name := roles["duration"], hints)
         if unit is None and name == "duration" and layout is HOME_MADE:
             unit = _bare_unit(sheet, t_ns, hints)
-        found_ns, part.unit = durations_ns(sheet, name, unit)
+        found_ns, part.unit = dates.durations_ns(sheet, name, unit)
         found_ns = found_ns if has["duration"].all() else np.nan_to_num(found_ns)
         dur_ns, needs_end = np.rint(found_ns).astype(np.int64), needs_end & ~has["duration"]
     if t_ns is None:
@@ -230,10 +230,10 @@ def _longest_gaps(sheet: Sheet, name: str, unit: str | None) -> dict[str, Floats
     if unit is None:
         units = cells.distinct(sheet[f"{name.removesuffix('_value')}_unit"])[0].to_pylist()
         unit = next(filter(None, units), "")
-    if unit not in dates.UNITS_NS:
+    if unit not in UNITS_NS:
         return {}
     counts = cells.array(pc.list_value_length(lists).fill_null(0)).astype(np.int64)
-    gaps_ns = np.nan_to_num(cells.array(flat).astype(float)).clip(0, 1e9) * dates.UNITS_NS[unit]
+    gaps_ns = np.nan_to_num(cells.array(flat).astype(float)).clip(0, 1e9) * UNITS_NS[unit]
     rows, (longest_ns, after_ns) = np.flatnonzero(counts), np.zeros((2, len(sheet)))
     if len(rows):
         firsts, before_ns = (np.cumsum(counts) - counts)[rows], np.cumsum(gaps_ns) - gaps_ns

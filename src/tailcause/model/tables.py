@@ -333,7 +333,9 @@ def groups(keys: Table) -> dict[int, Ints]:
         return {}
     if is_constant(keys):
         return {keys[0].item(): np.arange(len(keys))}
-    order = np.argsort(keys, kind="stable")
+    keys = np.ascontiguousarray(keys)
+    is_narrow = keys.dtype == np.uint32 and np.ptp(keys) < 1 << 16  # which NumPy sorts by radix
+    order = np.argsort((keys - keys.min()).astype(np.uint16) if is_narrow else keys, kind="stable")
     ordered = keys[order]
     starts = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
     values = ordered[np.concatenate(([0], starts))]

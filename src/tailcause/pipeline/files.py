@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tailcause.analysis.node import Options
 from tailcause.analysis.queries.singles import Wanted
-from tailcause.importers import gpu_log, layouts
-from tailcause.importers.gpu_log import GpuLog
 from tailcause.importers.roles import GPU_ROLES
 from tailcause.importers.values import Hints
 from tailcause.model import units
@@ -19,6 +17,9 @@ from tailcause.model.findings import Findings
 from tailcause.model.tables import SECOND
 from tailcause.pipeline import Diagnosis, explain, inputs, log_rows, span_queries
 from tailcause.pipeline.workers import workers
+
+if TYPE_CHECKING:
+    from tailcause.importers.gpu_log import GpuLog
 
 Report = Callable[[str], None]
 _ON_PAGE, _MAX_SAID = 10, 3
@@ -47,7 +48,11 @@ def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
     _check_roles(request)
     wants_ids = request.wants_charts or bool(request.at) or request.options.wanted != Wanted()
     hints = replace(request.hints, wants_ids=wants_ids)
-    logs, rank_tables, samples = layouts.read(request.latency, hints)
+    if request.latency or request.gpu:  # the parsers take long to load
+        from tailcause.importers import gpu_log, layouts
+    logs, rank_tables, samples = (
+        layouts.read(request.latency, hints) if request.latency else ([], [], [])
+    )
     logs = [replace(log, spans=compact(log.spans)) for log in logs]
     samples = [] if recordings or logs else samples
     gpu_logs = [gpu_log.read(path, request.hints) for path in request.gpu]
@@ -113,7 +118,7 @@ def _saying(took: list[str]) -> Iterator[None]:
         raise InputError(" ".join([str(error), *took[:_MAX_SAID]])) from None
 
 
-def _gaps(log: GpuLog, findings: Findings, has_spans: bool) -> Iterator[str]:
+def _gaps(log: "GpuLog", findings: Findings, has_spans: bool) -> Iterator[str]:
     yield from filter(None, (*log.losses, log.no_times))
     if not has_spans:
         yield "with no --latency or recording, there are no slow spans to explain"

@@ -1,11 +1,13 @@
 """A recording as a store. A short one is held whole, and a long one is read a segment at a time."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from tailcause.model.columns import Columns
 from tailcause.model.errors import InputError
@@ -13,29 +15,45 @@ from tailcause.model.states import State
 from tailcause.model.store import EARLIEST_NS, LATEST_NS, OUTLINE, Store
 from tailcause.model.tables import SECOND, TABLES, Activity, Mask, Table, groups, is_in, joined
 from tailcause.model.telemetry import Telemetry
-from tailcause.store import format, reader
+from tailcause.store import blocks, format, reader
 
-HELD_WHOLE_BYTES = 5_000_000  # on disk
+HELD_WHOLE_BYTES = 20_000_000  # on disk and decoded: a steady job packs far better than others
 _BULKY = ("ledger", "usage", "signals", "gpu_calls", "samples")
 _STREAMED = (*_BULKY, "activities")
 _LONG_NS, _WRITE_DELAY_NS = SECOND, 6 * SECOND
-_KEPT_NS = (
-    30 * SECOND
-)  # around what was last read, for rows that came late and questions that go back
-_SHELF_ROWS = 10_000
+_LATE_NS = 30 * SECOND  # a row is looked for among those written up to this much later
+_PIECE_ROWS, _RUN_BYTES = 10_000, 10_000
+
+_Piece = tuple[Table, int, int]  # with its first and last time
+_Periods = dict[tuple[int, int], tuple[int, int]]  # of runs, by their `since_us` and their size
+
+
+class _TooLong(Exception):
+    pass
 
 
 def open_recording(parts: Sequence[Path]) -> Store:
     """What one collector wrote, in one part or several."""
     files = (file for part in parts for file in part.glob(f"*{format.SUFFIX}"))
-    is_long = sum(file.stat().st_size for file in files) >= HELD_WHOLE_BYTES
-    pieces = sorted(
-        ((reader.read(x, _BULKY, _to_hold) if is_long else reader.read(x), x) for x in parts),
-        key=lambda piece: piece[0]["clock"]["t_ns"][0],
-    )
+    held_bytes = sum(file.stat().st_size for file in files)
+
+    def counted(_: str, rows: Table) -> Table:
+        nonlocal held_bytes
+        if (held_bytes := held_bytes + rows.nbytes) > HELD_WHOLE_BYTES:
+            raise _TooLong
+        return rows
+
+    def in_order(
+        left_out: Collection[str], reduce: Callable[..., Table]
+    ) -> list[tuple[Telemetry, Path]]:
+        pieces = ((reader.read(part, left_out, reduce), part) for part in parts)
+        return sorted(pieces, key=lambda piece: piece[0]["clock"]["t_ns"][0])
+
+    with suppress(_TooLong):
+        return Telemetry.join(piece for piece, _ in in_order((), counted))
+    pieces = in_order(_BULKY, _to_hold)
     held = Telemetry.join(piece for piece, _ in pieces)
-    if not is_long:
-        return held
+    pa.system_memory_pool().release_unused()  # the holes that the spans' pieces left in the heap
     return _Segments(held, [s for piece, part in pieces for s in _segments(part, piece["summed"])])
 
 
@@ -47,13 +65,18 @@ def _to_hold(name: str, rows: Table) -> Table:
     return latest(rows) if name == "unfinished" else rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Segment:
     path: Path
     number: int
     first_ns: int
     last_ns: int
     was_marked: bool  # as summed, when the recording was opened
+    periods: _Periods = field(default_factory=dict)  # of its ledger
+
+    def holds(self, asked: "_Request") -> bool:
+        has_begun = self.first_ns - _WRITE_DELAY_NS <= asked.end_ns
+        return has_begun and asked.start_ns <= self.last_ns + SECOND
 
 
 def latest(snapshots: Table) -> Table:
@@ -83,71 +106,80 @@ def _segments(part: Path, summed: Table) -> list[_Segment]:
     ]
 
 
+def _edges_ns(rows: Table) -> tuple[Table, Table]:
+    if "t_ns" in (rows.dtype.names or ()):
+        return rows["t_ns"], rows["t_ns"]
+    return rows["start_ns"], rows["end_ns"]
+
+
+def _pieces(tables: Iterable[Table]) -> list[_Piece]:
+    """Of which only those near a time need to be searched."""
+    small = (x[at : at + _PIECE_ROWS] for x in tables for at in range(0, len(x), _PIECE_ROWS))
+    return [(x, int(_edges_ns(x)[0].min()), int(_edges_ns(x)[1].max())) for x in small]
+
+
+def _within(pieces: Iterable[_Piece], start_ns: int, end_ns: int) -> Iterator[Table]:
+    for rows, first_ns, last_ns in pieces:
+        if start_ns <= first_ns and last_ns <= end_ns:
+            yield rows
+        elif start_ns <= last_ns and first_ns <= end_ns:
+            starts_ns, ends_ns = _edges_ns(rows)
+            yield rows.compress((ends_ns >= start_ns) & (starts_ns <= end_ns))
+
+
 class _Shelf:
-    """Pieces of a table, of which only those near a time need to be searched. They are decoded as
-    the questions advance, and let go once those have left them behind."""
+    """One table of one segment. Once a run's time is known, it is decoded only for that time."""
 
-    def __init__(self, pieces: Iterable[Table]) -> None:
-        self._coming, self._pieces = iter(pieces), list[tuple[Table, int, int]]()
-        self.since_ns = self._reached_ns = 2 * EARLIEST_NS  # of what it still has
+    def __init__(self, segment: _Segment, name: str, tids: tuple[int, ...]) -> None:
+        mark, file = (segment.path / format.file_name(segment.number, x) for x in ("summed", name))
+        with suppress(FileNotFoundError):
+            if not segment.was_marked and mark.stat().st_mtime_ns <= file.stat().st_mtime_ns:
+                raise InputError(
+                    f"The recorder rewrote {segment.path} while it was read; try again."
+                )
+        self._name, self._tids, self._decoded = name, tids, dict[blocks.Run, list[_Piece]]()
+        self._runs = reader.read_runs(segment.path, segment.number, name, _RUN_BYTES)
+        self._periods = dict(segment.periods) if name == "ledger" else {}
 
-    @classmethod
-    def of(cls, rows: Table) -> "_Shelf":
-        shelf = cls([rows])
-        shelf.move_to(EARLIEST_NS, LATEST_NS)
-        return shelf
+    def near(self, start_ns: int, end_ns: int) -> list[_Piece]:
+        before, self._decoded = self._decoded, {}
+        for run in self._runs:
+            if (key := (run[0], len(run[1]))) not in self._periods:
+                before[run] = pieces = self._decode(run)
+                first_ns = min((piece[1] for piece in pieces), default=EARLIEST_NS)
+                self._periods[key] = first_ns, max((piece[2] for piece in pieces), default=first_ns)
+            first_ns, last_ns = self._periods[key]
+            if last_ns >= start_ns and (first_ns <= end_ns or run in before):
+                self._decoded[run] = before.get(run) or self._decode(run)
+            before.pop(run, None)
+            if last_ns > end_ns + _LATE_NS:
+                break
+        return [piece for pieces in self._decoded.values() for piece in pieces]
 
-    @staticmethod
-    def _edges_ns(rows: Table) -> tuple[Table, Table]:
-        if "t_ns" in (rows.dtype.names or ()):
-            return rows["t_ns"], rows["t_ns"]
-        return rows["start_ns"], rows["end_ns"]
+    def _decode(self, run: blocks.Run) -> list[_Piece]:
+        """All that is not at hand."""
+        found = reader.decode([run], self._name, self._is_wanted)
+        if self._name == "activities":
+            found = (rows.compress(~_is_at_hand(rows)) for rows in found)
+        return _pieces(found)
 
-    def move_to(self, start_ns: int, end_ns: int) -> None:
-        self.since_ns = max(self.since_ns, start_ns - _KEPT_NS)
-        while (
-            self._reached_ns <= end_ns + _KEPT_NS and (rows := next(self._coming, None)) is not None
-        ):
-            for some in (rows[at : at + _SHELF_ROWS] for at in range(0, len(rows), _SHELF_ROWS)):
-                starts_ns, ends_ns = self._edges_ns(some)
-                if (last_ns := int(ends_ns.max())) >= self.since_ns:
-                    self._pieces.append((some, int(starts_ns.min()), last_ns))
-                self._reached_ns = max(self._reached_ns, last_ns)
-        self._pieces = [piece for piece in self._pieces if piece[2] >= self.since_ns]
-
-    def within(self, start_ns: int, end_ns: int) -> Iterator[Table]:
-        for rows, first_ns, last_ns in self._pieces:
-            if start_ns <= first_ns and last_ns <= end_ns:
-                yield rows
-            elif start_ns <= last_ns and first_ns <= end_ns:
-                starts_ns, ends_ns = self._edges_ns(rows)
-                yield rows.compress((ends_ns >= start_ns) & (starts_ns <= end_ns))
-
-
-@dataclass(frozen=True)
-class _Short:
-    """Chooses the slices that are not at hand, of some threads or of all."""
-
-    tids: tuple[int, ...]
-
-    def __call__(self, tid: Table, state: Table, length_ns: Table) -> Mask:
-        is_wanted = is_in(tid, self.tids) if self.tids else True
-        return np.asarray(~_is_long_or_stop(tid, state, length_ns) & is_wanted)
+    def _is_wanted(self, tid: Table, state: Table, length_ns: Table, _: Table) -> Mask:
+        is_short = (length_ns < _LONG_NS) & (state != State.STOPPED)
+        return np.asarray(is_short & is_in(tid, self._tids) if self._tids else is_short)
 
 
-def _load(segment: _Segment, name: str, tids: tuple[int, ...]) -> _Shelf:
-    mark, file = (segment.path / format.file_name(segment.number, x) for x in ("summed", name))
-    with suppress(FileNotFoundError):
-        if not segment.was_marked and mark.stat().st_mtime_ns <= file.stat().st_mtime_ns:
-            raise InputError(f"The recorder rewrote {segment.path} while it was read; try again.")
-    pieces = reader.read_pieces(segment.path, segment.number, name, _Short(tids))
-    if name == "activities":
-        pieces = (rows.compress(~_is_at_hand(rows)) for rows in pieces)
-    return _Shelf(pieces)
+def _survey(segment: _Segment) -> Iterator[Table]:
+    """Notes the time of each run of its ledger, and yields at least the long waits and stops."""
 
+    def is_kept(_: Table, state: Table, length_ns: Table, end_ns: Table) -> Mask:
+        is_outermost = (end_ns == end_ns.min()) | (end_ns == end_ns.max())
+        return np.asarray(is_outermost | (length_ns >= _LONG_NS) | (state == State.STOPPED))
 
-def _is_long_or_stop(_: Table, state: Table, length_ns: Table) -> Mask:
-    return np.asarray((length_ns >= _LONG_NS) | (state == State.STOPPED))
+    for run in reader.read_runs(segment.path, segment.number, "ledger", _RUN_BYTES):
+        if pieces := list(reader.decode([run], "ledger", is_kept)):
+            yield (rows := joined(pieces))
+            first_ns, last_ns = int(rows["end_ns"].min()), int(rows["end_ns"].max())
+            segment.periods[run[0], len(run[1])] = first_ns - _LONG_NS, last_ns
 
 
 @dataclass(frozen=True)
@@ -166,8 +198,7 @@ class _Segments:
     """A long wait is written when it ends, perhaps many segments later, so those are at hand."""
 
     def __init__(self, held: Telemetry, segments: list[_Segment]) -> None:
-        found = (reader.read_pieces(s.path, s.number, "ledger", _is_long_or_stop) for s in segments)
-        rows = joined([held["ledger"], *(piece for pieces in found for piece in pieces)])
+        rows = joined([held["ledger"], *(rows for one in segments for rows in _survey(one))])
         marks, outline = held["activities"], {name: held[name] for name in OUTLINE}
         outline["spans"] = held["spans"][:]  # a few are a plain table
         self._outline = Telemetry(outline | {"unfinished": latest(held["unfinished"])}, held.notes)
@@ -176,8 +207,8 @@ class _Segments:
             "activities": marks.compress(marks["kind"] == Activity.FROZEN),
         }
         self._at_hand = {
-            "ledger": _Shelf.of(rows.compress(_is_long(rows) & (rows["state"] != State.STOPPED))),
-            "activities": _Shelf.of(marks.compress(marks["kind"] != Activity.FROZEN)),
+            "ledger": _pieces([rows.compress(_is_long(rows) & (rows["state"] != State.STOPPED))]),
+            "activities": _pieces([marks.compress(marks["kind"] != Activity.FROZEN)]),
         }
         self._segments, self._nothing = segments, self._outline.with_tables(**self._always)
         self._loaded: dict[tuple[_Segment, str, tuple[int, ...]], _Shelf] = {}
@@ -195,26 +226,21 @@ class _Segments:
             return self._nothing
         if not (self._last and self._last[0].covers(request)):
             self._last = None  # so that it is freed first
-            pieces = {name: [rows] for name, rows in self._always.items()}
-            for name, shelf in self._shelves(request):
-                pieces.setdefault(name, []).extend(shelf.within(start_ns, end_ns))
-            found = {name: joined(rows) for name, rows in pieces.items() if rows}
-            self._last = request, self._outline.with_tables(**found)
+            kept = [key for key in self._loaded if key[0].holds(request) and key[2] in ((), tids)]
+            self._loaded = {key: self._loaded[key] for key in kept}
+            names = request.tables.intersection(_STREAMED) - {"usage"}  # which few rules need
+            found = {name: self._rows(request, name) for name in names}
+            self._last = request, self._outline.with_tables(**self._always | found)
+            if "usage" in request.tables:
+                self._last[1].later["usage"] = cache(partial(self._rows, request, "usage"))
         return self._last[1]
 
-    def _shelves(self, request: _Request) -> list[tuple[str, _Shelf]]:
-        start_ns, end_ns = request.start_ns, request.end_ns
-        keys = [
-            (one, name, request.tids if name == "ledger" else ())
-            for one in self._segments
-            if one.first_ns - _WRITE_DELAY_NS <= end_ns and start_ns <= one.last_ns + SECOND
-            for name in _STREAMED
-            if name in request.tables
-        ]
-        kept = {key: shelf for key, shelf in self._loaded.items() if shelf.since_ns <= start_ns}
-        if not kept.keys() >= set(keys):
-            self._loaded = kept = {key: kept.get(key) or _load(*key) for key in keys}
-        for key in keys:
-            kept[key].move_to(start_ns, end_ns)
-        at_hand = [(name, one) for name, one in self._at_hand.items() if name in request.tables]
-        return at_hand + [(key[1], self._loaded[key]) for key in keys]
+    def _rows(self, request: _Request, name: str) -> Table:
+        period, pieces = (request.start_ns, request.end_ns), list(self._at_hand.get(name, ()))
+        for segment in (one for one in self._segments if one.holds(request)):
+            key = segment, name, request.tids if name == "ledger" else ()
+            if key not in self._loaded:
+                self._loaded[key] = _Shelf(*key)
+            pieces += self._loaded[key].near(*period)
+        always = self._always.get(name, np.zeros(0, TABLES[name]))
+        return joined([always, *_within(pieces, *period)])

@@ -8,9 +8,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tailcause.model.tables import LEDGER, Mask, Table, table
+from tailcause.model.tables import LEDGER, Mask, Table, lengths_ns, table
 
-SliceFilter = Callable[[Table, Table, Table], Mask]  # from thread, first state and nanoseconds
+SliceFilter = Callable[[Table, Table, Table, Table], Mask]  # from tid, first state, length, end
 
 # A slice's first row has `_OPENS` set in `marks`, the gap since the end of the slice before it in
 # the file, and what its length has beyond its rows' sum. Within a batch, the columns from
@@ -78,7 +78,7 @@ class Unpacker:
         if not self._is_kept:
             return rows
         return rows.compress(
-            self._is_kept(rows["tid"], rows["state"], rows["end_ns"] - rows["start_ns"])
+            self._is_kept(rows["tid"], rows["state"], lengths_ns(rows), rows["end_ns"])
         )
 
     def unpack(self, columns: dict[str, Table], batch_lengths: list[int]) -> Table:
@@ -86,20 +86,19 @@ class Unpacker:
         places = np.empty(len(state), np.intp)  # of each row, in order of state
         for start, end in pairwise([0, *accumulate(batch_lengths)]):
             places[start:end][np.argsort(state[start:end], kind="stable")] = np.arange(start, end)
-        dur_us = columns["dur_us_high"].astype(np.int64) << 8
-        dur_us |= columns["dur_us_middle"]
-        dur_us <<= 8
-        dur_us |= columns["dur_us_low"]
-        dur_us = dur_us[places]
+        dur_us = columns["dur_us_high"].astype(np.int64) << 16
+        dur_us |= columns["dur_us_middle"].astype(np.uint16) << 8 | columns["dur_us_low"]
+        dur_us = dur_us.take(places)
         first = np.flatnonzero(columns["marks"] >= _OPENS)
-        length_us = np.add.reduceat(dur_us, first) + columns["slack_us"][first]
+        counts = np.diff(first, append=len(dur_us))
+        length_us = np.diff(np.cumsum(dur_us + columns["slack_us"])[first + counts - 1], prepend=0)
         end_us = self._end_us + np.cumsum(columns["gap_us"][first] + length_us)
         self._end_us, end_ns, length_ns = int(end_us[-1]), end_us * 1000, length_us * 1000
-        counts = np.diff(first, append=len(dur_us))
-        chosen: slice | Mask = np.s_[:]
-        if self._is_kept:
-            kept = self._is_kept(columns["tid"][first], state[first], length_ns)
-            chosen, counts = np.repeat(kept, counts), counts * kept
+        chosen: slice | Table = np.s_[:]
+        slices = columns["tid"].take(first), state.take(first), length_ns, end_ns
+        if self._is_kept and not (kept := self._is_kept(*slices)).all():
+            first, counts, end_ns, length_ns = (x[kept] for x in (first, counts, end_ns, length_ns))
+            chosen = np.arange(counts.sum()) + np.repeat(first + counts - counts.cumsum(), counts)
         rows = np.empty(counts.sum(), LEDGER)
         rows["start_ns"] = np.repeat(end_ns - length_ns, counts)
         rows["end_ns"], rows["dur_ns"] = np.repeat(end_ns, counts), dur_us[chosen] * 1000

@@ -39,21 +39,25 @@ def origin(path: Path) -> Origin:
     _check_manifest(path)
     first = path / format.file_name(0, format.NOTES)
     runs = _intact(first, format.NOTES).runs[:1] if first.exists() else []
-    return Telemetry.join(_decoded(runs, format.NOTES, 1)[0]).origin
-
-
-def read_pieces(
-    path: Path, segment: int, name: str, is_kept: SliceFilter | None = None
-) -> Iterator[Table]:
-    """One table of one segment, in parts that are not empty. Each is decoded when it is asked for,
-    and `read` tells of any damage."""
-    file = path / format.file_name(segment, name)
     with suppress(_Damaged):
-        for piece in _decoding(
-            _intact(file, name).runs if file.exists() else [], name, None, is_kept
-        ):
-            if len(piece[name]):
-                yield piece[name]
+        return Telemetry.join(_decoding(runs, format.NOTES, 1, None)).origin
+    return Telemetry().origin
+
+
+def read_runs(path: Path, segment: int, name: str, size_bytes: int = 0) -> list[blocks.Run]:
+    """One table of one segment, not yet decoded."""
+    file = path / format.file_name(segment, name)
+    return _intact(file, name, size_bytes).runs if file.exists() else []
+
+
+def decode(runs: list[blocks.Run], name: str, keep: SliceFilter | None = None) -> Iterator[Table]:
+    """In pieces that are not empty, each when it is asked for. `read` tells of any damage."""
+    with suppress(_Damaged):
+        yield from filter(len, (piece[name] for piece in _decoding(runs, name, None, keep)))
+
+
+def read_pieces(path: Path, segment: int, name: str) -> Iterator[Table]:
+    return decode(read_runs(path, segment, name), name)
 
 
 def is_whole(path: Path, segment: int, name: str) -> bool:
@@ -69,16 +73,17 @@ def read(
 ) -> Telemetry:
     """What is left out is still checked. `reduce` says what to keep of each piece of a table."""
     damaged = [] if _check_manifest(path) else [format.MANIFEST]
-    is_finished, parts, losses = (path / format.FINISHED).exists(), [], list[Note]()
+    is_finished, parts, losses = (path / format.FINISHED).exists(), list[Telemetry](), list[Note]()
     has_seals = False
     for file in sorted(path.glob(f"*.*{format.SUFFIX}")):
         if (name := file.name.split(".")[1]) in TABLES or name == format.NOTES:
             found = _intact(file, name)
             has_seals |= found.last_ns != EARLIEST_NS
-            pieces, is_read = _decoded([] if name in leave_out else found.runs, name)
-            parts += [
-                Telemetry({name: reduce(name, one[name])}) if one.tables else one for one in pieces
-            ]
+            runs, count, is_read = [] if name in leave_out else found.runs, len(parts), False
+            with suppress(_Damaged):
+                for one in _decoding(runs, name, None, None):
+                    parts.append(Telemetry({name: reduce(name, one[name])}) if one.tables else one)
+                is_read = len(parts) > count or not runs
             if not (is_read and found.has_end) and (is_finished or _has_sequel(file)):
                 found.holes_ns.append((found.last_ns, LATEST_NS))
             losses += [Loss(*hole, DAMAGED, 1) for hole in found.holes_ns]
@@ -131,30 +136,17 @@ def _check_manifest(path: Path) -> bool:
     return True
 
 
-def _intact(file: Path, name: str) -> blocks.Intact:
+def _intact(file: Path, name: str, run_bytes: int = 0) -> blocks.Intact:
     with as_input_error(f"Cannot read {file}", "check its owner"):
-        return blocks.intact(file.read_bytes(), format.schema(name))
+        return blocks.intact(file.read_bytes(), format.schema(name), run_bytes)
 
 
 class _Damaged(Exception):
     pass
 
 
-def _decoded(
-    runs: list[tuple[int, bytes]], name: str, most_batches: int | None = None
-) -> tuple[list[Telemetry], bool]:
-    """Their pieces, and whether that is all of them."""
-    pieces = []
-    try:
-        for piece in _decoding(runs, name, most_batches, None):
-            pieces.append(piece)
-    except _Damaged:
-        return pieces, False
-    return pieces, bool(pieces) or not runs
-
-
 def _decoding(
-    runs: list[tuple[int, bytes]], name: str, most_batches: int | None, is_kept: SliceFilter | None
+    runs: list[blocks.Run], name: str, most_batches: int | None, is_kept: SliceFilter | None
 ) -> Iterator[Telemetry]:
     try:
         for since_us, data in runs:

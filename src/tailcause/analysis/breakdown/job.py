@@ -11,7 +11,7 @@ from tailcause.analysis.breakdown import cuda_steps, span_sources
 from tailcause.analysis.breakdown.timelines import Timelines
 from tailcause.analysis.window import MAX_SAMPLE_AGE_NS
 from tailcause.model.clock import Clock
-from tailcause.model.columns import constant
+from tailcause.model.columns import blockwise, constant
 from tailcause.model.notes import TRACED, Note, Series, Task
 from tailcause.model.servers import UNKNOWN_SERVER
 from tailcause.model.store import EARLIEST_NS, LATEST_NS, OUTLINE, TIMELINES, Store
@@ -132,8 +132,12 @@ class Job:
         """Whether the recording kept only sums for some of each span's time."""
         if not len(calm := self.outline["summed"]):
             return constant(False, len(spans))
-        after = np.searchsorted(calm["end_ns"], spans["start_ns"], "right")
-        return np.asarray(np.r_[calm["start_ns"], LATEST_NS][after] < spans["end_ns"])
+        first_ns, last_ns = np.append(calm["start_ns"], LATEST_NS), calm["end_ns"].copy()
+        return blockwise(
+            lambda start_ns, end_ns: first_ns[last_ns.searchsorted(start_ns, "right")] < end_ns,
+            spans["start_ns"],
+            spans["end_ns"],
+        )
 
     def has_detail(self, spans: Table) -> Mask:
         """Those of these spans that kept their detail, and are a fair sample. One between two that

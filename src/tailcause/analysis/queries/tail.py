@@ -104,13 +104,18 @@ class Tail:
             elif where == _CALM:
                 self._parts[_SPIKE] = self._outside_incidents(rows[members], reads_ledger)
                 # Those that lost half as much are taken to have had the same causes.
-                is_spike = self._dur_ns - self._expected_ns > 0.5 * np.median(left_ns[members])
-                self._owner = np.where(is_spike & (self._owner == _CALM), _SPIKE, self._owner)
+                self._mark_spikes(0.5 * float(np.median(left_ns[members])))
             parts = self._parts[where := _SPIKE if where == _CALM else where]
             # Correlation cannot split an incident, so its best guess stands for all of it.
             amounts = [one.excess_ns or float(one is parts[0]) for one in parts]
             for one, amount in zip(parts, amounts, strict=True):
                 yield _Finding(where, one, ns * amount / sum(amounts))
+
+    def _mark_spikes(self, least_ns: float) -> None:
+        def marked(owner: Table, dur_ns: Floats, expected_ns: Floats) -> Table:
+            return np.where((dur_ns - expected_ns > least_ns) & (owner == _CALM), _SPIKE, owner)
+
+        self._owner = blockwise(marked, self._owner, self._dur_ns, self._expected_ns)
 
     def _outside_incidents(self, rows: Ints, reads_ledger: bool) -> tuple[Part, ...]:
         series = self._series
@@ -128,15 +133,14 @@ class Tail:
         return (_part("unknown", Basis.NONE, Fact("tail_unread")),)
 
     def _p99_without_ns(self, same: list[_Finding]) -> float | None:
-        calm = np.flatnonzero(self._owner == _CALM)
+        troubled = np.flatnonzero(self._owner != _CALM)
+        calm_count = len(self._owner) - len(troubled)
         # The other ranks would still be waited for, and a short delay may hide behind the GPU.
-        is_unsure = self._series.job.id.rank is not None or len(calm) < T.MIN_SPANS
+        is_unsure = self._series.job.id.rank is not None or calm_count < T.MIN_SPANS
         is_unsure |= self._may_overlap_gpu and any(one.where == _SPIKE for one in same)
         if is_unsure or same[0].part.cause == "unknown" or not all(x.part.excess_ns for x in same):
             return None
-        dur_ns, others = self._dur_ns.copy(), np.full(len(self._parts) - _SPIKE, np.nan)
-        if any(one.where == _CALM for one in same):
-            dur_ns -= self._for_size_ns(slice(None))
+        others = np.full(len(self._parts) - _SPIKE, np.nan)
         # It also goes where it made spans slow that are not among the slowest.
         gone = {_identity(one.part) for one in same}
         for where, parts in self._parts.items():
@@ -145,7 +149,13 @@ class Tail:
                 others[where] = _others_share(parts, own_ns)
         # Such a span would have been like a calm one, but for its other causes.
         hit = np.flatnonzero(blockwise(np.isfinite(others).__getitem__, self._owner))
-        like_ns = dur_ns[calm[np.linspace(0, len(calm) - 1, len(hit)).astype(int)]]
+        like = np.linspace(0, calm_count - 1, len(hit)).astype(int)  # counted among the calm
+        like += np.searchsorted(troubled - np.arange(len(troubled)), like, "right")
+        del troubled  # this is where a long recording takes most memory
+        dur_ns = self._dur_ns.astype(np.float32)
+        if any(one.where == _CALM for one in same):
+            dur_ns -= self._for_size_ns(slice(None))
+        like_ns = dur_ns[like]
         left_ns = (self._dur_ns[hit] - self._expected_ns[hit]).clip(0) * others[self._owner[hit]]
         dur_ns[hit] = np.minimum(like_ns + left_ns, np.maximum(dur_ns[hit], like_ns))
         p99_ns = np.quantile(dur_ns, QUANTILES[2], overwrite_input=True)
@@ -190,10 +200,12 @@ def _others_share(parts: tuple[Part, ...], own_ns: float) -> float:
 def _owners(series: Series, incidents: Sequence[Slowdown]) -> Table:
     """For each span, the number of its incident."""
     if not incidents:
-        return constant(_CALM, len(series), np.int32)
+        return constant(_CALM, len(series), np.int8)
     known = np.concatenate([one.span_keys for one in incidents])
     counts, order = [len(one.span_keys) for one in incidents], np.argsort(known)
-    known, numbers = known[order], np.repeat(np.arange(len(counts), dtype=np.int32), counts)[order]
+    known, numbers = known[order], np.repeat(np.arange(len(counts)), counts)[order]
+
+    numbers = numbers.astype(np.min_scalar_type(-len(counts)))
 
     def owners(start_ns: Ints, end_ns: Ints) -> Table:
         keys = span_keys(start_ns, end_ns)

@@ -55,7 +55,9 @@ class Usual:
     def __init__(self, series: Series, p50_ns: float) -> None:
         self.series, self._p50_ns = _representative(series), p50_ns
         self._contrast = c = Contrast.with_nothing(self.series)
-        off_ns = np.abs((dur_ns := c.slow.sample.dur_ns) - np.median(series.dur_ns))
+        off_ns = np.abs(
+            (dur_ns := c.slow.sample.dur_ns) - np.median(series.dur_ns, overwrite_input=True)
+        )
         self._is_middle: Mask = off_ns <= np.quantile(off_ns, T.LEADER_SHARE) + 1
         self._rows = c.slow.rows
         if c.slow.is_gpu_timed:
@@ -170,8 +172,8 @@ class Usual:
 
 def _representative(series: Series) -> Series:
     """The stretch whose median is nearest to that of all, short enough to be read."""
-    is_kept, dur_ns = series.job.has_detail(series.spans), series.dur_ns
-    p50_ns, end_ns, kept = np.median(dur_ns), series.spans["end_ns"], None
+    p50_ns, end_ns = np.median(series.dur_ns, overwrite_input=True), series.spans["end_ns"]
+    is_kept, dur_ns, kept = series.job.has_detail(series.spans), series.dur_ns, None
     if not is_kept.all() and is_kept.sum() >= T.MIN_SPANS:
         kept, dur_ns = np.flatnonzero(is_kept), dur_ns[is_kept]
     count = max(len(dur_ns) // MAX_USUAL_SPANS, int((end_ns[-1] - end_ns[0]) // READ_BLOCK_NS))
