@@ -13,10 +13,22 @@ from tailcause import pipeline
 from tailcause.analysis.breakdown import wall_clock
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.series import Series, by_name
+from tailcause.analysis.node import Options
+from tailcause.analysis.queries.singles import Wanted
 from tailcause.model import units
-from tailcause.model.sites import OBJECT, Doing
+from tailcause.model.sites import OBJECT, STACK, Doing
 from tailcause.model.states import State
-from tailcause.model.tables import MS, SAMPLES, Activity, Call, SpanSource, Use, lengths_ns
+from tailcause.model.tables import (
+    ACTIVITIES,
+    MS,
+    SAMPLES,
+    Activity,
+    Call,
+    SpanSource,
+    Use,
+    lengths_ns,
+    table,
+)
 from tailcause.model.verdicts import JobId
 from tailcause.report import html as page
 from tailcause.report import terminal
@@ -150,6 +162,72 @@ def test_a_backlog_goes_to_what_held_the_server_when_it_formed(cause, threads):
     assert incident.excess_ms > 10 * story.delayed_ms[cause]
     assert incident.causes[0].cause == cause
     assert incident.causes[0].excess_ms > 0.95 * incident.excess_ms
+
+
+def test_the_evidence_gives_a_standstill_once_and_its_queue_apart():
+    story = Server().requests(600, 0.8).requests(1, 0.8, io_pressure=900).requests(1500, 0.8)
+    part = story.first_part()
+    assert part.facts[0].values["ns"] == pytest.approx(900 * MS, rel=0.02)
+    assert part.ns_of("pile_up") == pytest.approx(part.excess_ns - 900 * MS, rel=0.02)
+
+
+def test_a_request_that_only_queued_has_the_cause_of_its_queue():
+    story = Server().requests(600, 0.8).requests(100, 0.8, io_pressure=12).requests(1500, 0.8)
+    options = Options(wanted=Wanted(slowest=1))
+    (span,) = pipeline.explain([story.telemetry()], options).findings.slowest
+    assert span.causes[0].cause == "io_pressure"
+    lost_ms = (span.end - span.start) * 1000 - span.normal_ms
+    assert span.causes[0].excess_ms > 0.9 * lost_ms
+    assert sum(x.excess_ms for x in span.causes) == pytest.approx(lost_ms, abs=2)
+
+
+def test_a_surges_rate_leaves_out_the_time_in_which_its_queue_drained():
+    part = Server().requests(600, 0.5).requests(400, 2).requests(900, 0.5).first_part()
+    (surge,) = (fact.values for fact in part.facts if fact.key == "surge")
+    assert (surge["rate"], surge["usual_rate"]) == pytest.approx((250, 62.5), rel=0.03)
+
+
+def test_a_usual_request_that_queues_is_not_given_more_work_than_any_had():
+    story = Server().requests(130, 0.5).requests(150, 1.9).requests(140, 0.5)
+    (profile,) = diagnosed(story.telemetry()).profiles
+    assert profile.p50_ms > 2 * 8
+    assert {x.part: x.ms for x in profile.typical}["cpu"] == pytest.approx(8, rel=0.25)
+
+
+def test_a_files_lock_gets_its_wait_and_none_of_the_usual_sleep():
+    story = Story(has_sites=True).steps(300, WORK, (State.TIMER, 8))
+    start_ns = story.now_ns
+    story.steps(1, (State.THREAD, 20_000, NEIGHBOUR), WORK, (State.TIMER, 8))
+    sample = {"start_ns": start_ns, "end_ns": start_ns + 19_400 * MS, "dur_ns": 19_400 * MS}
+    sample |= {"tid": JOB, "state": State.THREAD, "doing": Doing.ON_FILE_LOCK}
+    story.sink.add_row("samples", *(sample.get(name, 0) for name in SAMPLES.names))
+    found = diagnosed(story.steps(300, WORK, (State.TIMER, 8)).telemetry())
+    assert found.incidents[0].causes[0].cause == "lock_contention"
+    assert [x.part for x in found.profiles[0].typical] == ["cpu", "sleep"]
+
+
+@pytest.mark.parametrize(
+    ("awaited", "cause"),
+    [
+        ("_wait_for_data (streams.py:540) < read (streams.py:708)", "peer"),
+        ("_wait_for_available_connection (connector.py:717)", "queueing"),
+    ],
+)
+def test_in_a_surge_an_event_loop_queues_unless_it_is_reading_replies(awaited, cause):
+    story, traffic = Story(has_sites=True), [(Use.LINK_TX, 7, JOB, 0, 100, 1)]
+    stack = story.sink.site_labels.number(STACK, f"{awaited} < item (app.py:3)", "0 0 t")
+    for count, gap_ms, wait_ms in ((300, 24, 12), (300, 8, 60), (300, 24, 12)):
+        for _ in range(count):
+            start_ns, woken_ns = story.now_ns, story.now_ns + MS
+            story.now_ns += gap_ms * MS
+            story.book(JOB, start_ns, woken_ns, State.RUNNING)
+            story.book(JOB, woken_ns, story.now_ns, State.NETWORK, 0, Call.POLL)
+            story.sink.add_span("GET /", start_ns, woken_ns + wait_ms * MS, pid=JOB, tid=JOB)
+            story.sink.add_row("usage", start_ns, story.now_ns, *traffic[0], 1, 1)
+            seen = {"start_ns": woken_ns - gap_ms * MS, "end_ns": woken_ns + MS, "value": stack}
+            seen |= {"kind": Activity.STACK, "pid": JOB, "tid": JOB}
+            story.sink.add("activities", table(ACTIVITIES, 1, **seen))
+    assert story.first_part().cause == cause
 
 
 def test_requests_that_wait_for_a_new_worker_are_its_cold_start():

@@ -9,17 +9,18 @@ from tailcause.analysis.compare import Claim, Losses, Order, unknown
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CauseName
 from tailcause.model.notes import Task
-from tailcause.model.tables import MS
+from tailcause.model.tables import MS, Floats
 from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part
 
+_BACKLOG = (Order.BACKLOG, Order.LAST_BACKLOG)
 # These have claimed their part of a queue already.
-_WITH_QUEUE = (Order.LARGE_INPUT, Order.SURGE, Order.BACKLOG)
+_WITH_QUEUE = (Order.LARGE_INPUT, Order.SURGE, *_BACKLOG)
 
 
 @dataclass(frozen=True)
 class Grant:
     claim: Claim  # with the losses that it got
-    backlog_ns: float = 0  # that other requests then waited
+    backlog_ns: float = 0  # in the queue that formed behind it
 
     @property
     def ns(self) -> float:
@@ -40,7 +41,7 @@ def granted(losses: Losses, claims: Iterable[Claim]) -> list[Grant]:
 def with_backlog(grants: list[Grant], held_up_ns: Callable[[Losses, Losses], float]) -> list[Grant]:
     """Moves time in a backlog to the delays that formed it, as far as each can explain it."""
     backlog = Losses()
-    for claim in (one.claim for one in grants if one.claim.order == Order.BACKLOG):
+    for claim in (one.claim for one in grants if one.claim.order in _BACKLOG):
         backlog |= {wait: backlog.get(wait, 0) + ns for wait, ns in claim.losses.items()}
     if not backlog:
         return grants
@@ -54,10 +55,19 @@ def with_backlog(grants: list[Grant], held_up_ns: Callable[[Losses, Losses], flo
     given_ns = _shared_out(moved_ns, lengths_ns, most_ns)
     return [
         Grant(replace(one.claim, losses=one.claim.losses.times(1 - moved_ns / backlog.ns)))
-        if one.claim.order == Order.BACKLOG
+        if one.claim.order in _BACKLOG
         else Grant(one.claim, ns)
         for one, ns in zip(grants, given_ns, strict=True)
     ]
+
+
+def with_standstill(grant: Grant, queued_shares: Floats) -> Grant:
+    """A request that queued through a standstill has its thread's states, but was in a backlog."""
+    losses = grant.claim.losses
+    own = Losses({wait: ns * (1 - queued_shares[wait.state]) for wait, ns in losses.items()})
+    if grant.claim.order == Order.FIRST_CALL or own.ns <= T.TINY * losses.ns:
+        return grant
+    return Grant(replace(grant.claim, losses=own), grant.ns - own.ns)
 
 
 def _shared_out(total: float, weights: list[float], limits: list[float]) -> list[float]:

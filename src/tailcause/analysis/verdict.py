@@ -61,6 +61,9 @@ def explain(c: Contrast, *, is_incident: bool = False) -> Explanation:
     claim = unknown(known, Fact("slow_core"), order=Order.SLOW_CORE, advice=Fact("try_whole_cores"))
     held_up_ns = partial(load.held_up_ns, c)
     core, *counted = allocator.with_backlog([Grant(claim), *grants(c, lost)], held_up_ns)
+    queued_shares = c.grown_share("is_queued", 1)
+    queued_shares[State.QUEUED] = 0
+    counted = [allocator.with_standstill(grant, queued_shares) for grant in counted]
     counted.append(Grant(replace(claim, losses=Losses()), core.backlog_ns))
     apart_ns = sum(grant.ns for grant in counted if grant.claim.order == Order.SLOW_CORE)
     if is_incident and apart_ns < T.DOMINANT_SHARE * lost.ns:

@@ -17,6 +17,7 @@ FRAME_SEPARATOR, PAGE_FAULT, GIL = " < ", "page fault", "the GIL"
 INTERPRETER = re.compile(r"(lib)?python[\d.]*t?(\.so.*)?$")
 # Frames in which a thread waits for an item, or for another thread's result.
 QUEUE_GET, THREADING = re.compile(r"get \(queue\.py"), re.compile(r"\(threading\.py")
+READING = re.compile(r"(sock_)?(read(line|exactly|until|any)?|recv(_into)?|receive) \(")
 CUDA_LIBRARY = re.compile(r"libcuda(rt)?\b")
 DRIVER_THREAD = re.compile(r"cuda(-EvtHandlr|[0-9a-f]{11})$")  # as libcuda names its own
 # The kinds of label that samples and stacks refer to.

@@ -40,6 +40,7 @@ ROWS = np.dtype(
         ("hops", "u1"),  # along that chain
         ("first_call", "u1"),  # the Call that the chain began with
         ("activity", "u1"),  # Activity.LOADING, COMPILING or STARTING, or 0
+        ("is_queued", "u1"),  # the span had not been taken up, whatever its thread's state
         ("phase", "u1"),  # the Phase that the GPU was in, or 0
     ],
     align=True,
@@ -58,7 +59,7 @@ def unsplit(spans: Table, tids: Ints) -> Table:
     """All that a span says by itself: how long it queued, and how long it took after that."""
     taken_ns = spans["start_ns"] + spans["queue_ns"].clip(0, spans["end_ns"] - spans["start_ns"])
     whole = convert(np.asarray(spans), ROWS, span=np.arange(len(spans)), tid=tids, waiter=tids)
-    queued = convert(whole, ROWS, end_ns=taken_ns, state=State.QUEUED)
+    queued = convert(whole, ROWS, end_ns=taken_ns, state=State.QUEUED, is_queued=1)
     served = convert(whole, ROWS, start_ns=taken_ns, state=State.UNSEEN, holder=tids)
     rows = joined([queued.compress(spans["queue_ns"] > 0), served])
     rows["dur_ns"], rows["thread_state"] = rows["end_ns"] - rows["start_ns"], rows["state"]

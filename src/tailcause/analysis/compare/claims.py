@@ -23,6 +23,7 @@ class Order(IntEnum):
     DIRECT = auto()  # its state means this cause
     COINCIDENT = auto()  # something was wrong meanwhile that would explain it
     UNPLACED = auto()  # it was a wait in disguise, for something that was not seen
+    LAST_BACKLOG = auto()  # as BACKLOG, for a wait that has no other explanation
     FALLBACK = auto()  # nothing else was found
 
 

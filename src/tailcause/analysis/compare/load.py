@@ -97,12 +97,19 @@ def _surge(slow: Table, came: Table, usual: Table, usually_came: Table) -> Fact 
     in_all = ((came["start_ns"] >= first_ns) & (came["start_ns"] <= last_ns)).sum()
     return Fact(
         "surge",
-        rate=count / window.length_s,
+        rate=max(count / window.length_s, _rate_while_growing(slow, came)),
         usual_rate=usual_rate,
         overall_times=in_all * SECOND / max(last_ns - first_ns, 1) / usual_rate,
         in_flight=in_flight,
         usual_in_flight=usual_in_flight,
     )
+
+
+def _rate_while_growing(slow: Table, came: Table) -> float:
+    """Until the longest wait began. After that the queue drains, at the usual rate of arrivals."""
+    first_ns, peak_ns = slow["start_ns"].min(), slow["start_ns"][lengths_ns(slow).argmax()]
+    count = ((came["start_ns"] > first_ns) & (came["start_ns"] <= peak_ns)).sum()
+    return float(count * SECOND / max(peak_ns - first_ns, BIN_NS)) if count >= T.MIN_SPANS else 0
 
 
 def preemption(c: Contrast) -> Fact | None:

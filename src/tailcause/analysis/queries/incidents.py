@@ -19,7 +19,7 @@ from tailcause.model import thresholds as T
 from tailcause.model.columns import chosen
 from tailcause.model.states import State
 from tailcause.model.tables import MS, SECOND, SPANS, Ints, convert, lengths_ns
-from tailcause.model.verdicts import Slowdown
+from tailcause.model.verdicts import Fact, Slowdown
 
 _MIN_PHASE_NS = 400 * MS  # longer than a burst of one of two mixed causes
 _MAX_STARTUP_NS = 1200 * SECOND  # a first call after this long has no start-up before it
@@ -58,7 +58,29 @@ def alone(series: Series, detection: Detection, row: int) -> Slowdown:
     rows, expected_ns = np.array([row]), detection.expected_ns[row : row + 1]
     if _lost_ns(series, detection, rows) < T.NOISE_SHARE * expected_ns[0]:
         return verdict.slowdown(series[rows], "ledger", (), expected_ns, 0)
-    return _explained(series, detection, rows, 0)[0]
+    found = _explained(series, detection, rows, 0)[0]
+    for around in (rows for rows in detection.incidents if row in rows and len(rows) > 1):
+        for incident in _explained(series, detection, around, T.MIN_SAMPLES):
+            if incident.start_ns <= found.start_ns and found.end_ns <= incident.end_ns:
+                return _with_queue_of(incident, found)
+    return found
+
+
+def _with_queue_of(incident: Slowdown, one: Slowdown) -> Slowdown:
+    """One span cannot show what formed its queue, so that is shared out as its incident's was."""
+    lead, parts = incident.parts[0], {part.cause: part for part in one.parts}
+    if not ((behind_ns := lead.ns_of("pile_up")) and (queue := parts.pop("queueing", None))):
+        return one
+    left_ns = sum(part.excess_ns or 0 for part in incident.parts if part.cause == "queueing")
+    queue_ns = queue.excess_ns or 0
+    ns = queue_ns * behind_ns / (left_ns + sum(part.ns_of("pile_up") for part in incident.parts))
+    own = parts.get(lead.cause, replace(lead, excess_ns=0, facts=()))
+    facts = (Fact("behind_delay", ns=ns), *own.facts)
+    parts[lead.cause] = replace(lead, excess_ns=ns + (own.excess_ns or 0), facts=facts)
+    if queue_ns - ns >= MS:
+        facts = (Fact("behind", ns=queue_ns - ns), *queue.facts[1:])
+        parts["queueing"] = replace(queue, excess_ns=queue_ns - ns, facts=facts)
+    return replace(one, parts=tuple(sorted(parts.values(), key=lambda x: -(x.excess_ns or 0))))
 
 
 def _among(series: Series, detection: Detection, after_ns: int) -> list[Slowdown]:

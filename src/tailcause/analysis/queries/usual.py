@@ -1,6 +1,7 @@
 """The usual span: a run of spans that is like the whole, with each row labelled as a part."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -58,7 +59,9 @@ class Usual:
         off_ns = np.abs(
             (dur_ns := c.slow.sample.dur_ns) - np.median(series.dur_ns, overwrite_input=True)
         )
-        self._is_middle: Mask = off_ns <= np.quantile(off_ns, T.LEADER_SHARE) + 1
+        # Their parts are scaled to the median, so they must be near it.
+        near_ns = max(T.NOTABLE_SHARE * p50_ns, np.sort(off_ns)[: T.MIN_SAMPLES][-1])
+        self._is_middle: Mask = off_ns <= min(np.quantile(off_ns, T.LEADER_SHARE), near_ns) + 1
         self._rows = c.slow.rows
         if c.slow.is_gpu_timed:
             self._rows = gpu_phases.with_launches_settled(c.slow, self._is_middle)
@@ -68,9 +71,18 @@ class Usual:
         by_part_ns = by_span(self._rows, self._parts, (len(dur_ns), len(_PARTS)))
         self._by_part_ns = by_part_ns * (dur_ns / by_part_ns.sum(axis=1).clip(1))[:, None]
 
+    @cached_property
+    def _calm(self) -> Contrast:
+        """Without an incident's spans, where those would outweigh the usual ones."""
+        dur_ns = self.series.dur_ns
+        is_calm = dur_ns <= T.LARGE_RISE_TIMES * np.median(dur_ns)
+        if dur_ns[~is_calm].sum() < T.MINOR_SHARE * dur_ns.sum():
+            return self._contrast
+        return Contrast.with_nothing(self.series[is_calm])
+
     def _labelled(self) -> Ints:
         """Each row's part, were it not for a loader's hook."""
-        c, rows = self._contrast, self._rows
+        c, rows = self._calm, self._rows
         numbers = np.array([_PARTS.index(_BY_STATE.get(state, "unknown")) for state in State])
         found, lost = (
             numbers[np.where(rows["hops"], rows["thread_state"], rows["state"])],
@@ -108,7 +120,11 @@ class Usual:
 
     def place(self, part: str, reference: "Usual | None" = None) -> Place | None:
         """With a reference, where it has more than that."""
-        c = Contrast(self.series, reference.series) if reference else self._contrast
+        c = (
+            Contrast(self._calm.slow.series, reference._calm.slow.series)
+            if reference
+            else self._calm
+        )
         rows = self._rows.compress(self._parts == _PARTS.index(part))
         is_traced = self.series.job.is_traced
         if part in _NOWHERE or not len(rows) or not (is_traced or c.scope.has_sites):

@@ -40,7 +40,9 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
         if imports_ns := starting.of(State.IMPORT).ns:
             facts.append(Fact("imports", ns=imports_ns))
         advice = Fact("try_lasting_workers")
-        yield _claim(starting, Basis.CONFIRMED, facts, Order.FIRST_CALL, advice=advice)
+        state = max(State, key=lambda state: starting.of(state).ns)
+        place = sites.of(c, Focus((state,), activity=Activity.STARTING))
+        yield _claim(starting, Basis.CONFIRMED, facts, Order.FIRST_CALL, advice=advice, place=place)
     warm_up = Fact("try_warm_up")
     if compiling := lost.during(Activity.COMPILING):
         facts = [Fact("compiling_again"), *_compiled(c)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tailcause.analysis.compare import Claim, Contrast, Focus, Losses, Order, View, sites
+from tailcause.analysis.compare.samples import Seen
 from tailcause.model import thresholds as T
 from tailcause.model.sites import Doing, Place
 from tailcause.model.states import State
@@ -11,13 +12,17 @@ from tailcause.model.verdicts import Basis, Fact
 _WAITS = (State.TIMER, State.THREAD, State.ASLEEP, State.HELPER)
 
 
+def _is_on_lock(one: Seen) -> bool:
+    return one.doing == Doing.ON_FILE_LOCK
+
+
 def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     waits = lost.of(*_WAITS)
     if waits.ns < T.NOISE_SHARE * c.lost_ns:
         return
     # A loader's worker may be the one that waits for it.
     for focus in (Focus(_WAITS, View.WAITER), Focus((State.HELPER,), state=State.TIMER)):
-        locked = c.samples(focus).where(lambda one: one.doing == Doing.ON_FILE_LOCK)
+        locked = c.samples(focus).where(_is_on_lock)
         if locked.ns < T.NOISE_SHARE * waits.ns:
             continue
         place = Place(
@@ -26,6 +31,10 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
             object=locked.leader(lambda one: one.object),
             stack=sites.stack(c.stacks(focus)),
         )
+        # The job's other sleeps are not for the lock.
+        retries = c.samples(focus._replace(states=focus.states[:1])).where(_is_on_lock)
+        sleeps = waits.of(State.TIMER)
+        waits = waits.plus(sleeps.times(min(retries.ns / max(sleeps.ns, 1), 1) or T.TINY))
         facts = [Fact("file_lock_wait")]
         if who := c.suspect(locked.by(lambda one: [one.who])):
             facts.append(Fact("lock_holder", who=who))

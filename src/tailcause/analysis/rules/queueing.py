@@ -19,7 +19,7 @@ from tailcause.analysis.compare import (
 from tailcause.analysis.compare.roles import Role, role
 from tailcause.model import thresholds as T
 from tailcause.model.signals import Signal
-from tailcause.model.sites import FRAME_SEPARATOR
+from tailcause.model.sites import FRAME_SEPARATOR, READING
 from tailcause.model.states import State
 from tailcause.model.tables import Call
 from tailcause.model.verdicts import Basis, Fact
@@ -58,7 +58,7 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     elif not c.scope.has_probes:  # it is only a guess that the CPU's holder was another request
         yield unknown(behind.of(State.RUNNABLE), Fact("cpu_wait"), order=Order.BACKLOG)
     if c.slow.overlaps:  # a thread's usual work for others is not in its growth
-        yield unknown(lost.of(State.THREAD), Fact("other_thread"), order=Order.BACKLOG)
+        yield unknown(lost.of(State.THREAD), Fact("other_thread"), order=Order.LAST_BACKLOG)
     yield claim(behind, Basis.INFERRED if c.slow.tids else Basis.MEASURED, facts, Order.BACKLOG)
 
 
@@ -88,13 +88,20 @@ def _behind_others(c: Contrast, lost: Losses, cpu_times: float, *, is_surge: boo
             waits = waits.plus(lost.of(State.TIMER))
         if c.slow.is_event_loop:  # its idle wait may as well be for a pool's slot as for a reply
             idle = c.grown_share("resource", Call.POLL)[State.NETWORK]
-            waits = waits.plus(lost.of(State.NETWORK).times(idle))
+            waits = waits.plus(lost.of(State.NETWORK).times(idle * (1 - _share_reading(c))))
     elif c.slow.overlaps or c.slow.series.is_requests:
         work = work.plus(engines.times(computing))
     for state in {wait.state for wait in work}:
         dearer_ns = c.slow.in_state(state)["dur_ns"].sum() * (1 - 1 / cpu_times)
         waits = waits.plus(work.of(state).times(1 - dearer_ns / work.of(state).ns))
     return waits
+
+
+def _share_reading(c: Contrast) -> float:
+    """Of an event loop's longer waits, how much its tasks spent on reading a reply."""
+    stacks = c.stacks(Focus((State.NETWORK,))).where(bool)
+    reading = stacks.where(lambda one: one and any(map(READING.match, one.innermost)))
+    return min(reading.ns / max(stacks.ns, 1), 1)
 
 
 def _usually_sleeps(c: Contrast, state: State) -> bool:

@@ -122,7 +122,8 @@ ENTRIES: dict[CauseName, Entry] = {
             "preempted": "the KV cache ran out, and {level:.2g} requests a second were preempted",
             "try_kv_cache": "give the KV cache more memory, or admit fewer or shorter sequences",
             "kv_cache": "the KV cache was {level:.0%} full",
-            "pile_up": "other requests then waited {ns:t} behind these",
+            "pile_up": "{ns:t} more in the queue that formed behind it",
+            "behind_delay": "{ns:t} in a queue that formed while this held up earlier requests",
         },
     ),
     "larger_input": Entry(
