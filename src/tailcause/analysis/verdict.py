@@ -164,7 +164,7 @@ def judge(c: Contrast, method: str | None = None, is_slow: Mask | slice = slice(
     first = replace(first, facts=(*first.facts, *more))
     if not method and c.slow.series.job.is_traced:
         method = "trace"
-    elif not method and not c.slow.tids:
+    elif not method and (not c.slow.tids or c.slow.series.is_guessed):
         method = {"larger_input": "sizes", "queueing": "queue_times"}.get(first.cause)
     times = c.expected_ns, c.lost_ns - core_ns, is_slow
     found = slowdown(c.slow.series, method or "ledger", [first, *others], *times)

@@ -196,5 +196,7 @@ def start_recorder(rig: Rig, pid: int, path: Path, *options: str) -> Process:
 
 def stop_recorder(recorder: Process) -> None:
     recorder.signal(signal.SIGTERM)
-    if recorder.popen.wait(60):
-        raise Unavailable(f"the recorder failed: {recorder.last_error()}")
+    status = recorder.popen.wait(60)
+    # One whose job had ended may already have saved, and be on its way out.
+    if status and not (status == -signal.SIGTERM and "Saved " in recorder.last_error()):
+        raise Unavailable(f"the recorder failed with status {status}: {recorder.last_error()}")

@@ -137,7 +137,8 @@ class Series:
             rows = table.from_ledger(self._past_standstills(rows), timelines)
         if self.is_guessed:
             is_unsure = ~is_in(rows["state"], (*BEFALLING, State.QUEUED))
-            rows["state"][is_unsure] = rows["thread_state"][is_unsure] = State.UNSEEN
+            states = np.where(rows["is_queued"][is_unsure], State.QUEUED, State.UNSEEN)
+            rows["state"][is_unsure] = rows["thread_state"][is_unsure] = states
         return rows
 
     def _past_standstills(self, rows: Table) -> Table:
@@ -145,6 +146,7 @@ class Series:
         thread's time says what held it up."""
         is_long = (rows["state"] == State.QUEUED) & (rows["dur_ns"] > _STANDSTILL_NS / 2)
         is_long &= (rows["tid"] > 0) | (self.spans["failed"][rows["span"]] > 0)
+        is_long &= self.spans["count"][rows["span"]] == 0  # a mean does not say when any ended
         if not is_long.any():
             return rows
         done = self.job.requests if self.is_requests else self.whole
