@@ -59,6 +59,8 @@ def alone(series: Series, detection: Detection, row: int) -> Slowdown:
     if _lost_ns(series, detection, rows) < T.NOISE_SHARE * expected_ns[0]:
         return verdict.slowdown(series[rows], "ledger", (), expected_ns, 0)
     found = _explained(series, detection, rows, 0)[0]
+    if all(part.cause != "queueing" for part in found.parts):
+        return found
     for around in (rows for rows in detection.incidents if row in rows and len(rows) > 1):
         for incident in _explained(series, detection, around, T.MIN_SAMPLES):
             if incident.start_ns <= found.start_ns and found.end_ns <= incident.end_ns:
