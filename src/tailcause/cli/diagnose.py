@@ -49,6 +49,9 @@ def diagnose(
     span_id: Annotated[
         str | None, Option("--id", metavar="ID", help="Also explain the span with that id.")
     ] = None,
+    step: Annotated[
+        int | None, Option(metavar="N", help="Also explain the step with the job's own number N.")
+    ] = None,
     since: Since = None,
     until: Until = None,
     slo_ms: SloMs = 0,
@@ -91,7 +94,7 @@ def diagnose(
             method.value,
             slo_ms,
             min_loss_ms=min_loss_ms,
-            wanted=span_queries.wanted(slowest, span_id),
+            wanted=span_queries.wanted(slowest, span_id, step),
         ),
         cluster,
         wants_charts=html is not None,
@@ -103,6 +106,10 @@ def diagnose(
         check_writable(html)
     with progress() as report:
         found = files.diagnose(request, report)
+    if html:  # first, as the reader of the output may stop early
+        from tailcause.report.html import render
+
+        write_private(html, render(found.findings, found.charts, found.result))
     if as_json:
         print_json(found.findings.to_dict())
     else:
@@ -110,9 +117,6 @@ def diagnose(
 
         show(found.findings, sys.stdout, shows_all=shows_all)
     if html:
-        from tailcause.report.html import render
-
-        write_private(html, render(found.findings, found.charts, found.result))
         say(f"Wrote {html}.")
 
 

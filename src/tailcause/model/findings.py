@@ -106,6 +106,7 @@ class TypicalPart:
     part: str
     ms: float
     p50_without_ms: float | None = None
+    without_range_ms: Interval | None = None
     site: Site | None = None
 
 
@@ -125,6 +126,7 @@ class TailCause(Cause):
     """`excess_ms` is what one of the slowest spans loses to it, on average."""
 
     p99_without_ms: float | None = None
+    without_range_ms: Interval | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,6 +41,7 @@ class Share:
     ns: float
     place: Place | None = None
     p50_without_ns: float | None = None
+    without_range_ns: Interval | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class TailPart:
 
     part: Part
     p99_without_ns: float | None = None
+    without_range_ns: Interval | None = None
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,10 @@ _FROM_EDGE = re.compile(r"([-+]?)(\d{1,8}(?:\.\d*)?) ?([smh]?)")
 _UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
-def wanted(slowest: int, id: str | None) -> Wanted:
+def wanted(slowest: int, id: str | None, step: int | None = None) -> Wanted:
     if not 0 <= slowest <= MAX_SLOWEST:
         raise InputError(f"--slowest is {slowest}; give a number from 1 to {MAX_SLOWEST}.")
-    return Wanted(slowest, None, None if id is None else str(id).strip())
+    return Wanted(slowest, None, None if id is None else str(id).strip(), step)
 
 
 def with_time(

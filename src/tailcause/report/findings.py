@@ -29,6 +29,7 @@ from tailcause.model.findings import (
     Trend,
     TypicalPart,
 )
+from tailcause.model.kinds import Interval
 from tailcause.model.notes import Task
 from tailcause.model.profiles import Difference, PhaseShare, Share, Single, SpanProfile
 from tailcause.model.result import Result
@@ -104,11 +105,16 @@ def _ms(ns: float | None) -> float | None:
     return None if ns is None else round(float(ns) / MS, 3)
 
 
+def _range_ms(found: Interval | None) -> Interval | None:
+    return found and (round(found[0] / MS, 3), round(found[1] / MS, 3))
+
+
 def _typical(share: Share) -> TypicalPart:
     return TypicalPart(
         part=share.part,
         ms=round(float(share.ns) / MS, 3),
         p50_without_ms=_ms(share.p50_without_ns),
+        without_range_ms=_range_ms(share.without_range_ns),
         site=sites.public(share.place),
     )
 
@@ -147,6 +153,7 @@ def _profile(found: SpanProfile) -> Profile:
             TailCause(
                 **vars(replace(_cause(one.part), excess_ms=_ms(one.part.excess_ns))),
                 p99_without_ms=_ms(one.p99_without_ns),
+                without_range_ms=_range_ms(one.without_range_ns),
             )
             for one in found.tail
         ),

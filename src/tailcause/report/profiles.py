@@ -13,6 +13,7 @@ from tailcause.model.findings import (
     TokenGaps,
     TypicalPart,
 )
+from tailcause.model.kinds import Interval
 from tailcause.model.tables import MS
 from tailcause.model.units import counted, duration
 from tailcause.report.page import Page
@@ -40,6 +41,10 @@ def ms(value_ms: float | None, sign: str = "") -> str:
         return "-"
     text = f"{round(value_ms, 3):.3g} ms" if abs(value_ms) < 100 else duration(value_ms * MS)
     return sign + text if value_ms > 0 else text
+
+
+def between(range_ms: Interval) -> str:
+    return " to ".join(dict.fromkeys(map(ms, range_ms)))
 
 
 def title(part: str) -> str:
@@ -135,13 +140,13 @@ def gpu_idling(profile: Profile) -> str:
 
 
 def part_words(part: TypicalPart) -> str:
-    gain = f"without it, about {ms(part.p50_without_ms)}" if part.p50_without_ms is not None else ""
+    gain = f"without it, {between(part.without_range_ms)}" if part.without_range_ms else ""
     return "; ".join(filter(None, (where(part.site), gain)))
 
 
 def tail_words(cause: TailCause) -> str:
     who = f"from {named(cause.culprit)}" if cause.culprit else ""
-    gain = f"without it, p99 about {ms(cause.p99_without_ms)}" if cause.p99_without_ms else ""
+    gain = f"without it, p99 {between(cause.without_range_ms)}" if cause.without_range_ms else ""
     why = cause.evidence[0] if cause.cause == "unknown" and cause.evidence else ""
     is_total = "ms" in why or why[:1].isdigit()  # of all the spans, beside a figure for each
     return "; ".join(filter(None, (who, where(cause.site), gain, "" if is_total else why)))

@@ -26,6 +26,7 @@ class Wanted:
     slowest: int = 0
     at: tuple[float, float] | None = None
     id: str | None = None
+    step: int | None = None
 
 
 def explain(
