@@ -203,6 +203,7 @@ def _columns(fields: list[tuple[str, str]]) -> np.dtype[Any]:
 # For a request that a hook or its socket saw, `size` is its own bytes, `first_byte_ns` is when the
 # reply began, and only a streamed reply has a first token and `tokens`, which are its chunks.
 # `gap_ns` is the longest between two of them, or 0, and began `gap_after_ns` after the first.
+# `step` is one more than the job's own number for it, or for the last that it stands for; else 0.
 SPANS = _columns(
     [
         *_INTERVAL,
@@ -223,6 +224,7 @@ SPANS = _columns(
         ("failure", "u1"),
         ("gap_ns", "i8"),
         ("gap_after_ns", "i8"),
+        ("step", "i8"),
     ]
 )
 
