@@ -33,6 +33,11 @@ class Histogram(NamedTuple):
         return Histogram(edges_ns.astype(np.int64), counts)
 
 
+class Prediction(NamedTuple):
+    ns: float
+    range_ns: Interval
+
+
 @dataclass(frozen=True)
 class Share:
     """Some of a median span's time, or of the change in it. `part` may be a cause's name."""
@@ -42,6 +47,8 @@ class Share:
     place: Place | None = None
     p50_without_ns: float | None = None
     without_range_ns: Interval | None = None
+    if_alone: Prediction | None = None  # of a rank, if it had to wait no longer for the others
+    advice: Fact | None = None
 
 
 @dataclass(frozen=True)

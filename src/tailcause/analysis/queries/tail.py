@@ -6,6 +6,7 @@ A span in an incident shares that incident's causes. The others are compared wit
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,14 @@ from tailcause.analysis import verdict
 from tailcause.analysis.breakdown.series import Series, span_keys
 from tailcause.analysis.breakdown.sizes import SizeCurve
 from tailcause.analysis.compare import Contrast
-from tailcause.analysis.limits import MAX_SAMPLED_SPANS, MAX_USUAL_SPANS, READ_BLOCK_NS
+from tailcause.analysis.limits import BLOCK_SPANS, MAX_SAMPLED_SPANS, MAX_USUAL_SPANS, READ_BLOCK_NS
+from tailcause.analysis.replay import device
+from tailcause.analysis.replay.tails import Tails
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CauseName
 from tailcause.model.columns import blockwise, constant
-from tailcause.model.profiles import QUANTILES, Percentiles, TailPart
-from tailcause.model.rows import convert, groups
+from tailcause.model.profiles import QUANTILES, Percentiles, Prediction, TailPart
+from tailcause.model.rows import convert, groups, is_in
 from tailcause.model.tables import SPANS, Floats, Ints, Table
 from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part, Slowdown
 
@@ -88,7 +91,8 @@ class Tail:
             if (ns := _cost_ns(same)) > T.NOISE_SHARE * total_ns:
                 lead = max(same, key=lambda one: one.ns).part
                 part = replace(lead, excess_ns=ns * self._each / self._count)
-                found.append(TailPart(part, self._p99_without_ns(same)))
+                without = self._without(same) if reads_ledger else None
+                found.append(TailPart(part, *without or ()))
         return tuple(found)
 
     def _findings(self, reads_ledger: bool) -> Iterator[_Finding]:
@@ -104,19 +108,11 @@ class Tail:
                 self._parts[_SPIKE] = (_part("unknown", Basis.NONE, Fact("small_parts", ns=ns)),)
             elif where == _CALM:
                 self._parts[_SPIKE] = self._outside_incidents(rows[members], reads_ledger)
-                # Those that lost half as much are taken to have had the same causes.
-                self._mark_spikes(0.5 * float(np.median(left_ns[members])))
             parts = self._parts[where := _SPIKE if where == _CALM else where]
             # Correlation cannot split an incident, so its best guess stands for all of it.
             amounts = [one.excess_ns or float(one is parts[0]) for one in parts]
             for one, amount in zip(parts, amounts, strict=True):
                 yield _Finding(where, one, ns * amount / sum(amounts))
-
-    def _mark_spikes(self, least_ns: float) -> None:
-        def marked(owner: Table, dur_ns: Floats, expected_ns: Floats) -> Table:
-            return np.where((dur_ns - expected_ns > least_ns) & (owner == _CALM), _SPIKE, owner)
-
-        self._owner = blockwise(marked, self._owner, self._dur_ns, self._expected_ns)
 
     def _outside_incidents(self, rows: Ints, reads_ledger: bool) -> tuple[Part, ...]:
         series = self._series
@@ -129,38 +125,50 @@ class Tail:
         slow = np.intersect1d(block[~series.job.lacks_waits(spans)], rows)
         sides = [series[evenly(x, MAX_USUAL_SPANS // 2)] for x in (slow, usual)]
         if len(usual) and len(slow) and (c := Contrast(sides[0], sides[1])).lost_ns > 0:
-            self._may_overlap_gpu = bool(c.scope.gpus) or series.job.is_traced
+            self._may_overlap_gpu = series.job.is_traced or not device.is_idle_in_rows(c.slow)
             return tuple(verdict.explain(c).parts)
         return (_part("unknown", Basis.NONE, Fact("tail_unread")),)
 
-    def _p99_without_ns(self, same: list[_Finding]) -> float | None:
-        troubled = np.flatnonzero(self._owner != _CALM)
-        calm_count = len(self._owner) - len(troubled)
-        # The other ranks would still be waited for, and a short delay may hide behind the GPU.
-        is_unsure = self._series.job.id.rank is not None or calm_count < T.MIN_SPANS
-        is_unsure |= self._may_overlap_gpu and any(one.where == _SPIKE for one in same)
-        if is_unsure or same[0].part.cause == "unknown" or not all(x.part.excess_ns for x in same):
+    @cached_property
+    def _replayed(self) -> tuple[Tails, Ints] | None:
+        """With the spans that it knows: a stretch with many of the slowest, and a fair sample."""
+        series = self._series
+        block = densest(series.spans, self._rows)
+        block = block[~series.job.lacks_waits(series.spans[block])]
+        if len(block) > MAX_SAMPLED_SPANS:
+            at = np.flatnonzero(is_in(block, self._rows))
+            counts = np.searchsorted(at, at + MAX_SAMPLED_SPANS // 2) - np.arange(len(at))
+            middle = at[counts.argmax()] + MAX_SAMPLED_SPANS // 2 // 2 if len(at) else 0
+            block = block[max(middle - MAX_SAMPLED_SPANS // 2, 0) :][: MAX_SAMPLED_SPANS - 1]
+        counted = np.arange(min(len(series), BLOCK_SPANS))
+        if len(series) > BLOCK_SPANS:  # at random, as spikes may come with any period
+            counted = np.random.default_rng(0).integers(len(series), size=BLOCK_SPANS)
+        known = np.union1d(counted, block)
+        is_calm = self._owner[known] == _CALM
+        if min(len(block), is_calm.sum()) < T.MIN_SPANS:
             return None
-        others = np.full(len(self._parts) - _SPIKE, np.nan)
-        # It also goes where it made spans slow that are not among the slowest.
-        gone = {_identity(one.part) for one in same}
+        rows = np.searchsorted(known, block)
+        return Tails(series[known], rows, is_calm, is_in(known, counted)), known
+
+    def _without(self, same: list[_Finding]) -> Prediction | None:
+        cause = same[0].part.cause
+        # The other ranks would still be waited for, and a short delay may hide behind the GPU.
+        is_unsure = self._series.job.id.rank is not None or cause == "unknown"
+        is_unsure |= self._may_overlap_gpu and any(one.where == _SPIKE for one in same)
+        if is_unsure or not all(x.part.excess_ns for x in same) or not self._replayed:
+            return None
+        tails, known = self._replayed
+        gone, others = {_origin(one.part) for one in same}, np.full(len(self._parts) + 1, np.nan)
         for where, parts in self._parts.items():
-            own_ns = sum(part.excess_ns or 0 for part in parts if _identity(part) in gone)
-            if own_ns > 0:
-                others[where] = _others_share(parts, own_ns)
-        # Such a span would have been like a calm one, but for its other causes.
-        hit = np.flatnonzero(blockwise(np.isfinite(others).__getitem__, self._owner))
-        like = np.linspace(0, calm_count - 1, len(hit)).astype(int)  # counted among the calm
-        like += np.searchsorted(troubled - np.arange(len(troubled)), like, "right")
-        del troubled  # this is where a long recording takes most memory
-        dur_ns = self._dur_ns.astype(np.float32)
-        if any(one.where == _CALM for one in same):
-            dur_ns -= self._for_size_ns(slice(None))
-        like_ns = dur_ns[like]
-        left_ns = (self._dur_ns[hit] - self._expected_ns[hit]).clip(0) * others[self._owner[hit]]
-        dur_ns[hit] = np.minimum(like_ns + left_ns, np.maximum(dur_ns[hit], like_ns))
-        p99_ns = np.quantile(dur_ns, QUANTILES[2], overwrite_input=True)
-        return min(float(p99_ns) * self._each, self._usual.p99_ns)
+            if where != _SPIKE and any(_origin(x) in gone and x.excess_ns for x in parts):
+                others[where] = _others_share(parts, gone)
+        size_ns = self._for_size_ns(known) * any(one.where == _CALM for one in same)
+        who = {one.part.culprit.process_comm for one in same if one.part.culprit}
+        found = tails.without(cause, who, others[self._owner[known]], size_ns)
+        if found is None or found.ns * self._each >= self._usual.p99_ns:
+            return None
+        low_ns, high_ns = (ns * self._each for ns in found.range_ns)
+        return Prediction(found.ns * self._each, (low_ns, high_ns))
 
 
 def _part(cause: CauseName, basis: Basis, fact: Fact, advice: Fact | None = None) -> Part:
@@ -191,9 +199,17 @@ def _identity(part: Part) -> Hashable:
     return part.cause if part.cause == "unknown" else (part.cause, who, site)
 
 
-def _others_share(parts: tuple[Part, ...], own_ns: float) -> float:
-    """A little that is unexplained comes with any cause, and goes with it."""
-    lost_ns = sum(part.excess_ns or 0 for part in parts)
+def _origin(part: Part) -> Hashable:
+    """Where a collection or a neighbour strikes is chance, so one change ends it everywhere."""
+    if part.cause == "application":
+        return _identity(part)
+    return part.cause, part.culprit and part.culprit.process_comm
+
+
+def _others_share(parts: tuple[Part, ...], gone: set[Hashable]) -> float:
+    """A queue is replayed. A little that is unexplained comes with any cause, and goes with it."""
+    lost_ns = sum(x.excess_ns or 0 for x in parts if x.cause != "queueing" or _origin(x) in gone)
+    own_ns = sum(part.excess_ns or 0 for part in parts if _origin(part) in gone)
     unknown_ns = sum(part.excess_ns or 0 for part in parts if part.cause == "unknown")
     return 1 - (own_ns + (unknown_ns if unknown_ns < T.MINOR_SHARE * lost_ns else 0)) / lost_ns
 

@@ -5,18 +5,20 @@ from functools import cached_property
 
 import numpy as np
 
-from tailcause.analysis import replay, verdict
+from tailcause.analysis import verdict
 from tailcause.analysis.breakdown.series import Series
 from tailcause.analysis.breakdown.table import by_span
-from tailcause.analysis.compare import Contrast, Focus, View, gpu_phases, kernels, sites
-from tailcause.analysis.compare.losses import losses
+from tailcause.analysis.compare import Claim, Contrast, Focus, View, gpu_phases, kernels, sites
+from tailcause.analysis.compare.losses import Losses, losses
 from tailcause.analysis.limits import MAX_USUAL_SPANS, READ_BLOCK_NS
+from tailcause.analysis.replay.median import Medians
+from tailcause.analysis.replay.stretch import Stretch
 from tailcause.model import thresholds as T
 from tailcause.model.profiles import PhaseShare, Share
 from tailcause.model.rows import is_in, lengths_ns, sums
 from tailcause.model.sites import Place
 from tailcause.model.states import State
-from tailcause.model.tables import KERNEL_PHASES, Activity, Ints, Mask, Phase
+from tailcause.model.tables import KERNEL_PHASES, Activity, Ints, Mask, Phase, Table
 from tailcause.model.verdicts import Basis
 
 LEAST_LISTED_SHARE = 0.005  # of a median span
@@ -41,12 +43,13 @@ _BY_STATE = {
 }
 _BY_RULE = (_LOADER, "lock_contention", "peer")  # for the waits that may be any of these
 _PARTS = [*dict.fromkeys(_BY_STATE.values()), *_BY_RULE, "unknown"]
+_NEEDED = ("cpu", "gpu", "unknown")  # no span is left without these
 _NOWHERE = ("queueing", "unknown", "cpu_contention", "cpu_throttling", "cpu_steal", "paused")
 
 
 class Usual:
     def __init__(self, series: Series, p50_ns: float) -> None:
-        self.series, self._p50_ns = _representative(series), p50_ns
+        self._whole, self.series, self._p50_ns = series, _representative(series), p50_ns
         self._contrast = c = Contrast.with_nothing(self.series)
         off_ns = np.abs(
             (dur_ns := c.slow.sample.dur_ns) - np.median(series.dur_ns, overwrite_input=True)
@@ -57,9 +60,8 @@ class Usual:
         self._rows = c.slow.rows
         if c.slow.is_gpu_timed:
             self._rows = gpu_phases.with_launches_settled(c.slow, self._is_middle)
-        self._labels = self._labelled()
-        is_loading = self._rows["activity"] == Activity.LOADING
-        self._parts = np.where(is_loading, _PARTS.index(_LOADER), self._labels)
+        self._labels = self._labelled(self._rows)
+        self._parts = _with_loading(self._rows, self._labels)
         by_part_ns = by_span(self._rows, self._parts, (len(dur_ns), len(_PARTS)))
         self._by_part_ns = by_part_ns * (dur_ns / by_part_ns.sum(axis=1).clip(1))[:, None]
 
@@ -72,15 +74,17 @@ class Usual:
             return self._contrast
         return Contrast.with_nothing(self.series[is_calm])
 
-    def _labelled(self) -> Ints:
+    @cached_property
+    def _claims(self) -> tuple[list[Claim], Losses]:
+        lost = losses(self._calm)
+        return [grant.claim for grant in verdict.grants(self._calm, lost)], lost
+
+    def _labelled(self, rows: Table) -> Ints:
         """Each row's part, were it not for a loader's hook."""
-        c, rows = self._calm, self._rows
         numbers = np.array([_PARTS.index(_BY_STATE.get(state, "unknown")) for state in State])
-        found, lost = (
-            numbers[np.where(rows["hops"], rows["thread_state"], rows["state"])],
-            losses(c),
-        )
-        for claim in (grant.claim for grant in verdict.grants(c, lost)):
+        found = numbers[np.where(rows["hops"], rows["thread_state"], rows["state"])]
+        claims, lost = self._claims
+        for claim in claims:
             if claim.cause not in _BY_RULE or claim.basis == Basis.INFERRED:
                 continue
             for wait, ns in claim.losses.of(State.HELPER, State.ASLEEP, State.TIMER).items():
@@ -100,15 +104,29 @@ class Usual:
 
     def shares(self) -> tuple[Share, ...]:
         """Largest first, each with the median that there would be without it."""
-        found, spans = [], self._contrast.slow
+        found = []
         for part, ns in sorted(self.parts_ns().items(), key=lambda item: -item[1]):
             if ns >= T.NOISE_SHARE * self._p50_ns:
-                times = replay.median_times(spans, part, self._by_part_ns[:, _PARTS.index(part)])
-                without_ns = None if times is None else times * self._p50_ns
-                found.append(Share(part, ns, self.place(part), without_ns))
+                found.append(self._with_prediction(Share(part, ns, self.place(part))))
             elif ns >= LEAST_LISTED_SHARE * self._p50_ns:
                 found.append(Share(part, ns))
         return tuple(found)
+
+    @cached_property
+    def _replay(self) -> tuple[Medians, Ints]:
+        stretch = Stretch(self.series)
+        parts = _with_loading(stretch.rows, self._labelled(stretch.rows))
+        return Medians(stretch, self._whole, self._p50_ns), parts
+
+    def _with_prediction(self, share: Share) -> Share:
+        if share.part in _NEEDED:
+            return share
+        medians, parts = self._replay
+        if not (found := medians.without(share.part, parts == _PARTS.index(share.part))):
+            return share
+        if self.series.job.id.rank is not None:
+            return replace(share, if_alone=found)
+        return replace(share, p50_without_ns=found.ns, without_range_ns=found.range_ns)
 
     def place(self, part: str, reference: "Usual | None" = None) -> Place | None:
         """With a reference, where it has more than that."""
@@ -176,6 +194,10 @@ class Usual:
             place = kernels.place(seen, own["state"][0], by_site_ns) if len(own) else None
             found.append(Share(name, sum(by_site_ns.values()), place))
         return tuple(found)
+
+
+def _with_loading(rows: Table, parts: Ints) -> Ints:
+    return np.where(rows["activity"] == Activity.LOADING, _PARTS.index(_LOADER), parts)
 
 
 def _representative(series: Series) -> Series:

@@ -1,0 +1,75 @@
+"""The median without one part of a usual span."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from math import inf
+
+import numpy as np
+
+from tailcause.analysis.breakdown.series import Series
+from tailcause.analysis.replay import device, spread
+from tailcause.analysis.replay.stretch import WORK, Stretch
+from tailcause.model.profiles import Prediction
+from tailcause.model.rows import is_in
+from tailcause.model.states import State
+from tailcause.model.tables import Floats, Mask
+
+_FOR_A_CPU = ("cpu_contention", "cpu_throttling", "cpu_steal")
+
+
+class Medians:
+    """`p50_ns` is that of the `whole` series, for which the stretch stands."""
+
+    def __init__(self, stretch: Stretch, whole: Series, p50_ns: float) -> None:
+        self._stretch, self._whole, self._p50_ns = stretch, whole, p50_ns
+
+    @cached_property
+    def _speeds(self) -> list[Floats]:
+        """What is left of each row on a fast core, and on a slow one."""
+        is_work = is_in(self._stretch.rows["thread_state"], WORK)
+        return [np.where(is_work, x, 1) for x in spread.core_times(self._stretch, self._whole)]
+
+    def without(self, part: str, is_gone: Mask) -> Prediction | None:
+        """Takes the stretch's rows of that part."""
+        stretch = self._stretch
+        if not self._is_gained(part):
+            return None
+        if (error_times := stretch.error_times(0.5)) is None:
+            return None
+        if part == "cpu_contention":
+            is_own = is_gone & (stretch.rows["thread_state"] == State.RUNNABLE)
+            is_own &= ~stretch.held_by_others()
+            if (
+                stretch.takes_turns
+                and stretch.time_ns(is_own).sum() > 0.5 * stretch.time_ns(is_gone).sum()
+            ):
+                return None  # what more CPUs would give its own threads cannot be replayed
+            is_gone = is_gone & ~is_own
+        replays_ns = list(self._replays_ns(part, ~is_gone))
+        times = self._p50_ns / float(np.median(stretch.dur_ns[stretch.own]))
+        if (ns := float(np.median(replays_ns[0])) * times * error_times) >= self._p50_ns:
+            return None
+        low_ns, high_ns = spread.interval(replays_ns, 0.5)
+        # The replay's own error may belong to the part, or to the rest.
+        range_ns = low_ns * times * min(error_times, 1), high_ns * times * max(error_times, 1)
+        return Prediction(ns, range_ns)
+
+    def _is_gained(self, part: str) -> bool:
+        seen = self._stretch.seen
+        if seen.series.job.is_traced:  # it does not say who waited for a collective, or why
+            return part == "input_pipeline"
+        if device.is_idle_in_rows(seen):
+            return True
+        return part == "input_pipeline" and device.is_idle_while_loading(seen)
+
+    def _replays_ns(self, part: str, is_left: Mask) -> Iterator[Floats]:
+        """The likeliest, the quickest and the slowest that the evidence allows."""
+        stretch, (fast, slow) = self._stretch, self._speeds
+        slots = inf if part == "queueing" else None
+        least_ns = stretch.least_ns() if part in _FOR_A_CPU and stretch.takes_turns else 0
+        likely_ns = stretch.run(stretch.needs(is_left), slots)
+        yield likely_ns
+        # More workers may bring more cores with them.
+        yield stretch.run(stretch.needs(is_left * fast * ~device.may_hide(stretch)), slots, slots)
+        slow_ns = stretch.run(stretch.needs(is_left * slow), slots)
+        yield slow_ns + (least_ns - likely_ns).clip(0)
