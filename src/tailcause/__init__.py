@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tailcause.instrument.embedded import ExplainMiddleware, explain
     from tailcause.model.errors import InputError
     from tailcause.model.findings import (
+        Budget,
+        BudgetPart,
         Cause,
         Change,
         Comparison,
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Budget",
+    "BudgetPart",
     "Cause",
     "Change",
     "Comparison",

@@ -14,6 +14,7 @@ from tailcause.analysis.breakdown.series import Series, by_name, were_profiled, 
 from tailcause.analysis.compare import core_speed, gpu_faults
 from tailcause.analysis.detect import failures, large_inputs
 from tailcause.analysis.queries import (
+    budget,
     endings,
     headroom,
     incidents,
@@ -26,6 +27,7 @@ from tailcause.analysis.queries import (
     token_gaps,
     trends,
 )
+from tailcause.analysis.queries.budget import plans
 from tailcause.analysis.queries.singles import Wanted
 from tailcause.analysis.ranks import hung, summary
 from tailcause.analysis.ranks.summary import RankSummary
@@ -169,6 +171,7 @@ def _job(job: Job, options: Options) -> Result:
     result, blind = Result(*span_sources.totals(shown.outline)), list[Fact]()
     sparse = {name: spans for name, spans in named.items() if len(spans) < T.MIN_SPANS}
     large, deep, every = large_inputs.by_name(named), profiles.costliest(job, named), []
+    steps_name, steps, planned = plans.steps_name(job, named), None, list[plans.Plan]()
     for name in (
         name for name in named if name not in sparse or (job.is_traced and len(named[name]))
     ):
@@ -180,9 +183,13 @@ def _job(job: Job, options: Options) -> Result:
         )
         series = core_speed.allowed_for(series)
         has_trends = not options.tenant and options.method == "auto" and shown is job
-        if grown := has_trends and name not in sparse and trends.of_steps(series):
+        judged = series
+        if name == steps_name and options.method == "auto":
+            steps, planned = series, plans.of(series)
+            judged = plans.unplanned(series, planned)
+        if grown := has_trends and name not in sparse and trends.of_steps(judged):
             result.trends.append(grown[0])
-        found = grown[1] if grown else [] if name in sparse else _incidents(series, options)
+        found = grown[1] if grown else [] if name in sparse else _incidents(judged, options)
         told = token_gaps.with_stalls(
             series, found, options.explained_until_ns.get(name, EARLIEST_NS)
         )
@@ -208,13 +215,25 @@ def _job(job: Job, options: Options) -> Result:
         if len(spans) and name not in profiled:
             result.profiles.append(profiles.figures(job, name, spans))
     rare = sparse | {f"{name} (failed)": spans for name, spans in failed.items()}
-    result.singles += singles.explain(job, every, rare, options.wanted, since_ns, until_ns)
+    if steps is not None:
+        result.slowdowns = budget.with_guards(steps, plans.without_startup(steps, result.slowdowns))
+        if options.has_profiles and deep:
+            result.budgets += budget.during(
+                steps, named, planned, result.slowdowns, since_ns, until_ns
+            )
+    routine = plans.routine(steps, named, planned, result.slowdowns)
+    result.singles += singles.explain(job, every, rare, routine, options.wanted, since_ns, until_ns)
     result.slowdowns = reporting.told_once(result.slowdowns, named)
     result.slowdowns += gpu_faults.events(job, result.slowdowns)
     result.endings = endings.of(job)
     crashes = list(endings.incidents(job, result.endings))
     found = outages.merged(job, result.slowdowns, crashes, options.explained_until_ns)
     result.slowdowns = [x for x in found if x.end_ns >= since_ns and x.start_ns <= until_ns]
+    result.slowdowns = [reporting.numbered(x, named, steps_name) for x in result.slowdowns]
+    result.singles = [
+        replace(x, slowdown=reporting.numbered(x.slowdown, named, steps_name))
+        for x in result.singles
+    ]
     result.endings = [x for x in result.endings if since_ns <= x.exit.t_ns <= until_ns]
     if (options.has_profiles or options.has_load) and (load := headroom.of(shown, found)):
         result.loads.append(load)
@@ -231,8 +250,8 @@ def _job(job: Job, options: Options) -> Result:
     if job.id.rank is None and not is_hung and len(overdue := open_spans.overdue(shown.outline)):
         name = seen.label("span", int(overdue["name"][0]))
         result.remarks.append(Fact("never_ended", name=name, ns=lengths_ns(overdue)[0]))
-    if sparse:
-        blind.append(Fact("sparse", least=T.MIN_SPANS, names=list(sparse)))
+    if names := [name for name in sparse if not (steps_name and plans.is_phase(name))]:
+        blind.append(Fact("sparse", least=T.MIN_SPANS, names=names))
     result.unobserved = [(fact, seen.host) for fact in (*_blind_spots(job), *blind)]
     result.jobs, result.is_simulated = [job.id], seen.is_simulated
     return result

@@ -6,7 +6,17 @@ import re
 from dataclasses import replace
 
 from tailcause.model import launch
-from tailcause.model.notes import Label, Note, Position, Rank, Series, Task, Unobserved, Uses
+from tailcause.model.notes import (
+    Label,
+    Note,
+    Position,
+    Rank,
+    Series,
+    Settings,
+    Task,
+    Unobserved,
+    Uses,
+)
 from tailcause.model.signals import SERVER_SIGNALS
 from tailcause.model.sites import OBJECT
 from tailcause.model.waits import waits_of
@@ -42,6 +52,9 @@ class Pathless:
                 return replace(note, job=launch.without_address(note.job))
             case Position():
                 return without_paths(note)
+            case Settings(of="recompiled"):
+                guards = {k: _IN_PROSE.sub("(left out)", v) for k, v in note.values.items()}
+                return replace(note, values=guards)
             case Unobserved():
                 return replace(note, text=_IN_PROSE.sub("(left out)", note.text))
         return note

@@ -37,6 +37,7 @@ OWNER, LEASE, HEAD, RANK, RANKS = range(5)
 # place in `torch.distributed`, one more than the peer that it sends to or receives from, how many
 # process groups follow, and the bytes on its GPU: in tensors, at their peak, reserved, and at most.
 STEPS, IS_TRAINING, WORLD_RANK, WORLD_SIZE, PEER, GROUPS, GPU_BYTES = range(5, 12)
+STEP_OFFSET = 15  # from a count of its training steps to its own numbers for them
 # For the recorder, which reads stacks and open spans from the job's memory: whether it is not to,
 # whether this is a loader's or a pool's worker, where a span keeps its name, start, size and
 # coroutine, and the address of the open spans. In the last it says that it cannot read them.
@@ -56,7 +57,7 @@ FIRST = 0x8000  # set in the name of a process's first span of that name
 OPEN = 0x2000  # set in the name of a span that has begun; a negative `queued_s` takes that back
 LONG_OPEN_NS = 200 * 10**6
 # Events, in place of a name. For COMPILING and NOTICE, `size` is the number of a text, and for
-# PREEMPTING a count of requests.
+# PREEMPTING a count of requests. For LOADING it is 0, or with a batch one more than its samples.
 IMPORT = 0x4001
 LOADING, COMPILING, PREEMPTING, NOTICE = range(0x4003, 0x4007)
 # Comes before the request that has its start. Its end is the reply's first byte, `size` its bytes,
@@ -78,6 +79,8 @@ WAITING = 0x4014
 GAP = 0x4015
 # From a long request's start to a chunk of its reply: it is not stuck.
 FLOWING = 0x4016
+# `size` is the number of a text: what the settings are of, and each name=value, between tabs.
+SETTINGS = 0x4017
 # Collections have a ring of their own: sequence number, time, thread and generation. Odd
 # numbers mark a start.
 GC_STAMP, GC_STAMPS = struct.Struct("<qqII"), 8192

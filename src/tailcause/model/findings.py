@@ -80,6 +80,9 @@ class Incident:
     slow_intervals: int | None = None
     counted: Literal["request", "token"] | None = None
     failed_spans: int | None = None
+    first_step: int | None = None
+    last_step: int | None = None
+    _noun: str = field(default="span", repr=False, compare=False)
     _is_tentative: bool = field(default=False, repr=False, compare=False)
 
 
@@ -249,6 +252,37 @@ class SlowSpan:
     end: float
     normal_ms: float
     causes: tuple[Cause, ...]
+    first_step: int | None = None
+    last_step: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetPart:
+    """`saving_range_s` is what the run would gain by the advice, where that could be replayed."""
+
+    part: str
+    seconds: float
+    count: int | None = None
+    site: Site | None = None
+    advice: str | None = None
+    saving_range_s: Interval | None = None
+    culprit: Culprit | None = None
+    evidence: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """A training job's whole wall-clock time. Its parts add up to `wall_s`, largest first."""
+
+    name: str
+    host: str
+    rank: int | None
+    wall_s: float
+    steps: int
+    last_step: int | None
+    samples_per_s: float | None
+    parts: tuple[BudgetPart, ...]
+    _is_gpu_timed: bool = field(default=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -267,6 +301,7 @@ class Findings:
     endings: tuple[Ending, ...] = ()
     hangs: tuple[Hang, ...] = ()
     trends: tuple[Trend, ...] = ()
+    budgets: tuple[Budget, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The findings as `diagnose --json` prints them."""

@@ -53,6 +53,19 @@ class Uses:
     names: list[str]
 
 
+SETTINGS = ("loader", "threads", "trainer", "cpus", "recompiled")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a process has set, `of` one of SETTINGS. With no `pid`, `of` is a GPU's UUID."""
+
+    t_ns: int
+    pid: int
+    of: str
+    values: dict[str, str]
+
+
 # The kind of label on a span's name that came from the user's log. Its detail is the known tool.
 LOGGED = "logged"
 TRACED = "traced"  # and on one that came from a profiler's trace
@@ -191,7 +204,7 @@ class Origin:
 
 Note = (
     Task | Rank | Uses | Label | Series | Unobserved | Loss | Unprobed | GpuFault | Exit
-    | OomKills | Position | Hoard | Origin
+    | OomKills | Position | Hoard | Origin | Settings
 )  # fmt: skip
 
 NOTE_TYPES: dict[str, type[Note]] = {
@@ -209,4 +222,5 @@ NOTE_TYPES: dict[str, type[Note]] = {
     "position": Position,
     "hoard": Hoard,
     "origin": Origin,
+    "settings": Settings,
 }

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tailcause.model.budgets import Budget
 from tailcause.model.hangs import Hang, Sighting, Trend
 from tailcause.model.profiles import Load, Single, SpanProfile
 from tailcause.model.ranks import RankGrid
@@ -17,6 +18,7 @@ class Result:
     slowdowns: list[Slowdown] = field(default_factory=list)
     small_slowdowns: int = 0  # not worth attention, and so left out of `slowdowns`
     profiles: list[SpanProfile] = field(default_factory=list)
+    budgets: list[Budget] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)  # one for each server
     singles: list[Single] = field(default_factory=list)
     endings: list[Ending] = field(default_factory=list)
@@ -37,6 +39,7 @@ class Result:
         self.intervals += other.intervals
         self.slowdowns += other.slowdowns
         self.profiles += other.profiles
+        self.budgets += other.budgets
         self.loads += other.loads
         self.singles += other.singles
         self.endings += other.endings

@@ -62,7 +62,7 @@ class Activity(IntEnum):
     IMPORT = 1
     STACK = 2  # a stack's label; it was running at the row's end
     FROZEN = 3  # nothing; `tid` is 0, and so is `pid` where it is not known
-    LOADING = 4  # nothing; the thread was fetching a batch
+    LOADING = 4  # one more than the samples fetched, if known; 0 as a pass begins or ends
     COMPILING = 5  # the label, of kind "stack", of what was compiled
     PREEMPTING = 6  # how many requests an engine's step took out of its batch, for lack of KV cache
     # These two cover a thread's time, and hold the Phase that its GPU was in.

@@ -33,17 +33,21 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def runs(numbers: Iterable[int]) -> list[str]:
+    """As in "0-3" and "8"."""
+    found: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if found and number == found[-1][1] + 1:
+            found[-1][1] = number
+        else:
+            found.append([number, number])
+    return [str(first) if first == last else f"{first}-{last}" for first, last in found]
+
+
 def ranks(numbers: Iterable[int]) -> str:
     """As in "ranks 0-3, 8"."""
-    runs: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if runs and number == runs[-1][1] + 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    texts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
-    noun = "rank" if len(runs) == 1 and runs[0][0] == runs[0][1] else "ranks"
-    return f"{noun} {some(texts, 8)}"
+    every = set(numbers)
+    return f"{'rank' if len(every) == 1 else 'ranks'} {some(runs(every), 8)}"
 
 
 def some(texts: Sequence[str], most: int = 3) -> str:

@@ -100,6 +100,8 @@ class Slowdown:
     states: StateTimes | None = None
     slow_intervals: int | None = None  # of a scraped series, whose durations are means
     failed_spans: int | None = None  # of an outage
+    steps: tuple[int, int] | None = None  # the job's own numbers for the first and the last
+    noun: str = "span"  # or "step" or "request", where it is known which they are
     is_tentative: bool = False  # requests that were still in flight may yet explain it
     span_keys: Ints = field(default_factory=lambda: np.zeros(0, np.int64), compare=False)
 

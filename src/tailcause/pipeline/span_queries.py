@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+import numpy as np
+
 from tailcause.analysis.node import Options
 from tailcause.analysis.queries.singles import Wanted
 from tailcause.importers.values import Hints
@@ -94,6 +96,16 @@ def check_found(
         raise InputError(
             f"No span was in progress at {at}. {_covered(sources)} Give a time in a span, or "
             "use --slowest."
+        )
+    if asked.step is not None and not any(
+        x.has_the_id and x.slowdown.steps for x in result.singles
+    ):
+        steps = [one.open().read(["spans"])["spans"]["step"] for one in sources]
+        edges = [int(pick(x[x > 0])) - 1 for x in steps if x.any() for pick in (np.min, np.max)]
+        raise InputError(
+            f"There is no step {asked.step}; give one from {min(edges)} to {max(edges)}."
+            if edges
+            else "These spans have no step numbers; use --at or --slowest."
         )
     if asked.id is not None and not any(one.has_the_id for one in result.singles):
         ids = [one.open().read(["ids"])["ids"]["id"] for one in sources]

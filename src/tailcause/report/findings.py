@@ -6,9 +6,11 @@ from dataclasses import replace
 from math import floor
 from signal import SIGINT, SIGKILL, SIGTERM
 
-from tailcause.model import hangs, profiles, units, verdicts
+from tailcause.model import budgets, hangs, profiles, units, verdicts
 from tailcause.model.causes import CAUSES
 from tailcause.model.findings import (
+    Budget,
+    BudgetPart,
     Cause,
     Change,
     Culprit,
@@ -37,8 +39,8 @@ from tailcause.model.servers import counted_in
 from tailcause.model.tables import HIDDEN_ID, MS, SECOND, Phase
 from tailcause.model.verdicts import Fact, LateRank, Part, Slowdown
 from tailcause.model.waits import place_of
-from tailcause.report import sites
-from tailcause.report.phrases import how_it_ended, say
+from tailcause.report import phrases, sites, tips
+from tailcause.report.phrases import how_it_ended
 
 # A thousand ranks may each say these with other numbers.
 _REPEATED, _MAX_ALIKE = ("crowded", "cpu_speed", "lost_events"), 4
@@ -64,6 +66,39 @@ def findings(result: Result) -> Findings:
         endings=tuple(map(_ending, sorted(result.endings, key=lambda one: one.unix))),
         hangs=tuple(map(hang, sorted(result.hangs, key=lambda one: one.since_unix))),
         trends=tuple(map(_trend, result.trends)),
+        budgets=tuple(map(_budget, result.budgets)),
+    )
+
+
+def say(fact: Fact) -> str:
+    return tips.say(fact) if isinstance(fact, budgets.Tip) else phrases.say(fact)
+
+
+def _budget(found: budgets.Budget) -> Budget:
+    return Budget(
+        name=found.name,
+        host=found.host,
+        rank=found.job.rank,
+        wall_s=round(found.wall_ns / SECOND, 3),
+        steps=found.steps,
+        last_step=found.last_step,
+        samples_per_s=found.samples and round(found.samples * SECOND / found.wall_ns, 3),
+        parts=tuple(_budget_part(item) for item in found.items if item.ns >= MS / 2),
+        _is_gpu_timed=found.is_gpu_timed,
+    )
+
+
+def _budget_part(item: budgets.Item) -> BudgetPart:
+    cause, saving_ms = item.verdict and _cause(item.verdict), _range_ms(item.saving_ns)
+    return BudgetPart(
+        part=item.part,
+        seconds=round(float(item.ns) / SECOND, 3),
+        count=item.count,
+        site=sites.public(item.place),
+        advice=say(item.advice) if item.advice else cause.advice if cause else None,
+        saving_range_s=saving_ms and (round(saving_ms[0] / 1000, 3), round(saving_ms[1] / 1000, 3)),
+        culprit=cause.culprit if cause else None,
+        evidence=tuple(map(say, item.facts)),
     )
 
 
@@ -106,7 +141,7 @@ def _ms(ns: float | None) -> float | None:
 
 
 def _range_ms(found: Interval | None) -> Interval | None:
-    return found and (round(found[0] / MS, 3), round(found[1] / MS, 3))
+    return found and (round(float(found[0]) / MS, 3), round(float(found[1]) / MS, 3))
 
 
 def _typical(share: Share) -> TypicalPart:
@@ -214,6 +249,8 @@ def slow_span(single: Single) -> SlowSpan:
         end=found.end,
         normal_ms=found.normal_ms,
         causes=found.causes,
+        first_step=found.first_step,
+        last_step=found.last_step,
     )
 
 
@@ -263,6 +300,9 @@ def _incident(found: Slowdown) -> Incident:
         rank=found.job.rank,
         slow_intervals=found.slow_intervals,
         failed_spans=found.failed_spans,
+        first_step=found.steps and found.steps[0],
+        last_step=found.steps and found.steps[1],
+        _noun=found.noun,
         _is_tentative=found.is_tentative,
         counted=None if found.slow_intervals is None else counted_in(found.name),
     )

@@ -7,7 +7,7 @@ from tailcause.model.tables import MS
 from tailcause.model.units import counted, duration
 from tailcause.model.updates import Update
 from tailcause.report.page import plain
-from tailcause.report.summary import shown_name
+from tailcause.report.summary import are_serial, shown_name, toll
 from tailcause.report.terminal import KINDS, intervals_of
 
 
@@ -28,6 +28,8 @@ def headline(update: Update) -> str:
         what = f"is {what}" if incident.method == "restart" else what
         return f"{subject} {what}{'' if cause == 'unknown' else f', because of {cause}'}"
     scraped = f", in {text}," if (text := intervals_of(incident)) else ""
+    if not are_serial([incident]):
+        return f"{subject}{scraped} had {toll([incident])}, because of {cause}"
     return f"{subject}{scraped} lost {duration(incident.excess_ms * MS)} to {cause}"
 
 

@@ -14,7 +14,7 @@ from tailcause.model.tables import MS
 from tailcause.model.units import counted, duration
 from tailcause.model.updates import Status, Update
 from tailcause.report.page import plain
-from tailcause.report.summary import shown_name
+from tailcause.report.summary import shown_name, toll
 
 _MAX_INCIDENTS, _MAX_ROWS = 6, 12
 _STOP_S = 2
@@ -85,7 +85,7 @@ class Screen:
     def _recent(self) -> Table | Text:
         if not self._incidents:
             return Text("No incidents so far.")
-        table = Table("Incident", "State", "Job", "Lost", "Cause", box=None)
+        table = Table("Incident", "State", "Job", "Toll", "Cause", box=None)
         for update in reversed(self._incidents.values()):
             incident, cause = update.incident, update.incident.causes[0]
             table.add_row(
@@ -93,9 +93,7 @@ class Screen:
                     f"{datetime.fromtimestamp(incident.start):%H:%M:%S}",
                     update.state,
                     update.job,
-                    f"{count:,} failed"
-                    if (count := incident.failed_spans)
-                    else duration(incident.excess_ms * MS),
+                    f"{count:,} failed" if (count := incident.failed_spans) else toll([incident]),
                     f"{cause.cause}: {'; '.join(cause.evidence[:3])}",
                 ),
                 style="bold red" if update.state == "open" else None,

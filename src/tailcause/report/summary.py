@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from tailcause.model.findings import Cause, Culprit, Findings, Incident, Straggler
 from tailcause.model.servers import BETWEEN_TOKENS
-from tailcause.model.tables import MS
-from tailcause.model.units import counted, duration
+from tailcause.model.tables import MS, SECOND
+from tailcause.model.units import counted, duration, long_duration
 
 
 @dataclass
@@ -62,6 +62,27 @@ def costs(incidents: Sequence[Incident]) -> list[Cost]:
     )
 
 
+def are_serial(incidents: Sequence[Incident]) -> bool:
+    """Requests that wait side by side lose more time, in sum, than passes."""
+    return all(x.excess_ms <= 1000 * (x.end - x.start) + 1 or not x.slow_spans for x in incidents)
+
+
+def toll(incidents: Sequence[Incident]) -> str:
+    """The time lost, or else how long they lasted and how many they hit."""
+    if are_serial(incidents):
+        lost_ms = sum(one.excess_ms for one in incidents)
+        return f"{duration(lost_ms * MS)} lost" if lost_ms else ""
+    length_s = until_s = 0.0
+    for one in sorted(incidents, key=lambda one: one.start):
+        length_s += max(one.end - max(one.start, until_s), 0)
+        until_s = max(until_s, one.end)
+    nouns = {one.counted or one._noun for one in incidents}
+    hit = counted(
+        sum(x.slow_spans for x in incidents), "span" if nouns - {min(nouns)} else min(nouns)
+    )
+    return f"{hit} slow for {long_duration(length_s * SECOND)}"
+
+
 def tally(findings: Findings) -> str:
     """One sentence on all the incidents."""
     spans = counted(findings.spans, "span")
@@ -82,8 +103,7 @@ def tally(findings: Findings) -> str:
         parts.append(f"{amount} from the same {_source(most.example)}")
     if failed := sum(incident.failed_spans or 0 for incident in findings.incidents):
         parts.append(f"{failed:,} failed")
-    if lost_ms := sum(incident.excess_ms for incident in findings.incidents):
-        parts.append(f"{duration(lost_ms * MS)} lost")
+    parts += filter(None, [toll(findings.incidents)])
     return f"{', '.join(parts)}, in {spans}.{small}"
 
 

@@ -5,18 +5,20 @@ from dataclasses import replace
 from datetime import datetime
 from typing import TextIO
 
-from tailcause.model.findings import Cause, Findings, Incident, Profile, SlowSpan, Straggler
+from tailcause.model.findings import Budget, Cause, Findings, Incident, Profile, SlowSpan, Straggler
 from tailcause.model.tables import MS, SECOND
-from tailcause.model.units import RELATIVE_BELOW_S, counted, duration
-from tailcause.report import decay, profiles
+from tailcause.model.units import RELATIVE_BELOW_S, counted, duration, long_duration
+from tailcause.report import decay, lead, profiles
 from tailcause.report.page import Page
 from tailcause.report.summary import (
     Cost,
+    are_serial,
     costs,
     is_urgent,
     named,
     shown_name,
     tally,
+    toll,
     who_was_late,
     worst_first,
 )
@@ -41,7 +43,11 @@ def show(findings: Findings, stream: TextIO, *, shows_all: bool = False) -> None
     for span in findings.slowest:
         _show_span(page, span)
     page.lines = 0
-    hangs = decay.worst_hangs(findings)
+    hangs, budget = decay.worst_hangs(findings), lead.budget_of(findings)
+    for number, text in enumerate(served := lead.server_lines(findings)):
+        page.line((text, "" if number else "bold"))
+    if served:
+        page.line()
     for hang in hangs[:most]:
         page.line(f"{when(hang.since)}  ", (decay.hang_headline(hang), "bold"))
         show_advice(page, hang.evidence, hang.advice)
@@ -58,17 +64,23 @@ def show(findings: Findings, stream: TextIO, *, shows_all: bool = False) -> None
         page.line(f"{when(one.time)}  {one._text}")
     if rest_count := len(endings[most:]):
         page.line((f"{counted(rest_count, 'more ending')} not shown; --json lists all.", "dim"))
+    if stragglers or findings.remarks or endings or hangs:
+        page.line()
+    if budget:
+        _show_budget(page, budget)
     for trend, more_count in decay.leading_trends(findings.trends):
         more_like = f"  ({more_count:,} more like it; --json lists all)" if more_count else ""
         page.line((decay.trend_headline(trend), "bold"), (more_like, "dim"))
         show_advice(page, trend.evidence, trend.advice)
-    if stragglers or findings.remarks or endings or hangs or findings.trends:
+    if findings.trends:
         page.line()
     ordered = profiles.costliest(findings.profiles)
+    if budget and not shows_all:  # which has the other names
+        ordered = [one for one in ordered if one.name == budget.name or one.source != "framework"]
     if steady := profiles.steady_loss(findings):
         page.line((profiles.headline(*steady), "bold"))
         ordered.sort(key=lambda one: one is not steady[0])
-    if leads := ordered and (steady or not findings.incidents):
+    if leads := ordered and (steady or not (findings.incidents or budget)):
         _show_profiles(page, ordered, shows_all)
         page.line()
     others = tuple(one for one in findings.incidents if not decay.is_of_hang(one, hangs))
@@ -86,6 +98,16 @@ def show(findings: Findings, stream: TextIO, *, shows_all: bool = False) -> None
         page.line((f"and {len(more)} more; --all lists them.", "dim"))
 
 
+def _show_budget(page: Page, budget: Budget) -> None:
+    page.line((lead.budget_headline(budget), "bold"))
+    for line in lead.budget_lines(budget):
+        amount = f"{line.share:4.0%} {long_duration(line.seconds * SECOND):>8}  "
+        page.line(amount, line.title, (line.details and f": {line.details}", "dim"), indent=2)
+    for number, change in enumerate(lead.changes(budget)):
+        page.line(("then: " if number else "Change first: ", "bold"), change)
+    page.line()
+
+
 def _show_profiles(page: Page, ordered: Sequence[Profile], shows_all: bool) -> None:
     shown, has_hosts = ordered[: _MANY if shows_all else _FEW], len({x.host for x in ordered}) > 1
     until = min(page.lines + 2 * _FEW, _PROFILES_UNTIL)
@@ -93,8 +115,6 @@ def _show_profiles(page: Page, ordered: Sequence[Profile], shows_all: bool) -> N
     for profile in shown:
         is_brief = not shows_all and profile is not first and page.lines > until
         profiles.show(page, profile, with_host=has_hosts, is_brief=is_brief)
-    for load in dict.fromkeys(one.load for one in shown if one.load):
-        page.line(("load            ", "dim"), profiles.load_words(load), indent=2)
     if rest := len(ordered) - len(shown):
         flag = "--json" if shows_all else "--all"
         page.line((f"{counted(rest, 'more span name')} not shown; {flag} lists all.", "dim"))
@@ -104,7 +124,7 @@ def _show_span(page: Page, span: SlowSpan) -> None:
     took = (
         f"{duration((span.end - span.start) * SECOND)} (normally {duration(span.normal_ms * MS)})"
     )
-    details = (span.id, None if span.rank is None else f"rank {span.rank}", took)
+    details = (span.id, steps_of(span), None if span.rank is None else f"rank {span.rank}", took)
     page.line(
         f"{when(span.start)}  ", (shown_name(span.name), "bold"), *(f"  {d}" for d in details if d)
     )
@@ -146,8 +166,10 @@ def _show_groups(page: Page, incidents: Sequence[Incident], shows_all: bool) -> 
     )
     for cost in groups if len(incidents) > len(groups) > 1 or groups[2:] else ():
         cause, where = cost.example, profiles.where(cost.example.site)
+        share = f"{cost.excess_ms / max(sum(one.excess_ms for one in every), 1):.0%}"
+        amount = duration(cost.excess_ms * MS) if are_serial(incidents) else share
         page.line(
-            f"{duration(cost.excess_ms * MS) if cost.excess_ms else '':>9}  ",
+            f"{amount if cost.excess_ms else '':>9}  ",
             (cause.cause, "bold red"),
             f" from {named(cause.culprit)}" if cause.culprit else f"{where and ': '}{where}",
             (f"  ({counted(len(cost.incidents), 'incident')})", "dim"),
@@ -182,8 +204,7 @@ def _fitting(page: Page, groups: list[Cost]) -> list[list[Incident]]:
 def _repeats(repeats: list[Incident], with_hosts: bool) -> str:
     first_s, last_s = (pick(one.start for one in repeats) for pick in (min, max))
     parts = [f"and {len(repeats):,} more like it"]
-    if lost_ms := sum(one.excess_ms for one in repeats):
-        parts.append(f"{duration(lost_ms * MS)} lost")
+    parts += filter(None, [toll(repeats)])
     parts.append(f"from {when(first_s)} to {when(last_s)}" if repeats[1:] else f"at {when(last_s)}")
     if with_hosts:
         hosts = {one.host for one in repeats}
@@ -204,12 +225,22 @@ def size_of(incident: Incident) -> str:
         return counted(incident.slow_spans, "request")
     if not incident.slow_spans:
         return f"{duration(incident.excess_ms * MS)} lost" if incident.excess_ms else ""
-    scraped = intervals_of(incident)
-    slow = f"{scraped}, a mean of" if scraped else f"{counted(incident.slow_spans, 'slow span')},"
-    return (
-        f"{slow} up to {duration(incident.worst_ms * MS)} "
-        f"(normally {duration(incident.normal_ms * MS)}), {duration(incident.excess_ms * MS)} lost"
-    )
+    worst = f"{duration(incident.worst_ms * MS)} (normally {duration(incident.normal_ms * MS)})"
+    lost = f", {toll([incident])}" if are_serial([incident]) else ""
+    length = long_duration((incident.end - incident.start) * SECOND)
+    if scraped := intervals_of(incident):
+        return f"for {length}, {scraped}, a mean of up to {worst}{lost}"
+    if incident.slow_spans == 1:
+        return f"1 {incident._noun} took {worst}{lost}"
+    return f"for {length}, {counted(incident.slow_spans, incident._noun)} took up to {worst}{lost}"
+
+
+def steps_of(found: Incident | SlowSpan) -> str:
+    if found.first_step is None or found.last_step is None:
+        return ""
+    if found.first_step == found.last_step:
+        return f"step {found.first_step:,}"
+    return f"steps {found.first_step:,} to {found.last_step:,}"
 
 
 def intervals_of(incident: Incident) -> str:
@@ -224,6 +255,7 @@ def show_incident(page: Page, incident: Incident, *, with_host: bool = False) ->
     details = (
         incident.host if with_host else "",
         "" if incident.rank is None else f"rank {incident.rank}",
+        steps_of(incident),
         KINDS.get(incident.method, ""),
         size_of(incident),
     )

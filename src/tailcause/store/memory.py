@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tailcause.model.notes import (
+    SETTINGS,
     Exit,
     GpuFault,
     Hoard,
@@ -18,6 +19,7 @@ from tailcause.model.notes import (
     Position,
     Rank,
     Series,
+    Settings,
     Task,
     Unobserved,
     Unprobed,
@@ -50,6 +52,8 @@ def _subject(note: Note) -> Hashable | None:
             return Rank, note.pid
         case Uses():
             return Uses, note.pid, note.kind
+        case Settings():
+            return Settings, note.pid, note.of
         case Label():
             return Label, note.kind, note.id
         case Series():
@@ -191,8 +195,9 @@ class Memory:
             if dead_ns < oldest_ns or kept[task.owner, task.uid] > _MAX_DEAD_TASKS:
                 del self._lasting[Task, tid]
                 uses = ((Uses, tid, kind) for kind in ("cgroup", "rdma", "server"))
+                settings = ((Settings, tid, of) for of in SETTINGS)
                 pauses = ((Unprobed, tid, function) for function in GpuFunction)
-                for subject in ((Rank, tid), (Position, tid), *uses, *pauses):
+                for subject in ((Rank, tid), (Position, tid), *uses, *settings, *pauses):
                     self._lasting.pop(subject, None)
 
     def forget_the_unused(self, series_in_use: set[int], texts_in_use: set[int]) -> None:

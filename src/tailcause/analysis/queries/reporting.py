@@ -1,9 +1,11 @@
 """Which incidents are reported. The others count only in the tail."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
+from tailcause.analysis.breakdown import sizes
 from tailcause.analysis.breakdown.span_sources import REQUESTS
 from tailcause.analysis.window import Window
 from tailcause.model import routes
@@ -30,6 +32,23 @@ def is_passing(found: Slowdown, *, is_of_requests: bool) -> bool:
 
 def is_large(found: Slowdown, min_loss_ns: float) -> bool:
     return found.method in _ALWAYS or found.excess_ns >= min_loss_ns
+
+
+def numbered(found: Slowdown, named: dict[str, Table], steps_name: str | None) -> Slowdown:
+    """With the job's own step numbers. One that never ended comes after the last that did."""
+    if (spans := named.get(found.name)) is None or not len(spans):
+        return found
+    is_requests = spans["source"][0] in REQUESTS
+    noun = "step" if found.name == steps_name else "request" if is_requests else "span"
+    first, last = np.searchsorted(spans["end_ns"], [found.start_ns, found.end_ns], "right")
+    own = np.asarray(spans[max(first - 1, 0) : max(last, first + 1)])
+    numbers = np.where(
+        own["step"], own["step"], np.r_[0, own["step"][:-1] + (own["step"][:-1] > 0)]
+    )
+    counts = sizes.counts_of(own)[first > 0 :]
+    if not (len(numbers := numbers[first > 0 :]) and numbers[0] and numbers[-1]):
+        return replace(found, noun=noun)
+    return replace(found, noun=noun, steps=(int(numbers[0] - counts[0]), int(numbers[-1] - 1)))
 
 
 def told_once(found: list[Slowdown], named: dict[str, Table]) -> list[Slowdown]:

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tailcause.analysis import verdict
-from tailcause.analysis.breakdown import open_spans
+from tailcause.analysis.breakdown import open_spans, sizes
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.same_work import TWIN_END_NS
-from tailcause.analysis.breakdown.series import Series
+from tailcause.analysis.breakdown.series import Series, span_keys
 from tailcause.analysis.compare.contrast import Contrast
 from tailcause.analysis.queries import incidents
 from tailcause.model import thresholds as T
 from tailcause.model.profiles import Single
 from tailcause.model.rows import by_end, is_in, lengths_ns, split
-from tailcause.model.tables import ID_BYTES, SECOND, Table
+from tailcause.model.tables import ID_BYTES, SECOND, Ints, Table
 from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part, Slowdown
 
 
@@ -33,11 +33,13 @@ def explain(
     job: Job,
     every: list[Series],
     rare: dict[str, Table],
+    routine: Ints,
     wanted: Wanted,
     since_ns: int,
     until_ns: int,
 ) -> Iterator[Single]:
-    """`rare` are the names with too few spans for a baseline."""
+    """`rare` are the names with too few spans for a baseline. The spans whose keys are in
+    `routine` are long by plan, and so not among the slowest."""
     if wanted == Wanted():
         return
     every = [series for series in every if not series.spans["count"].any()]
@@ -49,6 +51,8 @@ def explain(
         """The durations, with 0 for those outside the period."""
         dur_ns = lengths_ns(spans)
         dur_ns[(spans["end_ns"] < since_ns) | (spans["start_ns"] > until_ns)] = 0
+        if len(routine):
+            dur_ns[is_in(span_keys(spans["start_ns"], spans["end_ns"]), routine)] = 0
         return dur_ns
 
     most = (_longest_ns(shown_ns(spans), wanted.slowest) for spans in lists)
@@ -62,14 +66,20 @@ def explain(
 
     for series in every:
         spans = series.spans
-        at, named = _at(job, spans, wanted.at), _among(spans, with_id)
+        at, named = (
+            _at(job, spans, wanted.at),
+            _among(spans, with_id) + _numbered(spans, wanted.step),
+        )
         if rows := sorted({*slowest_of(spans), *at, *named}):
             detection = incidents.detected(series)
             for row in rows:
                 found = replace(incidents.alone(series, detection, row), slow_spans=1)
                 yield Single(found, _id(job, spans[row]), row in at, row in named)
     for name, spans in rare.items():
-        at, named = _at(job, spans, wanted.at), _among(spans, with_id)
+        at, named = (
+            _at(job, spans, wanted.at),
+            _among(spans, with_id) + _numbered(spans, wanted.step),
+        )
         if chosen := {*slowest_of(spans), *at, *named}:
             series = Series.of(job, name, spans)
             for row in chosen:
@@ -96,6 +106,8 @@ def _with_no_baseline(series: Series, row: int, others: list[Series]) -> Slowdow
     """A rare route's request is set against the commonest route's."""
     own, fact = series[row : row + 1], Fact("too_rare", count=len(series))
     usual_ns = np.median(lengths_ns(series.spans), axis=0, keepdims=True)
+    if len(series) > 1 and not own.is_requests and own.dur_ns[0] < T.RISE_TIMES * usual_ns[0]:
+        return verdict.slowdown(own, "ledger", (), usual_ns, 0)
     common = max((one for one in others if one.is_requests), key=len, default=None)
     if common and own.is_requests and own.tids.any():
         at = np.searchsorted(common.spans["end_ns"], own.spans["end_ns"]).clip(max=len(common) - 1)
@@ -116,6 +128,15 @@ def _at(job: Job, spans: Table, period: tuple[float, float] | None) -> list[int]
     first_ns, last_ns = job.clock.monotonic_ns((np.array(period) * SECOND).astype(np.int64))
     rows = np.flatnonzero((spans["start_ns"] < last_ns) & (spans["end_ns"] > first_ns))
     return list(rows[np.argsort(-lengths_ns(spans[rows]))[:1]].tolist())
+
+
+def _numbered(spans: Table, step: int | None) -> list[int]:
+    """After a restart, a number may have come twice."""
+    if step is None:
+        return []
+    last = spans["step"] - 1
+    is_it = (last >= max(step, 0)) & (last - sizes.counts_of(spans) < step)
+    return list(np.flatnonzero(is_it)[-T.MIN_SAMPLES :].tolist())
 
 
 def _with_id(job: Job, id: str | None) -> Table:

@@ -13,7 +13,7 @@ from tailcause.collect.gpu.fields import Getter
 from tailcause.collect.gpu.pcie import PcieCounters
 from tailcause.collect.procfs import tasks
 from tailcause.collect.sink import Sink
-from tailcause.model.notes import GpuFault
+from tailcause.model.notes import GpuFault, Settings
 from tailcause.model.signals import Signal
 from tailcause.model.tables import HIDDEN_ID, MS, SECOND, Use
 
@@ -22,7 +22,7 @@ _NO_NEW_SAMPLES, _LOST = (0, 6), (15, 16)  # the bindings raise a success that h
 _PERMANENT = (2, 3, 4, 13, 25)
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _MPS_SERVER = "nvidia-cuda-mps"
-_MAX_NAMED = 4096
+_MAX_NAMED, _CPU_WORDS = 4096, 16
 
 
 class Gpu:
@@ -42,6 +42,11 @@ class Gpu:
         self._sampled_until_us = 0
         self._comms: dict[int, str] = {}
         self.levels, self.pids = dict[Signal, float](), set[int]()  # the latest
+        if words := self._get("", [lambda handle: nv.nvmlDeviceGetCpuAffinity(handle, _CPU_WORDS)]):
+            near = (str(n) for n in range(64 * len(words)) if words[n // 64] >> n % 64 & 1)
+            later(
+                sink.note, Settings(self.answered_ns, 0, self._uuid, {"near_cpus": " ".join(near)})
+            )
 
     def poll_fast(self) -> None:
         self.levels = levels = self._poll_signals(fields.FAST)

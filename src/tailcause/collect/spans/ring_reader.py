@@ -5,7 +5,6 @@ that holds it.
 """
 
 import os
-import re
 import struct
 from contextlib import suppress
 
@@ -15,10 +14,12 @@ from tailcause.collect import procfs
 from tailcause.collect.procfs import environments
 from tailcause.collect.sink import Sink
 from tailcause.collect.slow_processes import Glimpse
+from tailcause.collect.spans import settings
 from tailcause.collect.spans.details import Details
 from tailcause.collect.spans.open_spans import OpenSpans
 from tailcause.collect.spans.ring_file import RingFile
-from tailcause.collect.spans.ring_view import RingView, Steps
+from tailcause.collect.spans.ring_view import RingView
+from tailcause.collect.spans.step_counter import StepCounter
 from tailcause.instrument import ring
 from tailcause.model import launch
 from tailcause.model.coverage import Topic
@@ -69,8 +70,7 @@ _ACTIVITIES = {
     ring.WAITING: Activity.WAITING,
 }
 _SIGHTING_NS = SECOND // 3  # an older one says nothing of now
-_STEP_NAME, _FADING = re.compile(r"step$|^iter", re.IGNORECASE), 0.9
-_GLANCED_SLOTS = 96
+_GLANCED_SLOTS, _MAX_SAMPLES = 96, 1 << 24
 _RACING_THREADS = 64  # a thread may publish an older head after another's newer one
 
 
@@ -91,6 +91,7 @@ class RingReader:
         self._stuck_at = self._last_collection = 0
         self._polled_ns = self._polled_before_ns = 0
         self._replies, self._details = np.zeros(0, _SLOT), Details()
+        self._settings, self._counter = set[int](), StepCounter(self.file)
         self._rank, self._glanced, self._ended_ns = (0, 0), 0, 0
         self._begun: dict[tuple[int, int], Glimpse] = {}  # by name and thread
         self.view, self._name_ids = RingView(self.file, self._offset_ns), dict[str, int]()
@@ -198,12 +199,15 @@ class RingReader:
         self._add_spans(ended)
         self._open.update(slots[kind ^ ring.OPEN < ring.NAMES], ended)
         self._open.hear_chunks(slots[kind == ring.FLOWING])
-        events = slots[(kind >= ring.IMPORT) & (slots["size"] >= 0) & (slots["size"] < ring.STACKS)]
+        most = np.where(kind == ring.LOADING, _MAX_SAMPLES, ring.STACKS)
+        events = slots[(kind >= ring.IMPORT) & (slots["size"] >= 0) & (slots["size"] < most)]
         for number in _ACTIVITIES.keys() & set(events["name"].tolist()):
             self._add_activities(events[events["name"] == number], _ACTIVITIES[number])
         self._add_phases(events[events["name"] == ring.GPU_PHASE])
         for number in set(events["size"][events["name"] == ring.NOTICE].tolist()):
             self._add_notice(int(number))
+        for t_ns, number in events[events["name"] == ring.SETTINGS][["end_ns", "size"]].tolist():
+            self._add_settings(t_ns, int(number))
 
     def _add_spans(self, slots: Table) -> None:
         if not len(slots):
@@ -219,29 +223,12 @@ class RingReader:
         }
         spans = convert(slots, SPANS, pid=self.pid, **columns)
         self.has_spans = True
-        self._count_steps(spans, numbers)
+        self.view.steps = self._counter.count(spans, numbers, self.view.steps)
         self.has_own_spans |= bool((spans["source"] == SpanSource.MARKED).any())
         if len(self._replies):
             self._join_replies(spans, slots["start_ns"])
         self._sink.add("ids", self._details.join(spans, slots["start_ns"] + self._offset_ns))
         self._sink.add("spans", spans)
-
-    def _count_steps(self, spans: Table, numbers: Table) -> None:
-        steps = self.view.steps
-        if steps.has_requests or (spans["source"] == SpanSource.REQUEST_HOOK).any():
-            self.view.steps = steps._replace(has_requests=True)
-            return
-        for number in set(numbers.tolist()):
-            name = self.file.text(ring.HEADER_BYTES + number * ring.NAME_BYTES, ring.NAME_BYTES)
-            if _STEP_NAME.search(name) and (name == steps.name or not steps.is_training):
-                own = spans.compress(numbers == number)
-                # One long step is soon forgotten, and a long one now and then is not.
-                each_ns = np.r_[steps.length_ns, lengths_ns(own) * (own["is_first"] == 0)][-100:]
-                length_ns = int((each_ns[::-1] * _FADING ** np.arange(len(each_ns))).max())
-                count = len(own) + steps.count * (name == steps.name)
-                is_training = name == "train_step" or own["source"][0] == SpanSource.MARKED
-                steps = Steps(count, name, length_ns, int(own["tid"][-1]), bool(is_training))
-        self.view.steps = steps
 
     def _join_replies(self, spans: Table, begun_ns: Table) -> None:
         def of_kind(kind: int) -> tuple[Table, Table]:
@@ -289,15 +276,22 @@ class RingReader:
         self._sink.add("activities", rows.compress(rows["end_ns"] > rows["start_ns"]))
 
     def _label(self, number: int) -> int:
-        text = self.file.text(ring.STACKS_AT + number * ring.STACK_BYTES, ring.STACK_BYTES)
-        return self._sink.site_labels.number(STACK, text, "", self._uid)
+        return self._sink.site_labels.number(STACK, self._text(number), "", self._uid)
 
     def _add_notice(self, number: int) -> None:
         """A hook's word that it stepped aside. Every rank may say the same."""
-        text = self.file.text(ring.STACKS_AT + number * ring.STACK_BYTES, ring.STACK_BYTES)
-        so_far = self._sink.blind_spots.get(Topic.HOOKS.value, "")
+        text, so_far = self._text(number), self._sink.blind_spots.get(Topic.HOOKS.value, "")
         if text not in so_far and len(so_far) < _MAX_NOTICE_CHARS:
             self._sink.unobserved(Topic.HOOKS.value, f"{so_far}; {text}" if so_far else text)
+
+    def _add_settings(self, t_ns: int, number: int) -> None:
+        if number not in self._settings:
+            self._settings.add(number)
+            for note in settings.notes(t_ns, self.pid, self._text(number)):
+                self._sink.note(note)
+
+    def _text(self, number: int) -> str:
+        return self.file.text(ring.STACKS_AT + number * ring.STACK_BYTES, ring.STACK_BYTES)
 
     def _read_rank(self) -> None:
         rank, size = found = struct.unpack("<qq", self.file.read(16, ring.RANK * 8))
@@ -359,6 +353,7 @@ class RingReader:
         lost = first - self._next + int((~is_whole[:written]).sum())
         if lost:
             self._open.clear()
+            self._counter.lose_count()
         # On a first read, what was overwritten is lost only if the rest is from our time.
         oldest_ns = int(slots["start_ns"][0]) - self._offset_ns
         if lost and (self._polled_ns or oldest_ns >= self._since_ns):

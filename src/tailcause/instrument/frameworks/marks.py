@@ -24,7 +24,9 @@ from ..ring import (
     RANK,
     RANKS,
     REPLY,
+    SETTINGS,
     STACKS,
+    STEP_OFFSET,
     STEPS,
     WAITING,
     Ring,
@@ -163,9 +165,9 @@ def report_step(
         ring.write_event(number, start_ns, end_ns, size, _thread.ids[1], NOT_GIVEN, pace_ns)
 
 
-def report_loading(start_ns: int, end_ns: int) -> None:
+def report_loading(start_ns: int, end_ns: int, samples: int = -1) -> None:
     if ring := holder.ring:
-        ring.write_event(LOADING, start_ns, end_ns, 0, _thread.ids[1])
+        ring.write_event(LOADING, start_ns, end_ns, samples + 1, _thread.ids[1])
 
 
 def report_compiling(start_ns: int, end_ns: int, what: str) -> None:
@@ -208,6 +210,17 @@ def report_training() -> None:
 def count_step() -> None:
     if ring := holder.ring:
         ring.header[STEPS] += 1
+
+
+def report_step_offset(offset: int) -> None:
+    if ring := holder.ring:
+        ring.header[STEP_OFFSET] = offset
+
+
+def report_settings(of: str, values: dict[str, object]) -> None:
+    text, now_ns = "\t".join([of, *(f"{k}={v}" for k, v in values.items())]), monotonic_ns()
+    if (holder.ring, text) not in _text_numbers:
+        _report(SETTINGS, now_ns, now_ns, text_number(text))
 
 
 def report_gpu_memory(*counts_bytes: int) -> None:

@@ -17,6 +17,9 @@ _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")  # the rest after a
 # What is put off until a compiled function runs.
 _DEFERRED = {"LAZY_BACKWARD": "the backward pass", "CUDAGRAPH_RECORDING": "a CUDA graph"}
 
+_REASONS = "get_and_maybe_log_recompilation_reasons"
+_GUARD = re.compile(r"(?:\d+/\d+: )?([^\n#]*)")  # less the graph's number, and a comment
+
 _compiled: set[tuple[str, str, int]] = set()
 _deferred_ns = 0
 _triton = Hook("triton", "triton")
@@ -37,6 +40,8 @@ def _end(token: tuple[int, str], result: object) -> None:
 def hook_dynamo(convert_frame: Any) -> None:
     wrappers = Hook("dynamo", "torch._dynamo")
     wrappers.wrap((convert_frame, "_compile", _begin_frame, _end))
+    if hasattr(convert_frame, _REASONS):
+        wrappers.wrap((convert_frame, _REASONS, None, _report_guard))
     callbacks = sys.modules.get("torch._dynamo.callback")
     if callbacks and hasattr(callbacks, "CallbackTrigger"):
         handler = callbacks.CompilationCallbackHandler
@@ -58,6 +63,12 @@ def _begin_frame(
     if len(_compiled) < _MAX_FUNCTIONS:
         _compiled.add(key)
     return monotonic_ns(), what
+
+
+def _report_guard(token: object, reasons: object) -> None:
+    """The first is that of the graph that ran last."""
+    if isinstance(reasons, list) and reasons and (found := _GUARD.match(str(reasons[0]))):
+        marks.report_settings("recompiled", {"guard": " ".join(found[1].split())})
 
 
 def _begin_deferred(handler: object, args: Any) -> None:

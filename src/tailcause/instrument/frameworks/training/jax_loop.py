@@ -15,6 +15,7 @@ from types import CodeType
 
 from .. import marks
 from . import loop as with_loaders
+from . import numbering
 from .jax_queue import Queue
 from .loop import EVALUATION, INFERENCE_STEP, TRAIN_STEP
 from .turns import Turns
@@ -77,6 +78,7 @@ class JaxLoop:
             marks.report_step(EVALUATION, period.start_ns, self.evaluated_ns)
             period.start_ns, self.evaluated_ns = self.evaluated_ns, 0
         if self._turns.take(function, TRAIN_STEP, period, monotonic_ns()):
+            numbering.steps.end_step()
             self._end_step(period, TRAIN_STEP)
 
     def _end_other_call(self, function: Function) -> None:

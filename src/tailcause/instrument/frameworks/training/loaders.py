@@ -12,6 +12,7 @@ from weakref import ref
 
 from ...ring import COPY, DATA
 from .. import marks
+from . import settings
 from .loop import Loop, Pass, this_thread
 from .wrapping import FAILED, Hook
 
@@ -32,10 +33,11 @@ class Loaders:
     def __init__(self, hook: Hook, torch: Any) -> None:
         self._hook, self._tensor, self._has_gradients = hook, torch.Tensor, torch.is_grad_enabled
         self._passes: dict[int, Pass] = {}  # by the iterator's id
+        self._rows = 0  # of a tensor in the last batch
 
     def begin_pass(self, loader: object) -> Wait | None:
         report_rank()
-        return self.begin_fetch(loader, Pass())
+        return self.begin_fetch(loader, Pass(loader))
 
     def end_start(self, wait: Wait, iterator: object) -> None:
         loop, source = wait
@@ -63,7 +65,11 @@ class Loaders:
                 del self._passes[source.key]
             source.watcher = None
         else:
-            loop.end_loading(source, self._elements(batch, _MAX_DEPTH))
+            self._rows = 0
+            size, most = self._elements(batch, _MAX_DEPTH), source.loader.get("batch_size", 0)
+            # A pass's last batch may be short, and a batch's first dimension may be its time.
+            samples = min(self._rows or most, most)  # type: ignore[call-overload]
+            loop.end_loading(source, size, samples)
 
     def around_generator(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For an `__iter__` that is a generator, and may read ahead of the job."""
@@ -72,7 +78,7 @@ class Loaders:
         @wraps(function)
         def batches(*args: Any, **kwargs: Any) -> Generator[Any, None, None]:
             inner, source = function(*args, **kwargs), Pass()
-            self._hook.call(report_rank)
+            self._hook.call(_begin_generator, source, *args[:1])
             try:
                 while True:
                     try:
@@ -104,6 +110,7 @@ class Loaders:
         """Of the batch's tensors, by their shapes. Only types whose methods we know are asked."""
         kind = type(batch)
         if kind is self._tensor:
+            self._rows = len(batch) if batch.ndim and not batch.is_nested else 0
             return int(batch.numel())
         if kind is not list and kind is not tuple:
             if issubclass(kind, dict):
@@ -115,7 +122,7 @@ class Loaders:
         total = 0
         if depth and len(batch) <= _MAX_PARTS:
             for part in batch:
-                is_tensor = type(part) is self._tensor
+                is_tensor = self._rows and type(part) is self._tensor
                 total += part.numel() if is_tensor else self._elements(part, depth - 1)
         return total
 
@@ -135,6 +142,11 @@ def end_copy(loop: Loop, batch: object) -> None:
     if loop.gpu:
         loop.gpu.begin(DATA)
     loop.loading_since_ns = monotonic_ns()
+
+
+def _begin_generator(source: Pass, loader: object = None) -> None:
+    report_rank()
+    source.loader = settings.of_loader(loader)
 
 
 def _advance(generator: Generator[Any, None, None], source: Pass) -> Any:

@@ -15,7 +15,7 @@ from weakref import ref
 
 from ...ring import OPTIMIZER, OTHER
 from .. import marks
-from . import device, phases
+from . import device, numbering, phases, settings
 from .turns import Turns
 from .wrapping import FAILED
 
@@ -31,9 +31,10 @@ after_step: list[Callable[[], None]] = []
 class Pass:
     """One pass over a loader. Until a gradient follows its batches, it may be an evaluation."""
 
-    __slots__ = ("fetches", "has_gradients", "is_training", "key", "start_ns", "watcher")
+    __slots__ = ("fetches", "has_gradients", "is_training", "key", "loader", "start_ns", "watcher")
 
-    def __init__(self) -> None:
+    def __init__(self, loader: object = None) -> None:
+        self.loader = settings.of_loader(loader)
         self.start_ns = self.fetches = 0  # since it was last taken for an evaluation
         self.is_training, self.has_gradients = False, True
         self.watcher: object = None
@@ -97,10 +98,10 @@ class Loop:
         else:
             source.start_ns = source.start_ns or monotonic_ns()
 
-    def end_loading(self, source: Pass | None = None, size: int = 0) -> None:
+    def end_loading(self, source: Pass | None = None, size: int = 0, samples: int = -1) -> None:
         """With a source, it gave a batch."""
         self.is_loading, now_ns = False, monotonic_ns()
-        marks.report_loading(self.loading_since_ns, now_ns)
+        marks.report_loading(self.loading_since_ns, now_ns, samples)
         if self.gpu:
             self.gpu.end_loading()
         if self.phase_name or not (period := self._period):
@@ -235,6 +236,10 @@ class Loop:
 
     def end_step(self, name: str) -> None:
         self.gpu = phases.of_this_thread()
+        if self._period and name == TRAIN_STEP:
+            numbering.steps.end_step()
+        if self.steps == 1:
+            settings.report_threads()
         if not (period := self._period):
             self._restart()
         elif self.gpu:
@@ -258,6 +263,8 @@ class Loop:
             source.start_ns = 0
             if not source.is_training:
                 source.fetches = 0
+            elif source.loader:
+                marks.report_settings("loader", source.loader)
         self._undecided.clear()
 
     # What lies between steps

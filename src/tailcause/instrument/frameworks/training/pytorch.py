@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, ref
 
 from ...interrupts import raise_if_interrupt
 from ...ring import BACKWARD
-from . import collectives, device, kernels, loop, phases, wrapping
+from . import collectives, device, kernels, loop, numbering, phases, wrapping
 from .loaders import Loaders, report_rank
 from .loop import Loop, this_thread
 from .wrapping import FAILED, Hook
@@ -35,6 +35,7 @@ def hook(torch: Any) -> None:
     backward, save = torch.autograd.backward, torch.save
     _hook.wrap(
         (optimizer, "__init__", None, lambda *_: this_thread.loop.add_optimizer()),
+        (optimizer, "load_state_dict", numbering.steps.resume_optimizer, None),
         (scaler, "step", _begin_scaled_step, Loop.end_optimizing),
         (torch.autograd, "backward", _begin_backward, _end_backward),
         (torch.nn.Module, "eval", lambda self: this_thread.loop.note_eval_mode(self), None),

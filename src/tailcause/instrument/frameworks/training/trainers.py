@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from . import loop
+from . import loop, numbering, settings
 from .loaders import Loaders, begin_copy, end_copy
 from .loop import CHECKPOINT, EVALUATION, TRAIN_STEP, Loop, this_thread
 from .pytorch import begin_step
@@ -50,7 +50,7 @@ def hook_transformers(module: Any) -> None:
     evaluating = ["evaluate", "_evaluate"] if hasattr(trainer, "_evaluate") else ["evaluate"]
     _transformers.wrap(
         (trainer, "train", _begin_leading, _end_leading),
-        (events, "on_train_begin", None, _interrupt),
+        (events, "on_train_begin", _begin_training, _interrupt),
         (events, "on_step_begin", _begin_step, None),
         (events, "on_step_end", _end_step, None),
         (trainer, "_save_checkpoint", _begin_checkpoint, loop.end_phase),
@@ -63,7 +63,7 @@ def hook_lightning(package: Any) -> None:
     """Its steps are the optimizer's, as `global_step` counts each of several optimizers."""
     loops, saver = package.loops, package.callbacks.ModelCheckpoint
     Hook("lightning", package.__name__, loop.forget).wrap(
-        (loops._FitLoop, "on_run_start", None, _interrupt),
+        (loops._FitLoop, "on_run_start", _begin_fitting, _interrupt),
         (loops._FitLoop, "on_advance_end", None, _interrupt),
         (loops._EvaluationLoop, "run", _begin_lightning_evaluation, loop.end_phase),
         (loops._PredictionLoop, "on_run_end", _end_predicting, None),
@@ -96,8 +96,20 @@ def hook_megatron_saver(saver: Any) -> None:
     )
 
 
-def _begin_leading(*args: object, **kwargs: object) -> Loop | None:
+def _begin_training(self: object, args: object, state: Any, /, *_: object, **__: object) -> bool:
+    numbering.steps.resume(state.global_step)
+    return True
+
+
+def _begin_fitting(self: Any) -> bool:
+    numbering.steps.resume(self.trainer.global_step)
+    settings.report_lightning(self.trainer)
+    return True
+
+
+def _begin_leading(self: object, /, *args: object, **kwargs: object) -> Loop | None:
     """Trainer knows its steps also where DeepSpeed or another engine steps the optimizer."""
+    settings.report_trainer(self)
     current = this_thread.loop
     if current.is_led:
         return None

@@ -1,0 +1,143 @@
+"""The budget: where all of a training job's wall-clock time went."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tailcause.analysis.breakdown import open_spans as open_spans
+from tailcause.analysis.breakdown import sizes
+from tailcause.analysis.breakdown.series import Series, span_keys
+from tailcause.analysis.compare import Contrast as Contrast
+from tailcause.analysis.compare import sites as sites
+from tailcause.analysis.compare import startup as startup
+from tailcause.analysis.compare.losses import losses as losses
+from tailcause.analysis.compare.span_set import SpanSet as SpanSet
+from tailcause.analysis.limits import READ_BLOCK_NS as READ_BLOCK_NS
+from tailcause.analysis.queries.budget import plans as plans
+from tailcause.analysis.queries.budget.advice import Adviser
+from tailcause.analysis.queries.budget.plans import PHASES as PHASES
+from tailcause.analysis.queries.budget.plans import Plan
+from tailcause.analysis.queries.budget.run import Run
+from tailcause.analysis.queries.budget.steps import Steps
+from tailcause.analysis.window import Window as Window
+from tailcause.model import thresholds as T
+from tailcause.model.budgets import Budget, Item, Tip
+from tailcause.model.notes import DROPPED as DROPPED
+from tailcause.model.notes import Exit as Exit
+from tailcause.model.notes import Loss as Loss
+from tailcause.model.notes import Position as Position
+from tailcause.model.rows import by_end as by_end
+from tailcause.model.rows import convert as convert
+from tailcause.model.rows import is_in
+from tailcause.model.rows import joined as joined
+from tailcause.model.rows import lengths_ns as lengths_ns
+from tailcause.model.rows import table as table
+from tailcause.model.sites import Place as Place
+from tailcause.model.store import EARLIEST_NS, LATEST_NS
+from tailcause.model.tables import ACTIVITIES, Mask, Table
+from tailcause.model.tables import BIN_NS as BIN_NS
+from tailcause.model.tables import SPANS as SPANS
+from tailcause.model.tables import Activity as Activity
+from tailcause.model.tables import Ints as Ints
+from tailcause.model.verdicts import Slowdown
+
+_MEANT = ("startup", "gpu", "unknown", "communication")  # nothing says how these could be less
+
+
+def during(
+    steps: Series,
+    named: dict[str, Table],
+    planned: Sequence[Plan],
+    incidents: Sequence[Slowdown],
+    since_ns: int,
+    until_ns: int,
+) -> list[Budget]:
+    """For a part of the run, it reaches from the first whole step in that to the last."""
+    if (since_ns, until_ns) == (EARLIEST_NS, LATEST_NS):
+        return [_of(Run(steps, named, is_whole=True), planned, incidents)]
+
+    def are_inside(spans: Table) -> Mask:
+        return np.asarray((spans["start_ns"] >= since_ns) & (spans["end_ns"] <= until_ns))
+
+    if (is_inside := are_inside(steps.spans)).sum() < T.MIN_SPANS:
+        return []
+    named = {name: spans.compress(are_inside(spans)) for name, spans in named.items()}
+    planned = [
+        replace(x, rows=x.rows[own] - is_inside.argmax(), excess_ns=x.excess_ns[own])
+        for x in planned
+        if (own := is_inside[x.rows]).any()
+    ]
+    return [_of(Run(steps[is_inside], named, is_whole=False), planned, incidents)]
+
+
+def _of(run: Run, planned: Sequence[Plan], incidents: Sequence[Slowdown]) -> Budget:
+    steps = run.steps
+    extra_ns = np.zeros(len(steps))
+    for plan in (plan for plan in planned if plan.part):
+        extra_ns[plan.rows] += plan.excess_ns
+    keys = np.concatenate([np.zeros(0, np.int64), *(one.span_keys for one in incidents)])
+    is_odd = is_in(span_keys(steps.spans["start_ns"], steps.spans["end_ns"]), keys)
+    for plan in (plan for plan in planned if not plan.part):
+        is_odd[plan.rows] = True
+    # The rest of a step that holds other work is taken to be like any step.
+    is_plain = (extra_ns == 0) & (run.own_ns >= (1 - T.NOISE_SHARE) * run.steps.dur_ns)
+    own_ns = (run.own_ns - extra_ns).clip(0)
+    is_odd &= is_plain
+    inside = Steps(
+        (run.steps[is_plain & ~is_odd], own_ns[~is_odd].sum()),
+        (run.steps[is_odd], own_ns[is_odd].sum()),
+    )
+    inside.by_part_ns.update({"input_pipeline": run.loading_in_gaps_ns, "unknown": run.unseen_ns})
+    adviser, items = Adviser(steps, run.loading), list(run.startup())
+    least_ns = T.CLOSE_SHARE * (run.wall_ns - sum(item.ns for item in items))
+    for item, every in _merged([*run.phases(), *run.gaps(), *map(_planned, planned)]):
+        items.append(adviser.less_often(item, every, own_ns.sum()) if item.ns > least_ns else item)
+    for part, ns in inside.by_part_ns.items():
+        item, stretch = Item(part, ns), inside.showing(part)
+        if stretch and ns > least_ns / 2 and part not in _MEANT:
+            item = replace(item, place=stretch.place(part))
+            item = adviser.in_steps(item, stretch) if ns > least_ns else item
+        items.append(item)
+    items = sorted((_with_doubt(item) for item in items if item.ns >= 1), key=lambda x: -x.ns)
+    last, samples = int(steps.spans["step"][-1]), run.samples()
+    shown = inside.showing("gpu")
+    return Budget(
+        job=steps.job.id,
+        host=steps.job.outline.host,
+        name=steps.name,
+        wall_ns=run.wall_ns,
+        items=tuple(items),
+        steps=int(sizes.counts_of(steps.spans).sum()),
+        last_step=last - 1 if last else None,
+        samples=samples,
+        is_gpu_timed=bool(shown and shown.contrast.slow.is_gpu_timed),
+    )
+
+
+def with_guards(steps: Series, found: list[Slowdown]) -> list[Slowdown]:
+    return list(map(Adviser(steps, np.zeros(0, ACTIVITIES)).with_guard, found))
+
+
+def _with_doubt(item: Item) -> Item:
+    """No two runs take the same time."""
+    if not item.saving_ns:
+        return item
+    least_ns, most_ns = item.saving_ns
+    doubt_ns = T.CLOSE_SHARE * (least_ns + most_ns) / 2
+    return replace(item, saving_ns=(max(least_ns - doubt_ns, 0), most_ns + doubt_ns))
+
+
+def _planned(plan: Plan) -> tuple[Item, int]:
+    facts = (Tip("every", every=plan.every),)
+    ns = float(plan.excess_ns.sum()) if plan.part else 0
+    return Item(plan.part or "between_steps", ns, len(plan.rows), plan.place, facts), plan.every
+
+
+def _merged(found: list[tuple[Item, int]]) -> Iterator[tuple[Item, int]]:
+    """One for each part. Advice is about the largest share, so only one that dominates has any."""
+    for part in dict.fromkeys(item.part for item, _ in found):
+        own = sorted((x for x in found if x[0].part == part), key=lambda x: -x[0].ns)
+        (first, every), ns = own[0], sum(item.ns for item, _ in own)
+        facts = tuple(f for item, _ in own if item.ns > T.MINOR_SHARE * ns for f in item.facts)
+        yield replace(first, ns=ns, facts=facts), every * (first.ns > T.DOMINANT_SHARE * ns)

@@ -1,0 +1,109 @@
+"""What other loader settings would save: the batches are replayed through the workers' queues."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from tailcause.analysis.queries.budget.steps import Stretch
+from tailcause.analysis.window import Window
+from tailcause.model import thresholds as T
+from tailcause.model.budgets import Item, Tip
+from tailcause.model.rows import lengths_ns
+from tailcause.model.states import State
+from tailcause.model.tables import MS, Floats, Mask, Table
+
+_PREFETCHED = 2  # batches for each worker, by default
+
+
+class Batches:
+    """A stretch's, each with the wait for it and the steps' time up to the next."""
+
+    def __init__(self, stretch: Stretch, loading: Table) -> None:
+        window = stretch.contrast.slow.window
+        is_during = (loading["end_ns"] > window.start_ns) & (loading["start_ns"] < window.end_ns)
+        rows = loading.compress(is_during)
+        is_batch = rows["value"] > 0
+        self.is_first: Mask = np.r_[False, ~is_batch[:-1]][is_batch]
+        self.turning_ns = float(lengths_ns(rows)[~is_batch].sum())  # as passes begin and end
+        own, waits = rows.compress(is_batch), Window.of(rows) if len(rows) else window
+        self.wait_ns = lengths_ns(own).astype(float)
+        working = window.without(waits) or window
+        self.work_ns = working.overlap_ns(own["end_ns"], np.r_[own["start_ns"][1:], window.end_ns])
+        self.ns = float(self.wait_ns.sum() + self.work_ns.sum())
+
+    def replayed_ns(self, load_ns: Floats, workers: int) -> float:
+        """The workers take turns, and none runs ahead into the next pass."""
+        now_ns, taken_ns, free_ns = 0.0, list[float](), [0.0] * workers
+        for load, work, is_first in zip(load_ns, self.work_ns, self.is_first, strict=True):
+            if is_first:
+                taken_ns, free_ns = [], [now_ns] * workers
+            turn, ahead = len(taken_ns) % workers, _PREFETCHED * workers
+            asked_ns = taken_ns[-ahead] if len(taken_ns) >= ahead else 0
+            free_ns[turn] = max(free_ns[turn], asked_ns) + load
+            taken_ns.append(max(now_ns, free_ns[turn]))
+            now_ns = taken_ns[-1] + work
+        return now_ns
+
+
+def advised(
+    item: Item, stretch: Stretch, loading: Table, loader: Mapping[str, str], cpus: float
+) -> Item:
+    """`cpus` are this rank's share of those that it is allowed."""
+    frame, batches = item.place and item.place.frame, Batches(stretch, loading)
+    if not loader.get("num_workers", "").isdecimal() or len(batches.wait_ns) < T.MIN_SPANS:
+        return replace(item, advice=Tip("load_less", frame=frame))
+    workers, waited_ns = int(loader["num_workers"]), batches.wait_ns.sum() + batches.turning_ns
+    is_lasting, firsts = loader.get("persistent_workers") == "True", batches.is_first
+    # Workers that keep up take no longer for a batch than the steps do for one of each.
+    load_ns = workers * np.mean((batches.wait_ns + batches.work_ns)[~firsts | firsts.all()])
+    starting_ns = batches.turning_ns + (batches.wait_ns[firsts] - load_ns).clip(0).sum()
+    if workers and not is_lasting and starting_ns > T.LEADER_SHARE * waited_ns:
+        most_ns = batches.turning_ns + batches.wait_ns[firsts].sum()
+        shares = starting_ns / waited_ns, most_ns / waited_ns
+        return _with_saving(item, Tip("lasting_workers", workers=workers), *shares)
+    loads_ns = np.full(len(firsts), load_ns) if workers else batches.wait_ns
+    least_ns = _cpu_ns(stretch) * batches.ns / stretch.contrast.slow.sum_ns / cpus
+
+    def took_ns(count: int, slower: float = 1) -> float:
+        return max(batches.replayed_ns(loads_ns * slower, count), least_ns * slower)
+
+    # Beside the steps, loading is a little slower than alone.
+    slower = 1 + T.CLOSE_SHARE
+    times_ns = {n: took_ns(n, slower) for n in range(workers + 1, workers + 2 * T.MIN_SPANS + 1)}
+    enough_ns = (1 + T.NOISE_SHARE) * min(times_ns.values())
+    count = min(n for n, ns in times_ns.items() if ns <= enough_ns)
+    as_is_ns = took_ns(workers) if workers else batches.ns
+    most_ns = as_is_ns - took_ns(count)
+    # Each batch is then also handed from one process to another.
+    fewest_ns = as_is_ns - times_ns[count] - (0 if workers else MS * len(firsts))
+    if fewest_ns < T.MINOR_SHARE * waited_ns:
+        is_full = least_ns * slower >= times_ns[count]
+        tip = Tip("load_less", frame=frame, workers=workers, cpus=cpus if is_full else None)
+        return replace(item, advice=tip)
+    tip = Tip(
+        "more_workers",
+        count=count,
+        workers=workers,
+        needs_lasting=not is_lasting and bool(firsts.any()),
+        is_iterable=loader.get("is_iterable") == "True",
+    )
+    is_faithful = abs(as_is_ns - batches.ns) < T.CLOSE_SHARE * batches.ns
+    if not (is_faithful and least_ns) or stretch.steps.job.id.rank is not None:
+        return replace(item, advice=tip)
+    # On a GPU, only the waits that left it idle can be gained.
+    exposed_ns = stretch.by_part_ns["input_pipeline"] * batches.ns / stretch.ns
+    return _with_saving(item, tip, fewest_ns / exposed_ns, most_ns / exposed_ns)
+
+
+def _with_saving(item: Item, advice: Tip, least_share: float, most_share: float) -> Item:
+    saving_ns = item.ns * min(least_share, 1), item.ns * min(most_share, 1)
+    return replace(item, advice=advice, saving_ns=saving_ns)
+
+
+def _cpu_ns(stretch: Stretch) -> float:
+    """Of all the job's threads, during the steps."""
+    side = stretch.contrast.slow
+    running = side.scope.time_in(State.RUNNING, side.scope.threads(side.scope.own_pids))
+    seen = stretch.steps.job.with_waits(side.window)
+    return seen.total(running, "dur_ns") * side.sum_ns / seen.length_ns if seen else 0

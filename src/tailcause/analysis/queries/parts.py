@@ -1,0 +1,75 @@
+"""Labels a breakdown's rows with the parts of a profile or a budget, and finds each one's site."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tailcause.analysis import verdict
+from tailcause.analysis.compare import Contrast, Focus, View, sites
+from tailcause.analysis.compare.losses import losses
+from tailcause.model.rows import lengths_ns
+from tailcause.model.sites import Place
+from tailcause.model.states import State
+from tailcause.model.tables import Activity, Ints, Table
+from tailcause.model.verdicts import Basis
+
+LOADER = "input_pipeline"
+_BY_STATE = {
+    State.RUNNING: "cpu",
+    State.HOST: "cpu",
+    State.IMPORT: "cold_start",
+    State.GC: "python_gc",
+    State.GPU: "gpu",
+    State.DISK: "disk",
+    State.NETWORK: "network",
+    State.SOFTIRQ_NET: "network",
+    State.TIMER: "sleep",
+    State.RUNNABLE: "cpu_contention",
+    State.SOFTIRQ_OTHER: "cpu_contention",
+    State.THROTTLED: "cpu_throttling",
+    State.STOLEN: "cpu_steal",
+    State.MEMORY: "memory_pressure",
+    State.STOPPED: "paused",
+    State.QUEUED: "queueing",
+}
+_BY_RULE = (LOADER, "lock_contention", "peer")  # for the waits that may be any of these
+PARTS = [*dict.fromkeys(_BY_STATE.values()), *_BY_RULE, "unknown"]
+_NOWHERE = ("queueing", "unknown", "cpu_contention", "cpu_throttling", "cpu_steal", "paused")
+
+
+def labelled(c: Contrast, rows: Table) -> Ints:
+    """Each row's place in PARTS, were it not for a loader's hook."""
+    numbers = np.array([PARTS.index(_BY_STATE.get(state, "unknown")) for state in State])
+    found, lost = numbers[np.where(rows["hops"], rows["thread_state"], rows["state"])], losses(c)
+    for claim in (grant.claim for grant in verdict.grants(c, lost)):
+        if claim.cause not in _BY_RULE or claim.basis == Basis.INFERRED:
+            continue
+        for wait, ns in claim.losses.of(State.HELPER, State.ASLEEP, State.TIMER).items():
+            is_it = (rows["state"] == wait.state) & (rows["activity"] == wait.activity)
+            if wait.holder:
+                is_it &= rows["holder"] == wait.holder
+            if ns > 0.5 * lost[wait]:
+                found[is_it] = PARTS.index(claim.cause)
+    return np.asarray(found)
+
+
+def place(c: Contrast, part: str, rows: Table, *, is_growth: bool = False) -> Place | None:
+    """`rows` are that part's."""
+    is_traced = c.slow.series.job.is_traced
+    if part in _NOWHERE or not len(rows) or not (is_traced or c.scope.has_sites):
+        return None
+    if rows["activity"][0] == Activity.LOADING:
+        return sites.in_loader(c)
+    state = State(int(np.bincount(rows["state"], rows["dur_ns"]).argmax()))
+    rows = rows.compress(rows["state"] == state)
+    if state != State.HELPER:
+        found = sites.of(c, Focus((state,), activity=0))
+        # Short states share a slice, so a stack from there may be of any of them.
+        purity = np.average(rows["dur_ns"] / lengths_ns(rows).clip(1), weights=rows["dur_ns"])
+        is_clear = purity > 0.5 or (is_growth and part == "cpu")
+        return found if is_clear else replace(found, stack=None)
+    tids = tuple(np.unique(rows["tid"]).tolist())
+    if part == "peer":
+        return sites.of(c, Focus((State.HELPER,), View.WAITER, tids))
+    found = sites.in_helpers(c, tids)
+    return replace(found, state="lock") if part == "lock_contention" else found

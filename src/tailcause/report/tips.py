@@ -1,0 +1,117 @@
+"""The words of the facts and the advice that quote a job's settings."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tailcause.model import units
+from tailcause.model.budgets import Tip
+
+_STARTING = {
+    "process_start": "set-up",
+    "imports": "imports",
+    "weights": "reading files",
+    "cuda_init": "starting CUDA",
+    "compiling": "compiling",
+    "first_work": "the first step",
+}
+_VERBS = {"evaluation": "evaluate", "checkpoint": "save"}
+
+
+def _less_often(
+    part: str, every: int, times: int, frame: str | None, trainer: Mapping[str, str]
+) -> str:
+    verb = _VERBS.get(part) or (f"run {frame}" if frame else "do that work")
+    words = f"{verb} every {every * times:,} steps, not {every:,}"
+    names = {
+        "evaluation": ("eval_steps", "val_check_interval", "check_val_every_n_epoch"),
+        "checkpoint": ("save_steps",),
+    }
+    for name in names.get(part, ()):
+        if (now := trainer.get(name, "")).isdecimal():
+            return f"{words}: {name}={int(now) * times}, not {now}"
+    return words
+
+
+def _more_workers(count: int, workers: int, needs_lasting: bool, is_iterable: bool) -> str:
+    words = f"give the loader num_workers={count}, not {workers}"
+    words += ", and persistent_workers=True" if needs_lasting else ""
+    if is_iterable and not workers:
+        words += "; its IterableDataset must then split its items by get_worker_info()"
+    return words
+
+
+def _load_less(frame: str | None, workers: int | None = None, cpus: float | None = None) -> str:
+    words = f"do less for each item in {frame}" if frame else "load less for each batch"
+    if cpus:
+        return (
+            f"{words}, or allow more than {_cpus(cpus)}: num_workers={workers} already fills that"
+        )
+    return words if workers is not None else f"{words}, or load batches ahead in other processes"
+
+
+def _cpus(count: float) -> str:
+    return f"{count:.3g} CPU{'' if count == 1 else 's'}"
+
+
+def _fewer_threads(
+    count: int, cpus: float, ranks: int, is_quota: bool, is_by_variable: bool
+) -> str:
+    wanted = max(int(cpus), 1)
+    how = (
+        f"set OMP_NUM_THREADS={wanted}"
+        if is_by_variable
+        else f"call torch.set_num_threads({wanted})"
+    )
+    whose = f"each of the {ranks} ranks here" if ranks > 1 else "the job"
+    has = f"a quota of {_cpus(cpus)}" if is_quota else _cpus(cpus)
+    return f"{how}: PyTorch runs {count} threads, and {whose} has {has}"
+
+
+def _steady_guard(guard: str) -> str:
+    if "size mismatch" in guard or ".size()" in guard:
+        return f"give the compiled code one shape, by padding or drop_last=True ({guard})"
+    return f"pass the compiled code a tensor for what changes, or keep it the same ({guard})"
+
+
+def _no_sync(frame: str, is_pageable: bool) -> str:
+    pinning = "pin_memory=True (it is False) and " if is_pageable else ""
+    return (
+        f"do not wait for the GPU in {frame}: read results every 50 steps, and copy batches with "
+        f"{pinning}non_blocking=True"
+    )
+
+
+def _near_gpu(allowed: Sequence[str], near: Sequence[str]) -> str:
+    own, wanted = (units.runs(int(x) for x in cpus if x.isdecimal()) for cpus in (allowed, near))
+    return f"run the job on its GPU's NUMA node: taskset -c {','.join(wanted)}, not {','.join(own)}"
+
+
+_WORDS: dict[str, Callable[..., str]] = {
+    "every": lambda every: f"every {every:,} steps" if every > 1 else "after every step",
+    "starting": lambda phase, ns: f"{units.long_duration(ns)} for {_STARTING[phase]}",
+    "after_last": lambda ns: f"{units.long_duration(ns)} after the last step",
+    "syncs": lambda frame: f"every step waits for the GPU in {frame}, so none is queued ahead",
+    "guard_failed": lambda guard: f"the guard that failed: {guard}",
+    "less_often": _less_often,
+    "shorten": lambda frame: f"shorten {frame}, or move it to the background",
+    "more_workers": _more_workers,
+    "lasting_workers": lambda workers: (
+        f"give the loader persistent_workers=True, as each epoch waits for "
+        f"{units.counted(workers, 'new worker')}"
+    ),
+    "load_less": _load_less,
+    "fewer_threads": _fewer_threads,
+    "steady_guard": _steady_guard,
+    "no_sleep": lambda frame: f"remove the sleep in {frame}",
+    "no_sync": _no_sync,
+    "pin": lambda: "give the loader pin_memory=True, not False, and copy with non_blocking=True",
+    "near_gpu": _near_gpu,
+    "feed_gpu": lambda frame: (
+        f"do less in {frame}, as the GPU waits for it"
+        if frame
+        else "use larger batches, or torch.compile, as the GPU waits for the host to launch work"
+    ),
+}
+
+
+def say(tip: Tip) -> str:
+    return _WORDS[tip.key](**tip.values)
