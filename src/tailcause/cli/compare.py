@@ -44,15 +44,16 @@ def compare(
     with progress() as report:
         report("Comparing...")
         found = runs.compare(before, after, hints, since, until)
+    if html:  # first, as the reader of the output may stop early
+        from tailcause.report.html import render_comparison
+
+        titles = str(before), str(after)
+        write_private(html, render_comparison(found.comparison, found.differences, titles))
     if as_json:
         print_json(found.comparison.to_dict())
     else:
         changes.show(found.comparison, sys.stdout)
     if html:
-        from tailcause.report.html import render_comparison
-
-        titles = str(before), str(after)
-        write_private(html, render_comparison(found.comparison, found.differences, titles))
         say(f"Wrote {html}.")
     if fail_above is not None:
         status, reason = changes.gate(found.comparison, fail_above / 100)

@@ -7,6 +7,7 @@ import numpy as np
 
 from tailcause.model.kinds import Interval, Outcome, SourceName
 from tailcause.model.sites import Place
+from tailcause.model.state_times import StateTimes
 from tailcause.model.tables import Floats, Ints, Phase
 from tailcause.model.verdicts import Fact, JobId, Part, Slowdown
 
@@ -109,6 +110,7 @@ class SpanProfile:
     phases: tuple[PhaseShare, ...] = ()
     load: Load | None = None
     token_gaps: TokenGaps | None = None
+    states: StateTimes | None = None  # of usual spans, where the page is to be drawn
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tailcause.model.confidence import Basis as Basis
 from tailcause.model.confidence import EvidenceKind as EvidenceKind
 from tailcause.model.notes import Exit, Task
 from tailcause.model.sites import Place
-from tailcause.model.states import State
+from tailcause.model.state_times import StateTimes as StateTimes
 from tailcause.model.tables import Ints
 
 
@@ -56,18 +56,6 @@ class Part:
     def ns_of(self, key: str) -> float:
         """The time that its facts of that kind give."""
         return float(sum(fact.values["ns"] for fact in self.facts if fact.key == key))
-
-
-@dataclass(frozen=True)
-class StateTimes:
-    """The time of some slow spans by state, and that of as many comparable normal ones."""
-
-    spans: int
-    slow_ms: dict[State, float]
-    normal_ms: dict[State, float]
-    tids: tuple[int, ...] = ()  # the threads that lost most
-    slow_stacks_ms: dict[tuple[str, ...], float] = field(default_factory=dict)
-    normal_stacks_ms: dict[tuple[str, ...], float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -131,3 +119,4 @@ class LateRank:
     excess_ns: float
     part: Part
     scope: Literal["rank", "node"] = "rank"
+    states: StateTimes | None = None  # of its late steps
