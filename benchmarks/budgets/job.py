@@ -13,13 +13,12 @@ import numpy as np
 parser = argparse.ArgumentParser()
 parser.add_argument("--loop", default="plain", choices=["plain", "trainer", "lightning", "jax"])
 parser.add_argument("--device", default="cpu")
-for option, default in dict(
-    seed=0, steps=300, epoch=0, width=0, num_workers=0, persistent_workers=0, pin_memory=0,
-    non_blocking=0, drop_last=0, compiled=0, pixels=0, fetch_us=0, worker_start_ms=0, eval_every=0,
-    eval_batches=40, save_every=0, read_every=1, sleep_ms=0, host_ms=0, between_ms=0, report_every=0,
-    warmup=0, tensor_scale=0,
-).items():  # fmt: skip
-    parser.add_argument(f"--{option}", type=int, default=default)
+NUMBERS = """seed epoch width num_workers persistent_workers pin_memory non_blocking drop_last
+compiled pixels fetch_us worker_start_ms eval_every save_every sleep_ms host_ms between_ms
+report_every warmup tensor_scale steps eval_batches read_every"""
+for option in NUMBERS.split():
+    parser.add_argument(f"--{option}", type=int, default=0)
+parser.set_defaults(steps=300, eval_batches=40, read_every=1)
 args = parser.parse_args()
 BATCH, FEATURES, ON_GPU = 32, 256, args.device == "cuda"
 WIDTH = args.width or (4096 if ON_GPU else 768)

@@ -15,7 +15,7 @@ _TITLES = {
     "checkpoint": "checkpoints",
     "between_steps": "outside the steps",
     "communication": "communication between ranks",
-    "cold_start": "compiling and imports",
+    "cold_start": "compiling or importing, after start-up",
     "cpu": "steps on the CPU",
     "gpu": "steps on the GPU",
     "unknown": "steps, not split further",
@@ -61,7 +61,7 @@ def budget_headline(budget: Budget) -> str:
 
 def title(part: str, budget: Budget) -> str:
     if part == "cpu" and budget._is_gpu_timed:
-        return "host code, with the GPU idle"
+        return "the host, while the GPU is idle"
     return _TITLES.get(part) or profiles.title(part)
 
 
@@ -72,13 +72,15 @@ def budget_lines(budget: Budget) -> list[Line]:
     for part in large:
         times = [counted(part.count, "time")] if part.count else []
         who = f"from {named(part.culprit)}" if part.culprit else ""
-        details = ", ".join(filter(None, (*times, *part.evidence, who, profiles.where(part.site))))
+        where = profiles.where(part.site)
+        where = f"in {where}" if part.site and where == part.site._frame else where
+        details = ", ".join(filter(None, (where, *times, *part.evidence, who)))
         share = part.seconds / budget.wall_s
         lines.append(Line(share, part.seconds, title(part.part, budget), details, part.part))
     rest = budget.parts[len(large) :]
     if (rest_s := sum(part.seconds for part in rest)) >= 0.005 * budget.wall_s:
         names = [title(x.part, budget) for x in rest if x.seconds > 0.1 * rest_s][:3]
-        lines.append(Line(rest_s / budget.wall_s, rest_s, "the rest", ", ".join(names), None))
+        lines.append(Line(rest_s / budget.wall_s, rest_s, "the rest", "; ".join(names), None))
     return lines
 
 

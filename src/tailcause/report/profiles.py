@@ -33,7 +33,7 @@ _TITLES = {
 }
 _WORK = ("cpu", "gpu", "unknown", "sleep")  # the job may well mean to spend these
 _LEAST_SHARE, _BOUND_SHARE, _MAX_CAUSES = 0.05, 0.3, 3
-_LEAST_PHASE_SHARE = 0.01
+_LEAST_PHASE_SHARE, _LEAST_TAIL_SHARE = 0.01, 0.25  # of the median
 
 
 def ms(value_ms: float | None, sign: str = "") -> str:
@@ -176,7 +176,14 @@ def _is_long_sleep(part: TypicalPart, profile: Profile) -> bool:
     return part.part == "sleep" and part.ms > _BOUND_SHARE * (profile.p50_ms or 0)
 
 
-def show(page: Page, profile: Profile, *, with_host: bool = False, is_brief: bool = False) -> None:
+def show(
+    page: Page,
+    profile: Profile,
+    *,
+    with_host: bool = False,
+    is_brief: bool = False,
+    shows_all: bool = False,
+) -> None:
     place = [profile.host] if with_host else []
     if profile.rank is not None:
         place.append(f"rank {profile.rank}")
@@ -201,7 +208,9 @@ def show(page: Page, profile: Profile, *, with_host: bool = False, is_brief: boo
         page.line(("GPU idle        ", "dim"), gpu_idling(profile), indent=2)
     if profile.gpu_time:
         page.line(("on the GPU      ", "dim"), gpu_shares(profile), indent=2)
-    for number, cause in enumerate(profile.tail[:_MAX_CAUSES]):
+    least_ms = 0 if shows_all else _LEAST_TAIL_SHARE * (profile.p50_ms or 0)
+    tail = [cause for cause in profile.tail if (cause.excess_ms or 0) >= least_ms]
+    for number, cause in enumerate(tail[:_MAX_CAUSES]):
         words = tail_words(cause)
         page.line(
             ("the slowest 1%  " if not number else " " * 16, "dim"),

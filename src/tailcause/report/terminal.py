@@ -5,7 +5,16 @@ from dataclasses import replace
 from datetime import datetime
 from typing import TextIO
 
-from tailcause.model.findings import Budget, Cause, Findings, Incident, Profile, SlowSpan, Straggler
+from tailcause.model.findings import (
+    Budget,
+    Cause,
+    Findings,
+    Incident,
+    Profile,
+    SlowSpan,
+    Straggler,
+    TypicalPart,
+)
 from tailcause.model.tables import MS, SECOND
 from tailcause.model.units import RELATIVE_BELOW_S, counted, duration, long_duration
 from tailcause.report import decay, lead, profiles
@@ -67,7 +76,7 @@ def show(findings: Findings, stream: TextIO, *, shows_all: bool = False) -> None
     if stragglers or findings.remarks or endings or hangs:
         page.line()
     if budget:
-        _show_budget(page, budget)
+        _show_budget(page, budget, profiles.steady_loss(findings))
     for trend, more_count in decay.leading_trends(findings.trends):
         more_like = f"  ({more_count:,} more like it; --json lists all)" if more_count else ""
         page.line((decay.trend_headline(trend), "bold"), (more_like, "dim"))
@@ -78,9 +87,10 @@ def show(findings: Findings, stream: TextIO, *, shows_all: bool = False) -> None
     if budget and not shows_all:  # which has the other names
         ordered = [one for one in ordered if one.name == budget.name or one.source != "framework"]
     if steady := profiles.steady_loss(findings):
-        page.line((profiles.headline(*steady), "bold"))
+        if not budget:
+            page.line((profiles.headline(*steady), "bold"))
         ordered.sort(key=lambda one: one is not steady[0])
-    if leads := ordered and (steady or not (findings.incidents or budget)):
+    if leads := ordered and not budget and (steady or not findings.incidents):
         _show_profiles(page, ordered, shows_all)
         page.line()
     others = tuple(one for one in findings.incidents if not decay.is_of_hang(one, hangs))
@@ -98,11 +108,13 @@ def show(findings: Findings, stream: TextIO, *, shows_all: bool = False) -> None
         page.line((f"and {len(more)} more; --all lists them.", "dim"))
 
 
-def _show_budget(page: Page, budget: Budget) -> None:
+def _show_budget(page: Page, budget: Budget, steady: tuple[Profile, TypicalPart] | None) -> None:
     page.line((lead.budget_headline(budget), "bold"))
     for line in lead.budget_lines(budget):
         amount = f"{line.share:4.0%} {long_duration(line.seconds * SECOND):>8}  "
         page.line(amount, line.title, (line.details and f": {line.details}", "dim"), indent=2)
+    if steady:
+        page.line(profiles.headline(*steady))
     for number, change in enumerate(lead.changes(budget)):
         page.line(("then: " if number else "Change first: ", "bold"), change)
     page.line()
@@ -114,7 +126,7 @@ def _show_profiles(page: Page, ordered: Sequence[Profile], shows_all: bool) -> N
     first = next((one for one in shown if one.typical or one.tail), None)
     for profile in shown:
         is_brief = not shows_all and profile is not first and page.lines > until
-        profiles.show(page, profile, with_host=has_hosts, is_brief=is_brief)
+        profiles.show(page, profile, with_host=has_hosts, is_brief=is_brief, shows_all=shows_all)
     if rest := len(ordered) - len(shown):
         flag = "--json" if shows_all else "--all"
         page.line((f"{counted(rest, 'more span name')} not shown; {flag} lists all.", "dim"))

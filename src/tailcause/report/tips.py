@@ -89,7 +89,7 @@ _WORDS: dict[str, Callable[..., str]] = {
     "every": lambda every: f"every {every:,} steps" if every > 1 else "after every step",
     "starting": lambda phase, ns: f"{units.long_duration(ns)} for {_STARTING[phase]}",
     "after_last": lambda ns: f"{units.long_duration(ns)} after the last step",
-    "syncs": lambda frame: f"every step waits for the GPU in {frame}, so none is queued ahead",
+    "syncs": lambda frame: f"as every step first waits for the GPU in {frame}",
     "guard_failed": lambda guard: f"the guard that failed: {guard}",
     "less_often": _less_often,
     "shorten": lambda frame: f"shorten {frame}, or move it to the background",

@@ -40,7 +40,7 @@ def numbered(found: Slowdown, named: dict[str, Table], steps_name: str | None) -
         return found
     is_requests = spans["source"][0] in REQUESTS
     noun = "step" if found.name == steps_name else "request" if is_requests else "span"
-    first, last = np.searchsorted(spans["end_ns"], [found.start_ns, found.end_ns], "right")
+    first, last = np.searchsorted(spans["end_ns"], [found.start_ns, found.end_ns], "right").tolist()
     own = np.asarray(spans[max(first - 1, 0) : max(last, first + 1)])
     numbers = np.where(
         own["step"], own["step"], np.r_[0, own["step"][:-1] + (own["step"][:-1] > 0)]

@@ -66,7 +66,9 @@ class Adviser:
             is_alone = stretch.steps.job.id.rank is None
             saving_ns = (item.ns, item.ns) if is_alone else None
             return replace(item, advice=Tip("no_sleep", frame=frame), saving_ns=saving_ns)
-        return replace(item, verdict=stretch.verdicts.get(item.part))
+        if (found := stretch.verdicts.get(item.part)) and found.culprit and found.culprit.is_target:
+            return item
+        return replace(item, verdict=found)
 
     def with_guard(self, found: Slowdown) -> Slowdown:
         """Says why `torch.compile` compiled again."""

@@ -130,7 +130,7 @@ def unplanned(steps: Series, plans: list[Plan]) -> Series:
 
 
 def _period(numbers: Ints, left_ns: Floats, least_ns: Floats) -> tuple[int, Ints] | None:
-    """Each stall halves the bar, so that a noisy host does not hide a plan's far longer steps."""
+    """The bar is doubled until one shows, as a noisy host has many lesser slow steps."""
     is_slow, best = left_ns > least_ns, None
     while is_slow.sum() >= T.MIN_SAMPLES and best is None:
         slow = numbers[is_slow]
@@ -138,8 +138,8 @@ def _period(numbers: Ints, left_ns: Floats, least_ns: Floats) -> tuple[int, Ints
         for every in gaps[np.argsort(-times, kind="stable")][: T.MIN_SAMPLES].tolist():
             if every >= T.MIN_SPANS and best is None:
                 rows = np.flatnonzero(numbers % every == np.bincount(slow % every).argmax())
-                rows = rows[(rows > 0) & (is_slow[rows] | (rows < len(numbers) - 1))]
-                # Three even gaps are chance only where slow steps are common.
+                rows = rows[is_slow[rows] | ((rows > 0) & (rows < len(numbers) - 1))]
+                # Where slow steps are common, some lie evenly by chance.
                 chance = len(slow) ** 2 * is_slow.mean() ** max(is_slow[rows].sum() - 2, 0)
                 is_even = len(rows) and is_slow[rows].mean() > 1 - T.MINOR_SHARE
                 best = (every, rows) if is_even and chance < T.NOTABLE_SHARE else None

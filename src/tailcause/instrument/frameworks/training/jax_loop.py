@@ -7,6 +7,7 @@ is done, so where the loop runs ahead of the device, the `Queue` evens that out.
 from __future__ import annotations
 
 import _socket
+import atexit
 import os
 import sys
 import threading
@@ -67,6 +68,11 @@ class JaxLoop:
         if self.evaluated_ns:
             self.evaluated_ns = monotonic_ns()
 
+    def end_evaluation(self) -> None:
+        if self.evaluated_ns and (period := self._period):
+            marks.report_step(EVALUATION, period.start_ns, self.evaluated_ns)
+            period.start_ns, self.evaluated_ns = self.evaluated_ns, 0
+
     def _end_training_call(self, function: Function, start_ns: int) -> None:
         if not self._is_training or not self._period:
             self._is_training = True
@@ -74,9 +80,7 @@ class JaxLoop:
             period = self._restart(start_ns)
         else:
             period = self._period
-        if self.evaluated_ns:
-            marks.report_step(EVALUATION, period.start_ns, self.evaluated_ns)
-            period.start_ns, self.evaluated_ns = self.evaluated_ns, 0
+        self.end_evaluation()
         if self._turns.take(function, TRAIN_STEP, period, monotonic_ns()):
             numbering.steps.end_step()
             self._end_step(period, TRAIN_STEP)
@@ -165,3 +169,4 @@ def forget() -> None:
 
 
 os.register_at_fork(after_in_child=forget)
+atexit.register(lambda: this_thread.loop.end_evaluation())
