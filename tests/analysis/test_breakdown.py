@@ -265,14 +265,15 @@ def test_the_terminal_the_json_and_the_page_agree(seed):
     found = pipeline.explain([drawn_server(seed).telemetry()], wants_charts=True)
     worst = max(found.findings.to_dict()["incidents"], key=lambda one: one["excess_ms"])
     first = worst["causes"][0]
-    lost, part = (units.duration(one["excess_ms"] * MS) for one in (worst, first))
+    longest = units.duration(worst["worst_ms"] * MS)
     terminal.show(found.findings, printed := io.StringIO())
     card = page.render(found.findings, found.charts, found.result).partition('id="incident-')[2]
     card = html.unescape(card.partition("</article>")[0])
     for text in (printed.getvalue(), card):
         flat = " ".join(text.split())
-        assert re.search(rf"\b{worst['slow_spans']:,} slow spans?, [^|]*?\), {lost} lost", flat)
+        assert re.search(
+            rf"\b{worst['slow_spans']:,} (slow spans,|requests took) up to {longest}", flat
+        )
         assert f"confidence {first['confidence']:.2f}" in flat or first["cause"] == "unknown"
         assert all(line in flat for line in first["evidence"])
-    assert f": {part}</b>" in card
     assert f"{first['excess_ms'] / worst['excess_ms']:.0%}  {first['cause']}" in printed.getvalue()

@@ -38,7 +38,7 @@ def test_repeats_are_grouped_and_their_sum_outranks_a_larger_single_incident():
     text = shown(*others, *repeats)
     assert text.startswith("41 incidents, 38 from the same process (ffmpeg), 4.81 s lost")
     assert text.index("cpu_contention") < text.index("io_pressure") < text.index("python_gc")
-    assert text.count("slow spans") == 3
+    assert text.count("3 spans took") == 3
     assert "and 37 more like it, 3.70 s lost" in text
 
 
@@ -46,9 +46,9 @@ def test_different_culprits_stay_apart_and_the_overflow_is_counted():
     hogs = [incident("cpu_contention", 100 + n, f"hog{n}") for n in range(13)]
     text = shown(*hogs)
     assert "from the same" not in text
-    assert f"{13 - text.count('slow spans')} more incidents not shown; --all" in text
+    assert f"{13 - text.count('3 spans took')} more incidents not shown; --all" in text
     assert len(text.splitlines()) < 30
-    assert shown(*hogs, shows_all=True).count("slow spans") == 13
+    assert shown(*hogs, shows_all=True).count("3 spans took") == 13
 
 
 @pytest.mark.parametrize("method", ["event", "hang"])
@@ -68,8 +68,8 @@ def test_stragglers_and_remarks_come_first():
 
 
 def test_the_rank_is_shown_and_the_host_only_among_several():
-    one = incident("peer", 300, rank=0, start=12.34)
-    assert "+12.3 s  step  rank 0  3 slow spans" in shown(one)
+    one = incident("peer", 300, rank=0, start=12.34, end=13.34)
+    assert "+12.3 s  step  rank 0  for 1.00 s, 3 spans took" in shown(one)
     assert "step  node1  rank 0" in shown(one, incident("io_pressure", 50, host="node2"))
 
 

@@ -286,7 +286,8 @@ def _blind_spots(job: Job) -> Iterator[Fact]:
     seen, lost = job.outline, Counter[str]()
     for topic, text in seen.unobserved.items():
         # Any job with ranks listens somewhere, and this one's spans were found all the same.
-        if topic != Topic.SOCKETS:
+        # One with none has no collectives to miss.
+        if topic != Topic.SOCKETS and (topic != Topic.COLLECTIVES or seen.all(Rank)):
             yield Fact("blind_spot", topic=topic, text=text)
     yield from no_spans.missed_steps(seen)
     if count := int(were_profiled(seen["spans"], job).sum()):

@@ -14,6 +14,7 @@ class Topic(str, Enum):
     SOCKETS = "requests on sockets"  # a target listens, and its connections are not timed
     MULTIPLEXED = "multiplexed connections"
     HOOKS = "framework hooks"
+    COLLECTIVES = "NCCL collectives"
     SITES = "sites"
 
 
