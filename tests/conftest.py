@@ -4,7 +4,7 @@ import pytest
 from support import Steal, cannot_run
 
 from tailcause.collect.bpf import loader
-from tailcause.collect.bpf.libbpf import BpfError
+from tailcause.collect.bpf.kernel import BpfError
 from tailcause.lab.rig import Unavailable, open_rig
 
 

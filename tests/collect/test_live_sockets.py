@@ -18,7 +18,8 @@ from socket_server import BIG_BYTES, CHUNKS, LAST, PAUSE_S, REPLIES, SMALL, TOKE
 from support import NO_CAPABILITIES, cli, wait_for
 
 from tailcause.collect import procfs
-from tailcause.collect.bpf import libbpf
+from tailcause.collect.bpf.kernel import BpfError
+from tailcause.collect.bpf.programs import Program
 from tailcause.lab.rig import open_rig
 from tailcause.lab.stage import start_recorder, stop_recorder
 from tailcause.model.coverage import Topic
@@ -396,14 +397,14 @@ def test_requests_that_find_the_ring_full_are_counted(ebpf, rig):
 
 
 def test_a_kernel_that_refuses_the_probes_says_so_only_for_a_listener(ebpf, rig, monkeypatch):
-    attach = libbpf.Program.attach
+    attach = Program.attach
 
     def refuse_one(program):
         if program.name == "on_segment":
-            raise libbpf.BpfError("refused")
+            raise BpfError("refused")
         return attach(program)
 
-    monkeypatch.setattr(libbpf.Program, "attach", refuse_one)
+    monkeypatch.setattr(Program, "attach", refuse_one)
     server, port = start_server(rig)
     with recording(rig.start(["sleep", "60"]).pid) as recorder:
         assert recorder.collector.probes

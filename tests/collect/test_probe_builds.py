@@ -7,17 +7,22 @@ import pytest
 from elftools.elf.elffile import ELFFile
 from support import ROOT
 
-from tailcause.collect.bpf import libbpf, loader
+from tailcause.collect.bpf import loader
 
 
 @pytest.fixture(scope="module")
 def arm64_build(tmp_path_factory):
-    """With one block probe that no verifier accepts."""
+    """With a block probe that no verifier accepts, and one that reads a field of no kernel."""
     root = tmp_path_factory.mktemp("build")
     for folder in ("src/tailcause/collect/bpf/c", "src/tailcause/lab/simgpu"):
         shutil.copytree(ROOT / folder, root / folder, ignore=shutil.ignore_patterns("*.so"))
-    block = root / "src/tailcause/collect/bpf/c/block.h"
-    block.write_text(block.read_text().replace("bio = (void *)args[0]", "bio = (void *)args[9]"))
+    for name, sound, broken in (
+        ("block.h", "bio = (void *)args[0]", "bio = (void *)args[9]"),
+        ("kernel.h", "u64 jobctl;", "u64 jobctl, renamed;"),
+        ("sched.h", "sender->flags", "sender->renamed"),
+    ):
+        path = root / "src/tailcause/collect/bpf/c" / name
+        path.write_text(path.read_text().replace(sound, broken))
     runpy.run_path(str(ROOT / "hatch_build.py"))["compile_all"](root, "aarch64")
     return root
 
@@ -38,25 +43,7 @@ def test_a_probe_that_the_verifier_refuses_costs_only_its_signal(ebpf, arm64_bui
     loaded = loader.load()
     running = {name for name, program in loaded.object.programs.items() if program.is_loaded}
     loaded.close()
-    assert list(loaded.failures) == ["block I/O"]
-    assert {"on_switch", "on_transmit", "on_gpu_entry"} <= running
-
-
-def test_a_group_that_attaches_in_part_is_detached(ebpf, monkeypatch):
-    attach, close, attached = libbpf.Program.attach, libbpf.Link.close, {}
-
-    def refuse_one(program):
-        if program.name == "on_receive":
-            raise libbpf.BpfError("refused")
-        link = attach(program)
-        attached[link] = program.name
-        return link
-
-    monkeypatch.setattr(libbpf.Program, "attach", refuse_one)
-    monkeypatch.setattr(libbpf.Link, "close", lambda link: (attached.pop(link), close(link)))
-    loaded = loader.load()
-    names = set(attached.values())
-    loaded.close()
-    assert loaded.failures == {"network traffic": "refused"}
-    assert "on_enqueue" in names
-    assert not names & set(loader.GROUPS["network traffic"])
+    assert [part.programs for part in loaded.missing] == [("on_bio",), ("on_signal",)]
+    assert "the kernel refused on_bio (invalid bpf_context access" in loaded.failures["block I/O"]
+    assert "a field that this kernel does not have" in loaded.failures["who stops a job"]
+    assert {"on_request_done", "on_switch", "on_transmit", "on_gpu_entry"} <= running

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from tailcause.collect.bpf import loader
-from tailcause.collect.bpf.libbpf import BpfError
+from tailcause.collect.bpf import parts
+from tailcause.collect.bpf.kernel import BpfError
 from tailcause.collect.bpf.probes import Probes
 from tailcause.collect.bpf.samples import Samples
 from tailcause.collect.bpf.sockets import Sockets
@@ -45,6 +45,10 @@ _WITHOUT_PROBES = (
     "Without it, waits are sampled from /proc, and wakers, network queues, CUDA waits and "
     "other users' disk traffic are not seen"
 )
+_WITHOUT_SCHEDULER = (
+    "Waits are sampled from /proc instead. Not measured: who woke a thread, network traffic and "
+    "queues, memory reclaim, lock holders and other users' disk traffic"
+)
 _OVER_BUDGET = (
     "stacks, samples and network use were given up for part of the time, to stay within "
     f"{BUDGET:.0%} of a core; --all-detail lifts that"
@@ -69,7 +73,8 @@ class Collector:
         self.sink = sink = Sink()
         from_servers = options.server_sources(sink, targets)
         self.probes = self._load_probes(options)
-        has_probes = self.probes is not None
+        self._ledger_probes = self.probes if self.probes and self.probes.has_ledger else None
+        has_probes = self._ledger_probes is not None
         sink.note(
             Origin(
                 host_name(),
@@ -83,20 +88,21 @@ class Collector:
         )
         self.spans = Spans(sink, targets, time.monotonic_ns(), options.most_spans_per_s)
         self.nvml = Nvml(sink, lambda: bool(targets.pids) or not options.has_many_jobs)
-        ledger = self.probes or Sampler(sink, targets)
+        ledger = self._ledger_probes or Sampler(sink, targets)
         period_ns = _TICK_NS if has_probes else 100 * MS
         self._counters = Counters(sink, targets, period_ns, has_probes=has_probes)
         self.positions = Positions(
             sink, targets, self.spans, self.nvml, is_one_job=not options.has_many_jobs
         )
         self._sources: list[Source] = [
+            *([self.probes] if self.probes and not has_probes else []),
             ledger,
             self.spans,
             self._counters,
             self.nvml,
             Ranks(sink, targets),
             *([rdma] if (rdma := Rdma(sink, targets)).ports else []),
-            *([] if has_probes else [Exits(sink, targets, _most_files() // 8)]),
+            *([] if self._has(parts.PROCESSES) else [Exits(sink, targets, _most_files() // 8)]),
             Kills(sink, targets),
             self.positions,
             *from_servers,
@@ -104,13 +110,15 @@ class Collector:
         self._slow_processes = SlowProcesses()
         self._schedule = Schedule(self._slow_processes, keeps_all=options.keeps_all_detail)
         self._pathless = None if options.keeps_paths else Pathless()
-        self._samples = self.probes and Samples(sink, targets, self.probes, self._slow_processes)
+        self._samples = self._ledger_probes and Samples(
+            sink, targets, self._ledger_probes, self._slow_processes
+        )
         self._stacks = PythonStacks(
             sink, self._slow_processes, self.spans.views, self.spans.open_memory
         )
         self._sources += filter(None, (self._samples, self._stacks))
         self.uprobes = None
-        if self.probes and loader.GPU_CALLS not in self.probes.loaded.failures:
+        if self.probes and self._has(parts.GPU):
             self.uprobes = Uprobes(sink, targets, self.probes)
             self._sources.append(self.uprobes)
         self.sockets = self._socket_source()
@@ -144,17 +152,25 @@ class Collector:
             problem = f"it needs `ulimit -n {_PROBES_FILES}`, and the limit is {most_files}"
         if not problem:
             try:
-                return Probes(self.sink, self.targets)
+                probes = Probes(self.sink, self.targets)
             except BpfError as error:
                 problem = str(error)
+            else:
+                if not probes.has_ledger:
+                    problem = probes.loaded.failures[parts.SCHEDULER]
+                    self.sink.unobserved(parts.SCHEDULER, f"{problem}. {_WITHOUT_SCHEDULER}")
+                return probes
         self.sink.unobserved("eBPF", f"{problem}. {_WITHOUT_PROBES}")
         return None
+
+    def _has(self, part: parts.Part) -> bool:
+        return self.probes is not None and self.probes.loaded.has(part)
 
     def _socket_source(self) -> Sockets | Untimed:
         if self.probes is None:
             reason = "sockets are timed only with eBPF"
             return Untimed(self.sink, self.targets, reason, "record with eBPF, as root")
-        if problem := self.probes.loaded.failures.get(loader.SOCKETS):
+        if problem := self.probes.loaded.failures.get(parts.SOCKETS):
             return Untimed(self.sink, self.targets, problem, "use Linux 6.3 or later")
         return Sockets(self.sink, self.targets, self.probes)
 
@@ -177,7 +193,7 @@ class Collector:
         """Polls the sources that are due, and returns when the next one is."""
         now_ns, probes = time.monotonic_ns(), self.probes
         self.is_fresh = everything or now_ns >= self._next_tick_ns
-        is_told_of_forks = probes is not None and not self.targets.has_cgroups
+        is_told_of_forks = self._has(parts.PROCESSES) and not self.targets.has_cgroups
         if self.is_fresh:
             self._sample_clock()
         if self.is_fresh or now_ns >= self._next_refresh_ns:
@@ -250,6 +266,8 @@ class Collector:
             self._stacks.want(schedule.level == Level.DETAIL)
 
     def _end_level(self, level: Level, reason: Reason) -> None:
+        if self._ledger_probes and not self._has(parts.WAITS):  # they could not be attached again
+            level = Level.COUNTERS
         since_ns, self._level_since_ns = self._level_since_ns, time.monotonic_ns()
         self.sink.add_row("levels", since_ns, self._level_since_ns, level, reason)
 

@@ -8,7 +8,8 @@ from functools import cached_property
 
 from tailcause.collect import procfs
 from tailcause.collect.bpf import canary, symbols
-from tailcause.collect.bpf.libbpf import BpfError, Link, Object
+from tailcause.collect.bpf.kernel import BpfError
+from tailcause.collect.bpf.programs import Link, Object
 from tailcause.collect.bpf.symbols import FUNCTIONS, Function, Library, ProbePoint
 from tailcause.model.tables import FIRST_COLLECTIVE, GpuFunction
 

@@ -11,7 +11,8 @@ import subprocess
 import sys
 
 from tailcause.collect.bpf import symbols
-from tailcause.collect.bpf.libbpf import BpfError, Link, Program
+from tailcause.collect.bpf.kernel import BpfError
+from tailcause.collect.bpf.programs import Link, Program
 
 _CANARY = """
 import ctypes, os, resource, struct, sys

@@ -1,95 +1,138 @@
-"""Loads the probes that this kernel accepts. One that fails costs only its own signal."""
+"""Loads the probes that this kernel accepts. One that fails costs only what it measures."""
 
 import errno
 import os
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 from tailcause.collect import procfs
-from tailcause.collect.bpf import layout, libbpf
-from tailcause.collect.bpf.libbpf import BpfError, Link, Object, Program
+from tailcause.collect.bpf import btf, layout
+from tailcause.collect.bpf.compiled import Compiled
+from tailcause.collect.bpf.kernel import BpfError
+from tailcause.collect.bpf.parts import (
+    GPU,
+    ON_DEMAND,
+    OPTIONAL,
+    PARTS,
+    REQUESTS,
+    STAND_INS,
+    WAITS,
+    Part,
+)
+from tailcause.collect.bpf.programs import Builder, Link, Object, unlimited_locked_memory
 from tailcause.collect.host_pids import HOST_PID_NAMESPACE
-from tailcause.model.coverage import Topic
 from tailcause.model.rows import table
 from tailcause.model.tables import Level
 
 _OBJECT = Path(__file__).with_name("probes.bpf.o")
 _CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = 21, 38, 39
+_WANTED = ".data.wanted"
+_ALWAYS_READ = (_WANTED, "threads", "usage", "cpus", "host", "ledger_ring", "name_ring")
+_NEWEST_HELPER = "BPF_FUNC_task_pt_regs"  # from Linux 5.15, and asked for as vendors backport
 
-SCHEDULER = "scheduler"
-GPU_CALLS = "CUDA and NCCL calls"
-ON_DEMAND = "on_failed_call"
-SOCKETS = Topic.SOCKETS.value
-# Each is loaded only where the kernel lacks the tracepoint of the program beside it.
-STAND_INS = {"on_recvmsg": "on_read", "on_sendmsg": "on_write"}
+SOCKETS = REQUESTS.topic
 
 
-def _pairs(*events: str) -> tuple[str, ...]:
-    return tuple(f"on_{event}_{edge}" for event in events for edge in ("end", "begin"))
+def _with_stand_ins(*names: str) -> Iterator[str]:
+    for name in names:
+        yield from filter(None, (name, STAND_INS.get(name)))
 
 
-# The programs behind each signal. Exits come before entries, so that no flag is left set.
 GROUPS = {
-    SCHEDULER: (
-        "on_softirq_exit",
-        "on_softirq_entry",
-        "on_irq_exit",
-        "on_irq_entry",
-        "on_timer_exit",
-        "on_timer_entry",
-        "on_exit",
-        "on_exec",
-        "on_fork",
-        "on_migrate",
-        "on_wakeup",
-        "on_waking",
-        "on_switch",
-    ),
-    "block I/O": ("on_bio", "on_request_done"),
-    "buffered writers": ("on_dirty_folio", "on_dirty_page"),
-    Topic.NETWORK_TRAFFIC.value: ("on_send", "on_transmit", "on_receive", "on_retransmit"),
-    Topic.NETWORK_QUEUES.value: ("on_enqueue",),
-    Topic.RECLAIM.value: _pairs(
-        "mm_vmscan_direct_reclaim", "mm_vmscan_memcg_reclaim", "mm_compaction"
-    ),
-    "file locks": ("on_flock", "on_posix_lock"),
-    "who stops a job": ("on_signal",),
-    "what a job polls": (ON_DEMAND,),
-    GPU_CALLS: ("on_gpu_entry", "on_gpu_return"),
-    SOCKETS: ("on_tcp_state", "on_sendpage", "on_write", "on_read", *STAND_INS, "on_segment"),
-    "refused connections": ("on_dropped",),
+    topic: tuple(x for one in PARTS if one.topic == topic for x in _with_stand_ins(*one.programs))
+    for topic in (part.topic for part in PARTS)
 }
 _FOR_DETAIL = ("on_transmit", "on_receive", "on_enqueue")
 _FOR_SOCKETS = {*GROUPS[SOCKETS], "on_send", "on_dropped"} - {"on_tcp_state"}
-# The disks' probes stay, as what clogs a disk was written and sent before it is felt.
-_FOR_WAITS = set(GROUPS[SCHEDULER]) - {"on_fork", "on_exec", "on_exit"}
 
 
-@dataclass
 class Loaded:
-    object: Object
-    links: dict[str, Link | None]  # of every program that could be attached, in that order
-    failures: dict[str, str]  # why each missing group is missing
+    def __init__(self, loaded: Object) -> None:
+        self.object = loaded
+        self.missing: dict[Part, BpfError] = {}
+        self._links: dict[str, Link | None] = {}  # of every program in use, in that order
+        self._part_of: dict[str, Part] = {}
+
+    def has(self, part: Part) -> bool:
+        return part not in self.missing
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """Why each topic lacks some of its probes."""
+        return {part.topic: str(error) for part, error in reversed(self.missing.items())}
+
+    def unmeasured(self, topic: str) -> str:
+        return ", ".join(part.measures for part in self.missing if part.topic == topic)
+
+    def add(self, part: Part, builder: Builder) -> None:
+        try:
+            for name in part.programs if self.has(part) else ():
+                self._start_one_of(list(_with_stand_ins(name)), part, builder)
+        except BpfError as error:
+            self.give_up(part, error)
+
+    def _start_one_of(self, names: list[str], part: Part, builder: Builder) -> None:
+        present = list(filter(builder.has_event, names))
+        for name in present:
+            program = self.object.programs[name]
+            try:
+                builder.load(name)
+                if program.event and name != ON_DEMAND:
+                    self._links[name] = program.attach()
+                self._part_of[name] = part
+                return
+            except BpfError:
+                program.close()
+                if name == present[-1]:
+                    raise
+        if not names[0].startswith(OPTIONAL):
+            raise BpfError(f"the kernel has no {self.object.programs[names[0]].event} tracepoint")
+
+    def give_up(self, part: Part, error: BpfError) -> None:
+        """Takes it out of the kernel, with the parts that need it."""
+        if not self.has(part):
+            return
+        # A copy, as its traceback would keep the kernel's BTF in memory.
+        self.missing[part] = BpfError(str(error), error.number, error.log)
+        for name in reversed([name for name, its in self._part_of.items() if its == part]):
+            if link := self._links.pop(name, None):
+                link.close()
+            self.object.programs[name].close()
+        for other in PARTS:
+            if other.needs == part:
+                self.give_up(other, error)
 
     def want(self, level: Level, *, times_sockets: bool) -> None:
-        """Detaches the programs that then serve nothing: even one that returns at once costs."""
+        """Detaches the programs that then serve nothing: even one that returns at once costs.
+
+        The disks' probes stay, as what clogs a disk was written and sent before it is felt.
+        """
         idle = set(_FOR_DETAIL if level < Level.DETAIL else ())
-        idle.update(_FOR_WAITS if level < Level.WAITS else ())
+        idle.update(WAITS.programs if level < Level.WAITS else ())
         idle.update(() if times_sockets or level == Level.DETAIL else _FOR_SOCKETS)
-        for name, link in reversed(self.links.items()):
+        for name, link in reversed(self._links.items()):
             if link and name in idle:
                 link.close()
-                self.links[name] = None
+                self._links[name] = None
+        self._tell_probes(level, times_sockets)
+        for name in [name for name, link in self._links.items() if not link and name not in idle]:
+            try:
+                if self.has(self._part_of[name]):
+                    self._links[name] = self.object.programs[name].attach()
+            except BpfError as error:
+                self.give_up(self._part_of[name], error)
+                self._tell_probes(level, times_sockets)
+
+    def _tell_probes(self, level: Level, times_sockets: bool) -> None:
+        level = level if self.has(WAITS) else Level.COUNTERS
         wanted = table(layout.WANTED, 1, level=level, times_sockets=times_sockets)
-        self.object.map(".data.wanted").put(bytes(4), wanted)
-        for name, link in self.links.items():
-            if not link and name not in idle:
-                self.links[name] = self.object.programs[name].attach()
+        self.object.map(_WANTED).put(bytes(4), wanted)
 
     def close(self) -> None:
-        for link in filter(None, reversed(self.links.values())):
-            link.close()
+        while self._links:
+            if link := self._links.popitem()[1]:
+                link.close()
         self.object.close()
 
 
@@ -106,7 +149,8 @@ def load() -> Loaded:
     if not _OBJECT.exists():
         raise BpfError("the probes were not compiled; reinstall tailcause with pip")
     try:
-        return _load_what_works(_settings())
+        with unlimited_locked_memory(), closing(Builder(Compiled(_OBJECT), _kernel())) as builder:
+            return _load_what_works(builder)
     except BpfError as error:
         if error.number in (errno.EPERM, errno.ENOSYS):
             reason = "a sandbox, user namespace, seccomp filter or kernel lockdown forbids bpf()"
@@ -114,84 +158,45 @@ def load() -> Loaded:
         raise
 
 
-def _settings() -> bytes:
-    namespace = os.stat("/proc/self/ns/pid").st_ino
-    level = 0
-    if namespace != HOST_PID_NAMESPACE:
-        helper = _load(layout.settings(0, 0, 0), {"own_pid_level"})
-        try:
-            level = helper.programs["own_pid_level"].run()
-        finally:
-            helper.close()
-    return layout.settings(level, namespace, os.getpid())
+def _kernel() -> btf.Btf:
+    types = btf.of_kernel()
+    helpers = (types.constants(types[found]) for found in types.find("bpf_func_id", btf.Kind.ENUM))
+    if not any(_NEWEST_HELPER in names for names in helpers):
+        raise BpfError("this kernel is too old for the probes; use Linux 5.15 or later")
+    return types
 
 
-def _load_what_works(settings: bytes) -> Loaded:
-    groups = _supported_groups()
-    failures = dict.fromkeys(GROUPS.keys() - groups.keys(), "this kernel lacks the tracepoints")
+def _load_what_works(builder: Builder) -> Loaded:
+    loaded = Loaded(builder.object)
     try:
-        loaded = _load(settings, {name for names in groups.values() for name in names})
-    except BpfError:
-        for group in list(groups):
-            try:
-                _load(settings, set(groups[group])).close()
-            except BpfError as error:
-                if group == SCHEDULER:
-                    raise
-                failures[group] = f"this kernel refused the probe: {error}"
-                del groups[group]
-        loaded = _load(settings, {name for names in groups.values() for name in names})
-    result = Loaded(loaded, {}, failures)
-    for group, names in groups.items():
-        try:
-            result.links |= _attach_all([loaded.programs[name] for name in names])
-        except BpfError as error:
-            if group == SCHEDULER:
-                result.close()
-                raise
-            failures[group] = str(error)
-    return result
-
-
-def _attach_all(programs: list[Program]) -> dict[str, Link]:
-    """All or none: half of a group would report half of a signal as the whole."""
-    links = {}
-    with ExitStack() as undo:
-        for program in programs:
-            if program.tracepoint and program.name != ON_DEMAND:
-                links[program.name] = program.attach()
-                undo.callback(links[program.name].close)
-        undo.pop_all()
-    return links
-
-
-def _supported_groups() -> dict[str, list[str]]:
-    opened = Object(_OBJECT)
-    tracepoints = {name: program.tracepoint for name, program in opened.programs.items()}
-    opened.close()
-    existing = libbpf.existing_tracepoints(set(tracepoints.values())) | {""}
-    existing -= {tracepoints[old] for old, new in STAND_INS.items() if tracepoints[new] in existing}
-    groups = {
-        group: [name for name in names if tracepoints[name] in existing]
-        for group, names in GROUPS.items()
-    }
-    if len(groups[SCHEDULER]) < len(GROUPS[SCHEDULER]):
-        raise BpfError("the kernel lacks scheduler tracepoints; use one built with CONFIG_FTRACE")
-    return {group: names for group, names in groups.items() if names}
-
-
-def _load(settings: bytes, wanted: set[str]) -> Object:
-    opened = Object(_OBJECT)
-    try:
-        for name, program in opened.programs.items():
-            program.set_loaded(name in wanted)
-        first = table(layout.WANTED, 1, level=Level.DETAIL, times_sockets=True)
-        opened.map(".data.wanted").set_initial(first.tobytes())
-        opened.map(".rodata").set_initial(settings)
-        for name in ("cpus", "host"):
-            opened.map(name).resize(libbpf.possible_cpus())
-        opened.load()
-    except BpfError:
-        opened.close()
+        _make_shared_maps(builder)
+        for part in PARTS:
+            loaded.add(part, builder)
+        if not any(map(loaded.has, (WAITS, GPU, REQUESTS))):
+            raise loaded.missing[WAITS]
+        loaded.want(Level.DETAIL, times_sockets=True)
+    except BaseException:
+        loaded.close()
         raise
-    return opened
+    return loaded
+
+
+def _make_shared_maps(builder: Builder) -> None:
+    namespace, level = os.stat("/proc/self/ns/pid").st_ino, 0
+    if namespace != HOST_PID_NAMESPACE:
+        builder.load("own_pid_level")
+        with closing(builder.object.programs["own_pid_level"]) as program:
+            level = program.run()
+    builder.make_map(".rodata", layout.settings(level, namespace, os.getpid()))
+    for name in ("cpus", "host"):
+        builder.definitions[name] = builder.definitions[name]._replace(capacity=_possible_cpus())
+    for name in _ALWAYS_READ:
+        builder.make_map(name)
+
+
+def _possible_cpus() -> int:
+    """One more than the highest number that a CPU can have, from a list such as 0-3,8-11."""
+    listing = procfs.read("/sys/devices/system/cpu/possible")
+    if not listing:
+        raise BpfError("the CPUs cannot be counted; mount /sys")
+    return int(listing.replace("-", ",").rpartition(",")[2]) + 1

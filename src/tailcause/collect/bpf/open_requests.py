@@ -3,7 +3,7 @@
 import numpy as np
 
 from tailcause.collect.bpf import layout
-from tailcause.collect.bpf.libbpf import Map
+from tailcause.collect.bpf.maps import Map
 from tailcause.instrument.ring import LONG_OPEN_NS
 from tailcause.model.tables import Table
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tailcause.collect import procfs
-from tailcause.collect.bpf.libbpf import Map
+from tailcause.collect.bpf.maps import Map
 from tailcause.collect.procfs import listeners
 from tailcause.collect.procfs.targets import Targets
 from tailcause.model.tables import SECOND

@@ -8,8 +8,8 @@ import time
 import numpy as np
 
 from tailcause.collect import procfs
-from tailcause.collect.bpf import layout, loader
-from tailcause.collect.bpf.libbpf import RingBuffer
+from tailcause.collect.bpf import layout, loader, parts
+from tailcause.collect.bpf.maps import RingBuffer
 from tailcause.collect.bpf.names import Names
 from tailcause.collect.bpf.outsiders import Outsiders
 from tailcause.collect.procfs import tasks
@@ -66,9 +66,14 @@ class Probes:
     def __init__(self, sink: Sink, targets: Targets) -> None:
         self._sink, self._targets = sink, targets
         self.loaded = loader.load()
-        for group, reason in self.loaded.failures.items():
-            if group != loader.SOCKETS:  # which matters only if a target listens
-                sink.unobserved(group, reason)
+        self.has_ledger = self.loaded.has(parts.WAITS)  # else waits must be sampled from /proc
+        # The collector itself reports the scheduler's probes, and sockets' if a target listens.
+        self._told: set[parts.Part] = set()
+        if not self.loaded.has(parts.REQUESTS):
+            self._told |= {parts.REQUESTS, parts.REFUSALS}
+        if not self.has_ledger:
+            self._told |= self.loaded.missing.keys() - {parts.GPU}
+        self._tell_of_missing()
         find = self.loaded.object.map
         self._threads, self._usage = find("threads"), find("usage")
         self._cpus, self._host = find("cpus").view(layout.CPU), find("host").view(layout.HOST)
@@ -82,7 +87,8 @@ class Probes:
         if not os.path.exists("/proc/self/schedstat"):  # so the kernel does not time its queues
             del self._host_signals[Signal.RUNQ_DELAY]
         self.is_busy = False
-        self.level, self._times_sockets = Level.DETAIL, True
+        self._wanted = Level.DETAIL, True
+        self.level = Level.DETAIL if self.has_ledger else Level.COUNTERS
         # Their share of the busiest CPU since the poll before, and for how long they ran in it.
         self.load_share, self.loaded_ns = 0.0, 0
         self._watched_pids: set[int] = set()
@@ -101,7 +107,15 @@ class Probes:
             return True
         return self._ledger_ring.is_filling
 
+    def _tell_of_missing(self) -> None:
+        loaded = self.loaded
+        for topic in {part.topic for part in loaded.missing.keys() - self._told}:
+            text = f"{loaded.failures[topic]}. Not measured: {loaded.unmeasured(topic)}"
+            self._sink.unobserved(topic, text)
+        self._told |= loaded.missing.keys()
+
     def poll(self, now_ns: int) -> None:
+        self._tell_of_missing()
         records = self._name_ring.drain()
         for column in ("at_ns", "started_ns"):
             records[column] += self.clock_offset_ns
@@ -128,14 +142,14 @@ class Probes:
         self._polled_ns = now_ns
 
     def want(self, level: Level, *, times_sockets: bool) -> None:
-        if (level, times_sockets) == (self.level, self._times_sockets):
+        if (level, times_sockets) == self._wanted:
             return
-        was_off, is_off = self.level == Level.COUNTERS, level == Level.COUNTERS
-        self.level, self._times_sockets = level, times_sockets
-        if was_off and not is_off:
+        self._wanted, was_off = (level, times_sockets), self.level == Level.COUNTERS
+        if was_off and level > Level.COUNTERS and self.loaded.has(parts.WAITS):
             self._start_anew()
         self.loaded.want(level, times_sockets=times_sockets)
-        if is_off and not was_off:
+        self.level = level if self.loaded.has(parts.WAITS) else Level.COUNTERS
+        if self.level == Level.COUNTERS and not was_off:
             threads = self._threads.items(_TID, layout.THREAD)[1]
             self._threads.delete(threads["tid"][threads["depth"] > 0])
             self._end_timelines(threads)

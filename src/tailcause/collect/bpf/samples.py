@@ -3,16 +3,17 @@
 import re
 import socket
 import struct
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tailcause.collect import syscalls
-from tailcause.collect.bpf import layout, loader
+from tailcause.collect.bpf import layout, parts
+from tailcause.collect.bpf.kernel import BpfError
 from tailcause.collect.bpf.layout import Form
-from tailcause.collect.bpf.libbpf import BpfError, Link, RingBuffer
+from tailcause.collect.bpf.maps import RingBuffer
 from tailcause.collect.bpf.probes import Probes
+from tailcause.collect.bpf.programs import Link
 from tailcause.collect.native import Native
 from tailcause.collect.procfs import locks
 from tailcause.collect.procfs.backlogs import Backlogs
@@ -162,15 +163,17 @@ class Samples:
         if self._failures and now_ns > self._failures_until_ns:
             self._failures.close()
             self._failures = None
-        program = self._probes.loaded.object.programs[loader.ON_DEMAND]
+        program = self._probes.loaded.object.programs[parts.ON_DEMAND]
         is_spent = self._spent_until_ns > now_ns + (_FAILURES_TURNS - 1) * _FAILURES_EVERY_NS
         if self._failures or is_spent or not program.is_loaded:
             return
         if any(self._slow_processes.may_be_slow(*thread, now_ns) for thread in self._retrying):
             self._failures_until_ns = now_ns + _FAILURES_FOR_NS
             self._spent_until_ns = max(self._spent_until_ns, now_ns) + _FAILURES_EVERY_NS
-            with suppress(BpfError):
+            try:
                 self._failures = program.attach()
+            except BpfError as error:
+                self._probes.loaded.give_up(parts.POLLS, error)
 
     def close(self) -> None:
         if self._failures:

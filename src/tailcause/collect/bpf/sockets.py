@@ -7,7 +7,7 @@ import numpy as np
 
 from tailcause.collect.bpf import layout, open_requests
 from tailcause.collect.bpf.layout import Mark, Outcome, Trait
-from tailcause.collect.bpf.libbpf import RingBuffer
+from tailcause.collect.bpf.maps import RingBuffer
 from tailcause.collect.bpf.ports import Ports
 from tailcause.collect.bpf.probes import Probes
 from tailcause.collect.procfs import listeners

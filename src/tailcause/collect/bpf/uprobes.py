@@ -9,7 +9,8 @@ import numpy as np
 from tailcause.collect import procfs
 from tailcause.collect.bpf import attach, canary, layout
 from tailcause.collect.bpf.attach import Attacher, ProbedProcess
-from tailcause.collect.bpf.libbpf import BpfError, RingBuffer
+from tailcause.collect.bpf.kernel import BpfError
+from tailcause.collect.bpf.maps import RingBuffer
 from tailcause.collect.bpf.probes import Probes
 from tailcause.collect.bpf.symbols import NCCL_TYPE_BYTES
 from tailcause.collect.procfs.targets import Targets

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
-// The few BPF helpers and libbpf conventions that we use, so that building needs no headers.
+// The few BPF helpers and conventions that we use, so that building needs no headers.
 #pragma once
 
 typedef unsigned char u8;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
-// The kernel fields that we read. libbpf finds each by name in the running kernel's BTF.
+// The kernel fields that we read. `fields.py` finds each by name in the running kernel's BTF.
 // Every difference between kernels is settled here, by asking whether a field exists.
 #pragma once
 #include "bpf.h"
