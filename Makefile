@@ -35,22 +35,24 @@ score: .venv/for-tests
 kernels: .venv/for-releases system
 	$(BIN)/python tests/kernels/boot.py $(KERNELS)
 
-wheel: .venv/for-releases system
-	scripts/build-wheel $(BIN)/python dist
+wheel: .venv/for-releases
+	rm -f dist/*.whl dist/*.tar.gz
+	$(BIN)/python -m build --outdir dist
 
-wheel-arm64: .venv/for-releases system
-	scripts/build-wheel $(BIN)/python dist/arm64 arm64
+wheel-arm64: .venv/for-releases
+	rm -f dist/arm64/*.whl
+	TAILCAUSE_MACHINE=aarch64 $(BIN)/python -m build --wheel --outdir dist/arm64
 
-kernels-arm64: wheel-arm64
+kernels-arm64: wheel-arm64 system
 	$(BIN)/python tests/kernels/boot.py --arm64 dist/arm64/*.whl $(or $(KERNELS),6.12)
 
-check-wheel: wheel
-	scripts/check-wheel $(BIN)/python dist/*.whl
+check-wheel: wheel system
+	scripts/check-wheel dist/*.whl
 
 image: system
 	scripts/build-image dist/image.tar
 
-check-unit: wheel
+check-unit: wheel system
 	$(BIN)/python tests/kernels/boot_deployed.py dist/*.whl
 
 check-chart: wheel image | .venv/kubernetes

@@ -2,13 +2,14 @@
 
 import os
 import platform
-import re
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+GLIBC_MINOR = 17
 
 
 def compile_c(source: Path, output: Path, *flags: str) -> None:
@@ -22,15 +23,9 @@ def compile_all(root: Path, machine: str = platform.machine()) -> None:
     flags = ["-target", "bpfel-freestanding", "-mcpu=v3", "-g", "-c"]
     compile_c(bpf / "c/probes.bpf.c", bpf / "probes.bpf.o", *flags)
     simulator = root / "src/tailcause/lab/simgpu"
-    flags = ["-target", f"{machine}-linux-gnu.2.17", "-shared", "-fPIC", "-s"]
+    flags = ["-target", f"{machine}-linux-gnu.2.{GLIBC_MINOR}", "-shared", "-fPIC", "-s"]
     for source in simulator.glob("*.c"):
         compile_c(source, source.with_suffix(".so"), *flags, "-fno-omit-frame-pointer")
-
-
-def oldest_glibc(bundle: Path) -> int:
-    """The minor version of the oldest glibc that has every symbol that the libraries use."""
-    libraries = b"".join(path.read_bytes() for path in bundle.glob("*.so.*"))
-    return max(map(int, re.findall(rb"GLIBC_2\.(\d+)", libraries)))
 
 
 class CompileHook(BuildHookInterface):  # type: ignore[misc]
@@ -39,10 +34,8 @@ class CompileHook(BuildHookInterface):  # type: ignore[misc]
             machine = os.environ.get("TAILCAUSE_MACHINE", platform.machine())
             compile_all(Path(self.root), machine)
             build_data["pure_python"] = False
-            system = "linux"
-            if bundle := os.environ.get("TAILCAUSE_BUNDLE"):  # set by scripts/build-wheel
-                build_data["force_include"][bundle] = "tailcause/collect/bpf/bundled"
-                system = f"manylinux_2_{oldest_glibc(Path(bundle))}"
+            # Only the stand-ins use the C library.
+            system = f"manylinux_2_{GLIBC_MINOR}" if platform.libc_ver()[0] == "glibc" else "linux"
             build_data["tag"] = f"py3-none-{system}_{machine}"
 
 

@@ -6,9 +6,6 @@ COPY . /source
 RUN python -m venv /opt/tailcause && /opt/tailcause/bin/pip install --no-cache-dir '/source[otlp]'
 
 FROM $BASE
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends libbpf1 \
-    && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/tailcause /opt/tailcause
 # NVIDIA's runtime mounts NVML for these, without reserving a GPU.
 ENV PATH=/opt/tailcause/bin:$PATH NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=utility

@@ -1,6 +1,7 @@
 """Boots Debian's kernels under QEMU and runs guest.py on each. Run: make kernels"""
 
 import argparse
+import os
 import socket
 import subprocess
 import sys
@@ -13,7 +14,11 @@ import qemu
 
 UNPACK = Path(__file__).parents[2] / "scripts/unpack-debian"
 # The cloud builds have NVMe and ext4 built in, so they boot with no modules.
-PACKAGES = {"6.1": "linux-image-cloud-{}", "6.12": "linux-image-6.12-cloud-{}"}
+PACKAGES = {
+    "5.10": ("bullseye", "linux-image-cloud-{}"),
+    "6.1": ("bookworm", "linux-image-cloud-{}"),
+    "6.12": ("bookworm", "linux-image-6.12-cloud-{}"),
+}
 
 
 def passes(architecture: str, kernel: Path, disk: Path, blank: Path) -> bool:
@@ -41,7 +46,7 @@ def main() -> int:
         "kernels",
         nargs="*",
         default=list(PACKAGES),
-        help=f"{' or '.join(PACKAGES)}, or the path of a vmlinuz with NVMe and ext4 built in",
+        help=f"{', '.join(PACKAGES)}, or the path of a vmlinuz with NVMe and ext4 built in",
     )
     parser.add_argument("--arm64", type=Path, metavar="WHEEL", help="boot arm64, with this wheel")
     arguments = parser.parse_args()
@@ -53,8 +58,12 @@ def main() -> int:
         debian, root, disk, blank = (
             Path(temporary, name) for name in ("debian", "root", "disk", "blank")
         )
-        packages = [PACKAGES[name].format(architecture) for name in wanted if name in PACKAGES]
-        subprocess.run([UNPACK, debian, architecture, "busybox-static", *packages], check=True)
+        suites = {"bookworm": ["busybox-static"]}
+        for suite, package in (PACKAGES[name] for name in wanted if name in PACKAGES):
+            suites.setdefault(suite, []).append(package.format(architecture))
+        for suite, packages in suites.items():
+            environment = os.environ | {"DEBIAN_SUITE": suite}
+            subprocess.run([UNPACK, debian, architecture, *packages], env=environment, check=True)
         image.build(root, debian, arguments.arm64)
         qemu.make_disk(root, disk, 2)
         blank.write_bytes(bytes(16 << 20))

@@ -16,8 +16,11 @@ from devices import check_devices
 from expecting import expect, failures, in_child
 
 import tailcause
+from tailcause.agent import doctor
 from tailcause.collect import procfs
-from tailcause.collect.bpf import canary, layout, libbpf, loader, symbols
+from tailcause.collect.bpf import btf, canary, layout, loader, parts, symbols
+from tailcause.collect.bpf.maps import RingBuffer
+from tailcause.collect.bpf.programs import Object
 from tailcause.collect.procfs.counters import Counters
 from tailcause.collect.procfs.targets import Targets
 from tailcause.collect.sink import Sink
@@ -69,9 +72,9 @@ with open(sys.argv[1], "w") as file: fcntl.flock(file, fcntl.LOCK_EX); time.slee
 """
 
 
-def check_uprobes(probes: libbpf.Object) -> None:
+def check_uprobes(probes: Object) -> None:
     """`getpgid` stands in for a CUDA call: it has an argument, and nothing else calls it."""
-    pid, ring = os.getpid(), libbpf.RingBuffer(probes.map("gpu_ring"), layout.GPU_CALL)
+    pid, ring = os.getpid(), RingBuffer(probes.map("gpu_ring"), layout.GPU_CALL)
     entry, leaving = probes.programs["on_gpu_entry"], probes.programs["on_gpu_return"]
     cookie = int.from_bytes(struct.pack("<H6B", 7, 1, 0, 0, True, 0, 0), "little")
     [libc] = symbols.mapped_libraries(pid, re.compile(r"/libc\.so"))
@@ -92,23 +95,15 @@ def check_uprobes(probes: libbpf.Object) -> None:
 def check_loading() -> None:
     trees = [mount.type for mount in procfs.mounts(os.getpid()) if "cgroup" in mount.type]
     expect("cgroup v2 is the only tree", trees == ["cgroup2"], trees)
+    loaded, kernel_types = loader.load(), btf.of_kernel()
     try:
-        loaded = loader.load()
-    finally:
-        print(*libbpf.warnings, sep="", end="")  # the verifier's reasons
-    try:
+        print(*{error.log for error in loaded.missing.values()}, sep="", end="")  # the verifier's
         expect("every group of probes loads", not loaded.failures, loaded.failures)
         programs = loaded.object.programs
-        absent = {p.tracepoint for p in programs.values() if p.tracepoint and not p.is_loaded}
-        spare = {
-            programs[old].tracepoint
-            for old, new in loader.STAND_INS.items()
-            if programs[new].is_loaded
-        }
-        present = libbpf.existing_tracepoints(absent - spare)
-        expect(
-            f"only absent tracepoints are left out {sorted(absent - spare)}", not present, present
-        )
+        spare = {old for new, old in parts.STAND_INS.items() if programs[new].is_loaded}
+        absent = {name for name, one in programs.items() if one.event and not one.is_loaded} - spare
+        present = {name for name in absent if programs[name].event_id(kernel_types)}
+        expect(f"only probes of absent events are left out {sorted(absent)}", not present, present)
         check_uprobes(loaded.object)
     finally:
         loaded.close()
@@ -157,7 +152,7 @@ def injected(switch: Callable[[bool], object]) -> Trial:
     return Trial([], FAULT_S, start=start, end=time.time())
 
 
-def check_diagnosis(rig: Rig) -> None:
+def check_diagnosis(rig: Rig, *, has_probes: bool = True) -> None:
     group, hog_group = rig.cgroup("cpu").folder, rig.cgroup("cpu", "hog").folder
     (hog_group / "cpu.weight").write_text("400")
     hog = rig.program("loads.cpu", {"threads": 1}, name="hog", groups=[hog_group]).await_pause()
@@ -187,6 +182,10 @@ def check_diagnosis(rig: Rig) -> None:
 
     # Diagnosis can also tell a quota from cpu.stat, which would hide a probe that cannot.
     telemetry = reader.read(rig.scratch / "rec")
+    if not has_probes:
+        reason = telemetry.unobserved.get("eBPF", "")
+        expect("the recording says why it has no probes", "5.15 or later" in reason, reason)
+        return
     ledger, usage = telemetry["ledger"], telemetry["usage"]
     rows = ledger[(ledger["tid"] == job.pid) & (ledger["state"] == State.THROTTLED)]
     probes_s = rows["dur_ns"].sum() / 1e9
@@ -254,8 +253,16 @@ def check_sockets(rig: Rig) -> None:
     expect(f"the first took {served_s:.3f} s", 1 <= served_s / socket_server.PAUSE_S < 2, spans)
 
 
-if __name__ == "__main__":
-    print(f"Linux {platform.release()}")
+def check_old_kernel() -> None:
+    missing = [check for check in doctor.summary(doctor.examine()) if "eBPF" in check.name]
+    details = [check.detail for check in missing]
+    is_said = details == ["this kernel is too old for the probes"]
+    expect("doctor says once that the kernel is too old", is_said, missing)
+    with open_rig(life_s=300) as rig:
+        check_diagnosis(rig, has_probes=False)
+
+
+def check_probes() -> None:
     check_loading()
     check_loading_in_container()
     check_devices()
@@ -264,4 +271,12 @@ if __name__ == "__main__":
         check_sites(rig)
         check_sockets(rig)
         check_cgroup_namespace(rig)
+
+
+if __name__ == "__main__":
+    print(f"Linux {platform.release()}")
+    if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (5, 15):
+        check_old_kernel()
+    else:
+        check_probes()
     sys.exit(bool(failures))

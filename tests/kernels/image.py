@@ -51,11 +51,9 @@ def _add_python(root: Path, python: Path) -> None:
 
 
 def _add_libraries(root: Path, python: Path) -> None:
-    listing = subprocess.check_output(["/sbin/ldconfig", "-p"], text=True)
-    libbpf = re.findall(r"libbpf\.so\.1 .*=> (\S+)", listing)
-    binaries = [python, *libbpf, *root.rglob("*.so")]
+    binaries = [python, *root.rglob("*.so")]
     needed = subprocess.run(["ldd", *binaries], capture_output=True, text=True).stdout
-    for path in {*libbpf, *re.findall(r"(/\S+) \(0x", needed)}:
+    for path in set(re.findall(r"(/\S+) \(0x", needed)):
         if not path.startswith(str(root)):
             _copy(Path(path), Path(f"{root}{path}"))
     _copy(Path("/etc/ld.so.cache"), root / "etc/ld.so.cache")
