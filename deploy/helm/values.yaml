@@ -13,6 +13,7 @@ extraArgs: []
 extraEnv: []
 
 # For /metrics and /healthz.
+address: 0.0.0.0 # "[::]" where pods have only IPv6 addresses
 port: 9477
 # Any pod can read /metrics, so it names no job and no route. With namespaces here, such as
 # [monitoring], it names them, and a NetworkPolicy admits only those. Your network plugin must

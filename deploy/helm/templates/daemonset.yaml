@@ -25,7 +25,7 @@ spec:
           args:
             - watch
             - --json
-            - --listen=0.0.0.0:{{ .Values.port }}
+            - --listen={{ .Values.address }}:{{ .Values.port }}
             {{- if not .Values.showNamesTo }}
             - --anonymous-metrics
             {{- end }}
