@@ -20,7 +20,7 @@ from pathlib import Path
 import pyarrow.csv
 import pyarrow.json
 
-from tailcause.importers import latency, opening
+from tailcause.importers import latency, opening, raw
 from tailcause.importers.values import Hints
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
@@ -56,7 +56,7 @@ def parse(path, layout):
 
 
 def timed(path, is_ours):
-    layout = None if is_ours else opening.open_file(path, HINTS).layout
+    layout = None if is_ours else opening.open_file(raw.File(path), HINTS).layout
     before_s = time.process_time()
     found = latency.read(path, HINTS) if is_ours else parse(path, layout)
     took_s = time.process_time() - before_s

@@ -16,7 +16,7 @@ ROWS_APART, SLOW_ROWS, BLOCK_ROWS = 500, 10, 100_000
 _READ = """
 import sys, pathlib
 from tailcause.importers import layouts, values
-print(len(layouts.read([pathlib.Path(sys.argv[1])], values.Hints())[0]))
+print(len(layouts.read(values.Hints(), spans=[pathlib.Path(sys.argv[1])]).logs))
 """
 
 

@@ -23,6 +23,7 @@ def diagnose(
     cluster: str | None = None,
     columns: Mapping[str, str] | None = None,
     unit: str | None = None,
+    date_order: str | None = None,
     timezone: str | None = None,
     start_time: str | None = None,
     gpu_interval: float | None = None,
@@ -36,7 +37,8 @@ def diagnose(
 ) -> Findings:
     """Finds the slow spans and late ranks in recordings and logs, and says why they were slow.
 
-    The arguments are those of `tailcause diagnose`. Bad input raises `InputError`.
+    The arguments are those of `tailcause diagnose`, so `recordings` may be files of any kind. Bad
+    input raises `InputError`.
     """
     if method not in ("auto", "correlation"):
         raise InputError(f"The method {method!r} is not known; use auto or correlation.")
@@ -45,7 +47,7 @@ def diagnose(
         _paths(latency),
         _paths(gpu),
         None if baseline is None else Path(baseline),
-        Hints(columns or {}, unit, timezone, start_time, gpu_interval, work),
+        Hints(columns or {}, unit, timezone, start_time, gpu_interval, work, date_order),
         Options(method, slo_ms, min_loss_ms=min_loss_ms, wanted=span_queries.wanted(slowest, id)),
         cluster,
         at=_text(at),
@@ -61,6 +63,7 @@ def compare(
     *,
     columns: Mapping[str, str] | None = None,
     unit: str | None = None,
+    date_order: str | None = None,
     since: str | float | None = None,
     until: str | float | None = None,
 ) -> Comparison:
@@ -68,9 +71,8 @@ def compare(
 
     Each is a recording, a folder of them, or a log. Bad input raises `InputError`.
     """
-    return runs.compare(
-        Path(before), Path(after), Hints(columns or {}, unit), _text(since), _text(until)
-    ).comparison
+    hints = Hints(columns or {}, unit, date_order=date_order)
+    return runs.compare(Path(before), Path(after), hints, _text(since), _text(until)).comparison
 
 
 def _text(time: str | float | None) -> str | None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tailcause.cli.options import AsJson, Columns, Html, Since, Unit, Until
+from tailcause.cli.options import AsJson, Columns, DateOrder, Html, Since, Unit, Until
 from tailcause.cli.output import check_writable, print_json, progress, say, write_private
 from tailcause.model.errors import InputError
 
@@ -30,6 +30,7 @@ def compare(
     until: Until = None,
     column: Columns = None,
     unit: Unit = None,
+    date_order: DateOrder = None,
 ) -> None:
     """Say how the median, the p99 and the failures changed between two runs, and why."""
     from tailcause.importers.values import Hints
@@ -38,7 +39,8 @@ def compare(
 
     if fail_above is not None and not 0 <= fail_above < float("inf"):
         raise InputError(f"--fail-above is {fail_above:g}; give a percentage, such as 10.")
-    hints = Hints(dict(text.partition("=")[::2] for text in column or ()), unit)
+    columns = dict(text.partition("=")[::2] for text in column or ())
+    hints = Hints(columns, unit, date_order=date_order)
     if html:
         check_writable(html)
     with progress() as report:

@@ -8,7 +8,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tailcause.cli.options import AsJson, Columns, Html, MinLossMs, Since, SloMs, Unit, Until
+from tailcause.cli.options import (
+    AsJson,
+    Columns,
+    DateOrder,
+    Html,
+    MinLossMs,
+    Since,
+    SloMs,
+    Unit,
+    Until,
+)
 from tailcause.cli.output import check_writable, print_json, progress, say, write_private
 
 
@@ -24,7 +34,10 @@ class Format(str, Enum):
 
 def diagnose(
     recordings: Annotated[
-        list[Path] | None, Argument(metavar="[REC]...", help="Recordings, or folders of them.")
+        list[Path] | None,
+        Argument(
+            metavar="[PATH]...", help="Recordings, logs, traces, GPU logs or dumps, or folders."
+        ),
     ] = None,
     latency: Annotated[
         list[Path] | None,
@@ -64,6 +77,7 @@ def diagnose(
     timezone: Annotated[
         str | None, Option(metavar="ZONE", help="For dates with no zone. Default: this host's.")
     ] = None,
+    date_order: DateOrder = None,
     start_time: Annotated[
         str | None, Option(metavar="TIME", help="When files with no dates began.")
     ] = None,
@@ -89,7 +103,7 @@ def diagnose(
         latency or [],
         gpu or [],
         baseline,
-        Hints(columns, unit, timezone, start_time, gpu_interval, work),
+        Hints(columns, unit, timezone, start_time, gpu_interval, work, date_order),
         Options(
             method.value,
             slo_ms,

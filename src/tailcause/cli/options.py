@@ -33,6 +33,9 @@ Columns = Annotated[
     ),
 ]
 Unit = Annotated[str | None, Option(metavar="s|ms|us|ns", help="The unit of a log's durations.")]
+DateOrder = Annotated[
+    str | None, Option(metavar="dmy|mdy", help="Whether 01/02/2026 has the day or the month first.")
+]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Also write a report.")]
 Pids = Annotated[
     list[int] | None, Option("--pid", metavar="PID", help="A process, with its descendants.")

@@ -120,6 +120,11 @@ def assign(names: Collection[str], chosen: Mapping[str, str]) -> dict[Signal | s
     return found
 
 
+def are_known(names: Collection[str], chosen: Mapping[str, str], least: int) -> bool:
+    found = assign(list(map(plain, names)), chosen)
+    return len(found) >= least and not found.keys() <= {"gpu_time", "gpu_index"}
+
+
 def readings(sheet: Sheet, name: str, kind: Kind) -> Floats:
     column = sheet[name]
     if cells.is_text(column := cells.typed(column)):

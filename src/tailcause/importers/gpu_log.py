@@ -1,6 +1,7 @@
 """Reads what `nvidia-smi --query-gpu` or `nvidia-smi dmon` printed."""
 
 from dataclasses import dataclass, replace
+from datetime import datetime, tzinfo
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from tailcause.importers import (
     json_rows,
     json_text,
     raw,
+    refusals,
+    smi_table,
     text_rows,
 )
 from tailcause.importers import sheet as sheets
@@ -34,8 +37,9 @@ _OVERVIEW = {
     Signal.GPU_SM_CLOCK: "MHz",
     Signal.GPU_UTIL: "% busy",
     Signal.GPU_TEMPERATURE: "C",
+    Signal.GPU_MEMORY_USED: "MiB",
 }
-_MAX_GPUS = 256
+_MAX_GPUS, _MIN_IDLE_SAMPLES = 256, 3
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class GpuLog:
     no_times: str
     losses: list[str]
     summary: str
+    zone: tzinfo | None
 
     def require_times(self) -> Ints:
         if self.wall_ns is None:
@@ -71,7 +76,7 @@ class GpuLog:
     def overview(self) -> list[str]:
         return [
             f"{gpu} in {self.path.name}: {counted(len(rows), 'sample')}; "
-            + ", ".join([*self._ranges(rows), self._reasons(rows)])
+            + ", ".join([*self._ranges(rows), *self._idleness(rows), self._reasons(rows)])
             + "."
             for gpu, rows in self.gpus.items()
         ]
@@ -80,12 +85,22 @@ class GpuLog:
         found = []
         for signal, unit in _OVERVIEW.items():
             values = self.values.get(signal, np.full(rows.max() + 1, np.nan))[rows]
-            if len(seen := values[np.isfinite(values)]):
+            if len(seen := values[np.isfinite(values)] / SIGNALS[signal].worth):
                 edges = dict.fromkeys(f"{edge:g}" for edge in (seen.min(), seen.max()))
                 found.append(f"{' to '.join(edges)} {unit}".replace(" %", "%"))
             elif signal == Signal.GPU_UTIL and signal in self.values:
                 found.append("utilisation not reported")
         return found
+
+    def _idleness(self, rows: Ints) -> list[str]:
+        """A GPU that worked, and then did nothing until the log's end."""
+        if self.wall_ns is None or Signal.GPU_UTIL not in self.values:
+            return []
+        busy = np.flatnonzero(self.values[Signal.GPU_UTIL][rows] != 0)
+        if not len(busy) or len(rows) - busy[-1] <= _MIN_IDLE_SAMPLES:
+            return []
+        since = datetime.fromtimestamp(self.wall_ns[rows[busy[-1] + 1]] / SECOND, self.zone)
+        return [f"idle from {since:%H:%M:%S} on"]
 
     def _reasons(self, rows: Ints) -> str:
         logged = self.values.get(Signal.GPU_REASONS, np.full(rows.max() + 1, np.nan))[rows]
@@ -100,9 +115,10 @@ class GpuLog:
         return ", ".join(found) or f"no throttle reason{idle}"
 
 
-def read(path: Path, hints: Hints) -> GpuLog:
+def read(file: raw.File, hints: Hints) -> GpuLog:
+    path = file.path
     chosen = {role: sheets.heading(x) for role, x in hints.columns.items() if role in GPU_ROLES}
-    title, sheet = _open(raw.File(path), chosen, hints)
+    title, sheet = _open(file, chosen, hints)
     check_chosen(path, sheet.columns, hints.columns, GPU_ROLES)
     # A number that was cut short still reads as one.
     if sheet.last_line_is_open and len(sheet) > 1 and _last_cell_is_odd(sheet):
@@ -139,26 +155,27 @@ def read(path: Path, hints: Hints) -> GpuLog:
     ]
     summary = sheets.summary(path, took, len(sheet), "", sheet.skipped)
     losses = sheets.losses(sheet.skipped, sheet.place)
-    return GpuLog(path, gpus, values, wall_ns, no_times, losses, summary)
+    return GpuLog(path, gpus, values, wall_ns, no_times, losses, summary, hints.zone)
 
 
 def _open(file: raw.File, chosen: dict[str, str], hints: Hints) -> tuple[str, Sheet]:
-    def has_known(least: int, names: list[str]) -> bool:
-        found = gpu_columns.assign(list(map(gpu_columns.plain, names)), chosen)
-        return len(found) >= least and not found.keys() <= {"gpu_time", "gpu_index"}
-
     if file.is_parquet:
         from tailcause.importers import parquet_rows
 
         return "a GPU table", sheets.joined(parquet_rows.sheets(file))
     if not (text := text_rows.plain(file.text())).strip():
         raise raw.empty(file.path)
+    refusals.check_binary(file.path, file.start, text)
     if json_text.start_of(text) is not None:
         return "a GPU table", sheets.joined(json_rows.sheets(file.path, [text]))
     if (sheet := dmon.read(file.path, text, hints)) is not None:
         return "nvidia-smi dmon's output", sheet
+    if (sheet := smi_table.read(file.path, text)) is not None:
+        return "nvidia-smi's table", sheet
     for least in (2, 1):  # a title may be one known word
-        if header := delimited.find_header(text, partial(has_known, least)):
+        if header := delimited.find_header(
+            text, partial(gpu_columns.are_known, chosen=chosen, least=least)
+        ):
             return "a GPU table", sheets.joined(delimited.sheets(file.path, [text], header))
     row = delimited.widest_line(text)
     if line := gpu_columns.likely_header(row):
@@ -210,7 +227,7 @@ def _times(
 ) -> tuple[Ints | None, str]:
     problem = "it has no timestamps"
     if name and (name == "timestamp" or "gpu_time" in hints.columns or _has_dates(sheet, name)):
-        wall_ns = dates.unix_ns(sheet, name, hints.zone)
+        wall_ns = dates.unix_ns(sheet, name, hints)
         if np.ptp(wall_ns) or len(wall_ns) == len(gpus):
             return wall_ns, ""
         problem = f"its {len(wall_ns):,} rows have one and the same timestamp"

@@ -16,7 +16,7 @@ from tailcause.importers.json_text import Batch, Expand, Record
 from tailcause.importers.sheet import CUT, Column, Sheet, Skip, given, heading, of_arrow
 from tailcause.model.errors import InputError
 
-MAX_DEPTH, _MAX_FIELDS, _SAMPLE_CHARS = 5, 400, 1 << 16
+MAX_DEPTH, _MAX_FIELDS = 5, 400
 _UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError)
 
 
@@ -31,10 +31,6 @@ def sheets(
     schema = None
     for block in blocks:
         count = block.count("\n")
-        if line == 1 and not expand and len(block) >= raw.BLOCK_CHARS:
-            sample = block[: block.rfind("\n", 0, _SAMPLE_CHARS) + 1]
-            if sample.startswith("{") and sample.endswith("}\n") and count < len(block) // 2:
-                schema = _widened(None, next(json_text.batches(path, sample)).records)
         if schema and (sheet := _by_arrow(path, block, schema, np.arange(count) + line)):
             yield sheet
         else:

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +49,7 @@ def document(path: Path, text: str, hook: Callable[[Any], Any] | None = None) ->
 def batches(path: Path, text: str, line: int = 1) -> Iterator[Batch]:
     """A program's other output may be among the objects, and the last may be cut."""
     decode, skip = json.JSONDecoder(strict=False).raw_decode, _BETWEEN.match
-    is_first, at = line == 1, 0
-    for batch, at, line in _slices(text, line):  # noqa: B007, B020
-        is_first = False
-        yield batch
-    batch, counted_to, full_at = Batch(), at, at + _BATCH_CHARS
+    batch, is_first, at, counted_to, full_at = Batch(), line == 1, 0, 0, _BATCH_CHARS
     while (gap := skip(text, at)) and (begin := gap.end()) < len(text):
         line, counted_to = line + text.count("\n", counted_to, begin), begin
         if begin > full_at:
@@ -82,33 +77,6 @@ def batches(path: Path, text: str, line: int = 1) -> Iterator[Batch]:
         batch.lines.append(line)
         is_first = False
     yield batch
-
-
-def _slices(text: str, line: int) -> Iterator[tuple[Batch, int, int]]:
-    """The quick way through a long array, for as long as its items take equally many lines. A
-    slice that ends inside an item is no JSON. Also gives the place and the line after each."""
-    if len(text) < 2 * _BATCH_CHARS or not (opening := re.match(r"\s*\[\s*", text)):
-        return
-    at, line = opening.end(), line + opening[0].count("\n")
-    try:
-        end = json.JSONDecoder().raw_decode(text, at)[1]
-        if not (joint := re.compile(r"[}\]](\s*,\s*)[^:]{1,99}:").match(text, end - 1)):
-            return
-        lines_each = text.count("\n", at, joint.end(1))
-        while end := text.find(joint[0], at + _BATCH_CHARS) + 1:
-            items, after = json.loads(f"[{text[at:end]}]"), end + len(joint[1])
-            lines = [line + lines_each * n for n in range(len(items) + 1)]
-            if lines[-1] != line + text.count("\n", at, after):
-                return
-            at, line = after, lines.pop()
-            if set(map(type, items)) == {list}:
-                lines = list(chain.from_iterable(map(repeat, lines, map(len, items))))
-                items = list(chain.from_iterable(items))
-            if set(map(type, items)) != {dict}:
-                return
-            yield Batch(items, lines), at, line
-    except (ValueError, RecursionError):
-        return
 
 
 def objects(value: Any) -> Iterable[Record]:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tailcause.importers import cells, opening, refusals, spans, text_rows
+from tailcause.importers import cells, opening, raw, refusals, spans, steps, text_rows
 from tailcause.importers import sheet as sheets
-from tailcause.importers.layout import HOME_MADE, Layout
+from tailcause.importers.layout import HOME_MADE, Layout, Opened
 from tailcause.importers.log import LatencyLog
 from tailcause.importers.roles import ROLES, TIMES, has_times
 from tailcause.importers.sheet import Sheet, Skip, check_chosen
@@ -22,7 +22,7 @@ from tailcause.importers.statuses import Statuses
 from tailcause.importers.values import Hints
 from tailcause.model import routes
 from tailcause.model.errors import InputError
-from tailcause.model.tables import SECOND, SPANS, Outcome, SpanSource, Table
+from tailcause.model.tables import SECOND, SPANS, Outcome, Table
 
 # vLLM's request statistics are on a monotonic clock, so only their differences mean anything.
 _SINCE_QUEUED = {
@@ -37,15 +37,18 @@ _Columns = dict[str, NDArray[Any]]
 
 
 def read(path: Path, hints: Hints) -> LatencyLog:
-    if not isinstance(opened := opening.open_file(path, hints), opening.Opened):
+    if not isinstance(opened := opening.open_file(raw.File(path), hints), Opened):
         raise InputError(f"{path} is a trace of ranks, and no latency log; give it to `diagnose`.")
     return gather(opened.layout, opened.sheets, hints)
 
 
 def gather(layout: Layout, blocks: Iterable[Sheet], hints: Hints) -> LatencyLog:
     """Only the spans' columns are kept of each block."""
+    if layout.has_steps:
+        return steps.gather(layout, blocks, hints)
     if layout.is_whole:
-        blocks = [sheets.joined(blocks, [*layout.headings, *hints.columns.values()])]
+        wanted = [*layout.headings, *hints.columns.values()]
+        blocks = [sheets.joined(blocks, lambda name: bool(sheets.find([name], wanted)))]
     found = _Gathered(layout, hints)
     for sheet in blocks:
         found.add(_with_durations(layout.prepare(sheet, hints) if len(sheet) else sheet))
@@ -149,14 +152,13 @@ class _Gathered:
         if self._first is None:
             raise self._no_rows()
         count, is_dated = sum(len(one["name"]) for one in self._parts), "start_ns" in self._parts[0]
-        rows, extra = _joined(self._parts, count, has_steps="steps" in roles)
+        rows, extra = _joined(self._parts, count)
         if not is_dated:
-            strides_ns = extra["dur_ns"] + extra.get("unlogged_ns", 0)
-            if strides_ns.sum(dtype=float) > 1e18:
+            if extra["dur_ns"].sum(dtype=float) > 1e18:
                 raise InputError(
                     f"{sheet.path} adds up to decades; check its unit, or give --unit."
                 )
-            rows["end_ns"] = np.cumsum(strides_ns)
+            rows["end_ns"] = np.cumsum(extra["dur_ns"])
             rows["start_ns"] = rows["end_ns"] - extra["dur_ns"]
         is_relative = self._first.is_relative or not is_dated
         if is_relative:
@@ -183,8 +185,7 @@ class _Gathered:
             is_relative and hints.start_time is None,
             extra.get("id"),
             remarks=(self._summary(rows, is_dated), *sheet.remarks, *doubts),
-            places=extra.get("step", None if is_dated else np.arange(1, count + 1, dtype=np.int32)),
-            place="step" if "step" in extra else "row",
+            place="" if is_dated else "row",
             tool="" if layout is HOME_MADE else layout.title,
         )
 
@@ -192,17 +193,12 @@ class _Gathered:
         path = self._last.path
         if self._headings and not self._roles and self._layout is HOME_MADE and self._skipped:
             return refusals.no_columns(path, self._headings)
-        skipped = ", ".join(f"{one.rows:,} {one.why}" for one in sheets.merged(self._skipped))
-        return InputError(
-            f"{path} has no rows with times, read as {self._layout.title}"
-            f"{skipped and f' (skipped: {skipped})'}; check that it is the whole file, of a run "
-            "that saved its steps or requests."
-        )
+        return refusals.no_rows(path, self._layout.title, self._skipped)
 
     def _summary(self, rows: Table, is_dated: bool) -> str:
         assert self._first
         unit, fields = self._first.unit, rows.dtype.names or ()
-        unread = {"rank", "step", "steps", "group", "kind", "host"}
+        unread = {"rank", "step", "group", "kind", "host"}
         columns = [
             (role if role == name else f"{role}={name}")
             + (f" in {unit}" if role == "duration" else "")
@@ -213,8 +209,7 @@ class _Gathered:
         if not is_dated:
             took.append("no dates, so by position")
         counts = np.bincount(rows["failed"] if "failed" in fields else [], minlength=len(Outcome))
-        more = f" for {int(rows['size'].sum()):,} steps" if "steps" in self._roles else ""
-        more += f", {counts[Outcome.FAILED]:,} failed"
+        more = f", {counts[Outcome.FAILED]:,} failed"
         if counts[Outcome.CUT_SHORT]:
             more += f", {counts[Outcome.CUT_SHORT]:,} cut short"
         return sheets.summary(self._last.path, took, len(rows), more, self._skipped)
@@ -230,16 +225,13 @@ def _date_columns(sheet: Sheet) -> list[str]:
     ]
 
 
-def _joined(parts: list[_Columns], count: int, *, has_steps: bool) -> tuple[Table, _Columns]:
+def _joined(parts: list[_Columns], count: int) -> tuple[Table, _Columns]:
     """Each part is let go as soon as it is copied."""
     keys = dict.fromkeys(("start_ns", "end_ns", *(key for one in parts for key in one)))
-    names = [*keys, "source"] if has_steps else list(keys)
-    fields = [(x, SPANS[x]) for x in names if x in (SPANS.names or ())]
+    fields = [(x, SPANS[x]) for x in keys if x in (SPANS.names or ())]
     fields.sort(key=lambda field: -field[1].itemsize)
     rows, at = np.zeros(count, np.dtype(fields, align=True)), 0
     extra = defaultdict(list)
-    if has_steps:
-        rows["source"] = SpanSource.LINE
     parts.reverse()
     while parts:
         part = parts.pop()

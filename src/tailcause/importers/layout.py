@@ -1,18 +1,20 @@
 """What a layout declares, and so which of a sheet's columns has which role."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tailcause.importers.json_text import Expand
 from tailcause.importers.roles import ROLES, TIMES, split_unit
 from tailcause.importers.sheet import Sheet, find
 from tailcause.importers.values import Hints
 
+_OFFSETS = ("offset", "start_offset", "sent", "t")  # with a unit, and from the run's start
 NEVER = "(?!)"
 HTTP_FAILURE = r"(5\d\d|408|429|499|000)\b"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     """One tool's way to log spans.
 
@@ -20,8 +22,8 @@ class Layout:
     between. Text is known by the first of its `lines`, whose groups are its columns.
 
     `columns` has the headings for each role, best first. Beside ROLES, a `method` and a `path`
-    make a name, `gaps` lists the times between tokens, `steps` says how many a row stands for, and
-    `others` are more columns that have the layout's unit or that `prepare` needs.
+    make a name, `gaps` lists the times between tokens, and `others` are
+    more columns that have the layout's unit or that `prepare` needs.
     """
 
     title: str
@@ -32,12 +34,15 @@ class Layout:
     failure: str = HTTP_FAILURE  # how the `status` of one begins
     cut_short: str = NEVER  # and that of one which the tool itself ended
     name: str | None = "request"  # where no column gives one. None is the file's
+    has_own_clock: bool = False  # its times may count from any origin
     cuts_seconds: bool = False  # its dates may be cut to whole seconds
     rows: Expand | None = None  # of a JSON object that holds many
     inside: str = ""  # some text that such a file has, where its `marks` are common words
     prepare: Callable[[Sheet, Hints], Sheet] = lambda sheet, _: sheet
     has_other_text: bool = False  # so a line that is no row is no loss
     is_whole: bool = False  # `prepare` needs all rows at once
+    has_steps: bool = False  # its rows count steps, and `steps` reads them
+    is_sampled: bool = False  # a row's time is one step's, and no mean since the row before
 
     def fits(self, names: Collection[str]) -> bool:
         return bool(self.marks) and all(find(names, x.split("|")) for x in self.marks.split())
@@ -57,11 +62,19 @@ class Layout:
             stems = {split_unit(x)[0] if has_unit else x: x for x in reversed(free)}
             if role not in taken and (found := find(stems, headings.split())):
                 roles[role] = stems[found]
+        offsets = [x for x in free if split_unit(x)[0] in _OFFSETS and split_unit(x)[1]]
+        if self is HOME_MADE and offsets and not {"start", "end"} & {*roles, *chosen}:
+            roles["start"] = offsets[0]
         return roles
 
     def unit_of(self, name: str, hints: Hints) -> str | None:
         is_own = find([name], self.headings)
         return split_unit(name)[1] or (self.unit if is_own else None) or hints.unit
+
+
+class Opened(NamedTuple):
+    layout: Layout
+    sheets: Iterator[Sheet]
 
 
 HOME_MADE = Layout("a table", ROLES, name=None)

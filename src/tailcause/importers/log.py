@@ -7,7 +7,7 @@ import numpy as np
 
 from tailcause.model.clock import Clock
 from tailcause.model.rows import convert, table
-from tailcause.model.tables import IDS, SPANS, Ints, Mask, Table
+from tailcause.model.tables import ACTIVITIES, IDS, SPANS, Activity, Ints, Mask, Table
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,13 @@ class LatencyLog:
     kernel_names: tuple[str, ...] = ()
     rank: int | None = None
     remarks: tuple[str, ...] = ()  # the first says what was read
-    places: Ints | None = None  # each span's last step, or its number in a file with no dates
-    place: str = ""  # which of the two
+    place: str = ""  # what finds a span: its "step" or "epoch", or with no dates its "row"
     tool: str = ""  # the layout, unless the log is home-made
+    loading_ns: Ints | None = None  # how long each span waited for its data
+
+    @property
+    def has_steps(self) -> bool:
+        return self.place not in ("", "row")
 
     def during(self, clock_samples: Table) -> Table:
         """The spans inside a recording, if there is one, in its monotonic time."""
@@ -44,6 +48,14 @@ class LatencyLog:
             return table(IDS, 0)
         is_inside, spans = self._placed(clock_samples)
         return np.asarray(convert(spans, IDS, id=self.ids)[is_inside & (self.ids != b"")])
+
+    def loading(self) -> Table:
+        """A step's wait for its data is its first part."""
+        if self.loading_ns is None:
+            return table(ACTIVITIES, 0)
+        start_ns = np.asarray(self.spans["start_ns"])
+        edges = {"start_ns": start_ns, "end_ns": start_ns + self.loading_ns}
+        return table(ACTIVITIES, len(start_ns), kind=Activity.LOADING, **edges)
 
     def _placed(self, clock_samples: Table) -> tuple[Mask, Table]:
         """A given duration holds even if the wall clock stepped."""

@@ -41,7 +41,7 @@ def _role(category: str, name: str) -> int:
     return _STEP if _STEP_NAME.fullmatch(name) else next(named, role)
 
 
-class _Events:
+class Events:
     """Takes each event as it is parsed, as a trace's objects would fill many gigabytes."""
 
     def __init__(self) -> None:
@@ -92,17 +92,17 @@ def _correlation(event: dict[str, Any]) -> float:
 
 
 def read(path: Path, text: str) -> tuple[RankTable, LatencyLog]:
-    events = _Events()
+    events = Events()
     try:
         trace = document(path, text, events.take)
-        return _read(path, trace, events)
+        return of_events(path, trace, events)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(
             f"{path} is not a whole profiler trace ({error!r}); export it again."
         ) from None
 
 
-def _read(path: Path, trace: dict[str, Any], parsed: _Events) -> tuple[RankTable, LatencyLog]:
+def of_events(path: Path, trace: dict[str, Any], parsed: Events) -> tuple[RankTable, LatencyLog]:
     events, names = parsed.table(), list(parsed.names)
     steps, numbers = _steps(events, names)
     if not len(steps):
@@ -117,6 +117,8 @@ def _read(path: Path, trace: dict[str, Any], parsed: _Events) -> tuple[RankTable
     edges = {"start_ns": start_ns[step], "end_ns": end_ns[step]}
     kernels = table(KERNELS, len(step), kind=kind, what=what, dur_ns=_ns(dur_us), **edges)
     spans = table(SPANS, len(steps), start_ns=start_ns, end_ns=end_ns, size=np.nan)
+    if (steps["role"] == _STEP).all():
+        spans["step"] = np.add(numbers, 1)
     ranks = trace.get("distributedInfo", {})
     rank = int(ranks.get("rank", 0))
     log = LatencyLog(

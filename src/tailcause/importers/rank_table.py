@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from tailcause.importers import cells, dates, latency
+from tailcause.importers import cells, dates, durations, latency
 from tailcause.importers import sheet as sheets
 from tailcause.importers.layout import HOME_MADE
 from tailcause.importers.log import LatencyLog
@@ -102,11 +102,11 @@ def _unit(sheet: Sheet, name: str, hints: Hints) -> str | None:
 
 def _durations_ns(sheet: Sheet, roles: dict[str, str], hints: Hints) -> tuple[Floats, str]:
     if name := roles.get("duration"):
-        dur_ns, unit = dates.durations_ns(sheet, name, _unit(sheet, name, hints))
+        dur_ns, unit = durations.read_ns(sheet, name, _unit(sheet, name, hints))
         return np.nan_to_num(dur_ns), unit
     start, end = roles["start"], roles["end"]
     if dates.is_unix(sheet, start):
-        start_ns, end_ns = (dates.unix_ns(sheet, one, hints.zone) for one in (start, end))
+        start_ns, end_ns = (dates.unix_ns(sheet, one, hints) for one in (start, end))
         dur_ns, unit = (end_ns - start_ns).astype(float), "dates"
     else:
         unit = HOME_MADE.unit_of(start, hints) or "s"

@@ -1,6 +1,5 @@
 """Gives a file's text in blocks of whole lines, once it is known to be within the limits."""
 
-import codecs
 import gzip
 import io
 import json
@@ -15,15 +14,8 @@ from tailcause.model.errors import InputError
 
 MAX_BYTES, MAX_LINES, MAX_CELLS = 2_000_000_000, 50_000_000, 100_000_000
 MAX_WHOLE_BYTES = 500_000_000  # of what must be held at once
-BLOCK_CHARS = 1 << 21
+BLOCK_CHARS, _START_BYTES = 1 << 21, 64
 _PARQUET, _GZIP, _MAX_GZIP_LAYERS, _PIECE_BYTES = b"PAR1", b"\x1f\x8b", 2, 1 << 20
-
-
-def _as_excel_wrote(error: Any) -> tuple[str, int]:
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("tailcause-cp1252", _as_excel_wrote)
 
 
 class _Unzipped(io.RawIOBase):
@@ -58,8 +50,8 @@ class File:
                 with open(path, "rb") as pipe:
                     self._piped = b"".join(self._pieces(pipe, MAX_WHOLE_BYTES))
         with self._opened() as stream:
-            start = stream.peek(4)[:4]
-            self.is_parquet, self._encoding = start == _PARQUET, json.detect_encoding(start)
+            self.start: bytes = stream.peek(_START_BYTES)[:_START_BYTES]
+            self.is_parquet = self.start.startswith(_PARQUET)
             self._is_packed = isinstance(stream.raw, _Unzipped)
             self._size_bytes, lines = size_bytes or len(self._piped or b""), 0
             if self._is_packed or (self._size_bytes > MAX_LINES and not self.is_parquet):
@@ -73,9 +65,9 @@ class File:
 
     def blocks(self) -> Iterator[str]:
         """With Unix line ends. Only the last may lack one."""
-        errors = "tailcause-cp1252" if self._encoding.startswith("utf-8") else "replace"
         with self._opened() as stream:
-            text = io.TextIOWrapper(stream, self._encoding, errors)
+            # A byte that is no text stays visible, or Latin-1's "µs" would read as "s".
+            text = io.TextIOWrapper(stream, json.detect_encoding(self.start), "backslashreplace")
             while block := text.read(BLOCK_CHARS):
                 if block[-1] != "\n":
                     block += text.readline(BLOCK_CHARS)
@@ -90,12 +82,13 @@ class File:
         self._check_whole()
         return "".join(self.blocks())
 
-    def seekable(self) -> Path | io.BytesIO:
-        if not self._is_packed and self._piped is None:
-            return self.path
+    def data(self) -> bytes:
         self._check_whole()
         with self._opened() as stream:
-            return io.BytesIO(stream.read())
+            return bytes(stream.read())
+
+    def seekable(self) -> Path | io.BytesIO:
+        return io.BytesIO(self.data()) if self._is_packed or self._piped else self.path
 
     def _check_whole(self) -> None:
         if self._size_bytes > MAX_WHOLE_BYTES:

@@ -25,13 +25,15 @@ ROLES = {
     "tokens": "tokens output_toks output_tokens completion_tokens",
     "queue": "queue queued queue_time time_in_queue",
     "first_token": "first_token ttft time_to_first_token",
+    # Those of a log of steps are told by their values too, in `meanings`.
+    **dict.fromkeys(("elapsed", "interval", "rate", "data_time"), ""),
 }
 GPU_ROLES = (
     *("gpu_time", "gpu_index", "gpu_util", "gpu_clock", "gpu_throttle", "gpu_temperature"),
     *("gpu_power", "gpu_power_limit", "gpu_memory", "gpu_memory_util", "gpu_memory_clock"),
 )
 TIMES = ("start", "end", "duration")
-UNITS_NS = {"ns": 1, "us": 1000, "ms": MS, "s": SECOND}
+UNITS_NS = {"ns": 1, "us": 1000, "ms": MS, "s": SECOND, "min": 60 * SECOND, "h": 3600 * SECOND}
 UNIT_WORDS = {
     word: words.split()[0]
     for words in (
@@ -39,6 +41,8 @@ UNIT_WORDS = {
         "ms msec msecs millis milliseconds",
         "us usec micros microseconds \u00b5s \u03bcs",
         "ns nsec nanos nanoseconds",
+        "min m mins minutes",
+        "h hours",
     )
     for word in words.split()
 }
@@ -46,7 +50,8 @@ UNIT_WORDS = {
 
 def split_unit(name: str) -> tuple[str, str | None]:
     stem, _, last = name.rpartition("_")
-    return (stem, UNIT_WORDS[last]) if stem and last in UNIT_WORDS else (name, None)
+    is_unit = last in UNIT_WORDS and last not in ("min", "m", "h")  # `latency_min` is the least
+    return (stem, UNIT_WORDS[last]) if stem and is_unit else (name, None)
 
 
 def has_times(roles: Collection[str]) -> bool:

@@ -170,14 +170,16 @@ def of_arrow(path: Path, table: Any, lines: Ints, place: str = "line") -> Sheet:
     return Sheet(path, given(columns), lines, place=place)
 
 
-def joined(sheets: Iterable[Sheet], names: Iterable[str] | None = None) -> Sheet:
-    """As one, with only those columns. There must be a sheet."""
-    parts = []
-    for one in sheets:
-        kept = (
-            one.columns if names is None else filter(None, (find(one.columns, [x]) for x in names))
-        )
-        parts.append(replace(one, columns=given((name, one[name]) for name in kept)))
+def joined(
+    sheets: Iterable[Sheet],
+    is_wanted: Callable[[str], bool] = bool,
+    packed: Callable[[Column], Column] = _itself,
+) -> Sheet:
+    """As one, with only the wanted columns. There must be a sheet."""
+    parts = [
+        replace(one, columns=given((x, packed(one[x])) for x in one.columns if is_wanted(x)))
+        for one in sheets
+    ]
     if len(parts) == 1:
         return parts[0]
     every = dict.fromkeys(name for one in parts for name in one.columns)

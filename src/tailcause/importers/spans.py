@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tailcause.importers import cells, dates
+from tailcause.importers import cells, dates, durations
 from tailcause.importers.layout import HOME_MADE, Layout
 from tailcause.importers.roles import TIMES, UNITS_NS, split_unit
 from tailcause.importers.sheet import Column, Sheet
@@ -17,7 +17,7 @@ from tailcause.importers.statuses import Statuses
 from tailcause.importers.values import Hints
 from tailcause.model import routes
 from tailcause.model.errors import InputError
-from tailcause.model.tables import ID_BYTES, MS, SECOND, Floats, Ints, Mask, Outcome
+from tailcause.model.tables import ID_BYTES, SECOND, Floats, Ints, Mask, Outcome
 
 NO_TIME = "with no time"
 _FALSE = re.compile(r"(false|f|no|n|0(\.0*)?|falsch|faux|falso|fail.*|error)$", re.IGNORECASE)
@@ -59,22 +59,20 @@ def read(
     if {"status", "success", "error"} & roles.keys():
         columns["failed"] = failed
     part.names, columns["name"] = _names(sheet, roles)
-    if size := roles.get("steps") or roles.get("size"):
+    if size := roles.get("size"):
         columns["size"] = cells.numbers(sheet, size)
     for role in roles.keys() & {"pid", "tid", "tokens"}:
         columns[role] = _whole_numbers(sheet, roles[role])
     for role in roles.keys() & {"queue", "first_token"}:
-        found_ns = dates.durations_ns(sheet, roles[role], layout.unit_of(roles[role], hints))[0]
+        found_ns = durations.read_ns(sheet, roles[role], layout.unit_of(roles[role], hints))[0]
         columns[f"{role}_ns"] = np.minimum(np.nan_to_num(found_ns), dur_ns).astype(np.int64)
     if "first_token" in roles:
         columns["first_token_ns"] *= failed == 0
         if "gaps" in roles:
             gaps = _longest_gaps(sheet, roles["gaps"], layout.unit_of(roles["gaps"], hints))
             columns |= {key: np.minimum(ns, dur_ns).astype(np.int64) for key, ns in gaps.items()}
-    if "steps" in roles:
-        columns["step"] = cells.numbers(sheet, roles["step"]).astype(np.int64)
-        unlogged_ms = np.nan_to_num(cells.numbers(sheet, "unlogged_ms")).clip(0, 1e12)
-        columns["unlogged_ns"] = (unlogged_ms * MS).astype(np.int64)
+    if "step" in roles and pa.types.is_integer((step := cells.typed(sheet[roles["step"]])).type):
+        columns["step"] = cells.array(step.fill_null(-1)).clip(-1, 2**53) + 1
     if "id" in roles and hints.wants_ids:
         columns["id"] = cells.padded_bytes(sheet[roles["id"]], ID_BYTES)
     return part
@@ -87,12 +85,12 @@ def _with_times(
     sheet, edges = part.sheet, [x for x in ("start", "end") if x in roles]
     if edges and not dates.is_unix(sheet, name := roles[edges[0]]):
         # Other origins need the user's word, or a layout's or a heading's for the unit.
-        is_told = hints.start_time is not None or (layout.rows and layout.unit == "s")
+        is_told = hints.start_time is not None or layout.has_own_clock
         part.is_relative = bool(is_told or split_unit(name)[1])
 
     def times_ns(rows: Sheet, name: str) -> Ints:
         if not part.is_relative:
-            return dates.unix_ns(rows, name, hints.zone)
+            return dates.unix_ns(rows, name, hints)
         unit = layout.unit_of(name, hints) or "s"
         values_ns = cells.numbers(rows, name).clip(-1e30, 1e30) * UNITS_NS[unit]
         if (is_wrong := ~(np.abs(values_ns) < 1e18)).any():
@@ -105,7 +103,7 @@ def _with_times(
         unit = layout.unit_of(name := roles["duration"], hints)
         if unit is None and name == "duration" and layout is HOME_MADE:
             unit = _bare_unit(sheet, t_ns, hints)
-        found_ns, part.unit = dates.durations_ns(sheet, name, unit)
+        found_ns, part.unit = durations.read_ns(sheet, name, unit)
         found_ns = found_ns if has["duration"].all() else np.nan_to_num(found_ns)
         dur_ns, needs_end = np.rint(found_ns).astype(np.int64), needs_end & ~has["duration"]
     if t_ns is None:

@@ -23,6 +23,7 @@ class Hints:
     start_time: str | None = None
     gpu_interval_s: float | None = None
     work: str | None = None
+    date_order: str | None = None
     wants_ids: bool = True  # they take much memory, and only single spans need them
 
     def __post_init__(self) -> None:
@@ -33,6 +34,8 @@ class Hints:
             )
         if self.unit not in (None, *UNITS_NS):
             raise InputError(f"The unit {self.unit!r} is not known; use s, ms, us or ns.")
+        if self.date_order not in (None, "dmy", "mdy"):
+            raise InputError(f"--date-order is {self.date_order!r}; give dmy or mdy.")
         if self.zone is None:
             raise InputError(
                 f"The time zone {self.timezone!r} is not known; try UTC or Europe/Paris."
@@ -51,7 +54,7 @@ class Hints:
         cell = pa.array([str(self.start_time).strip().encode(errors="replace")], pa.string())
         sheet = Sheet(Path(), given([("time", cell)]), np.ones(1, np.int64))
         try:
-            return int(unix_ns(sheet, "time", self.zone)[0])
+            return int(unix_ns(sheet, "time", self)[0])
         except InputError:
             raise InputError(
                 f"--start-time is {self.start_time!r}; give Unix seconds, or a date such as "

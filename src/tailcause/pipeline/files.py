@@ -28,7 +28,7 @@ _ON_PAGE, _MAX_SAID = 10, 3
 
 @dataclass(frozen=True)
 class Request:
-    recordings: list[Path]
+    recordings: list[Path]  # or files of any kind
     latency: list[Path] = field(default_factory=list)
     gpu: list[Path] = field(default_factory=list)
     baseline: Path | None = None
@@ -44,23 +44,28 @@ class Request:
 
 def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
     if not (request.recordings or request.latency or request.gpu):
-        raise InputError("There is nothing to diagnose; give a recording or --latency FILE.")
-    if request.baseline and not request.recordings:
-        raise InputError("--baseline compares two ledgers; also give this run's recording.")
-    dumps = {path: flight_recorder.find(path) for path in request.recordings}
-    recordings, unread = inputs.recordings([x for x in request.recordings if not dumps.get(x)])
-    report("Reading the files...")
-    _check_roles(request)
-    wants_ids = request.wants_charts or bool(request.at) or request.options.wanted != Wanted()
-    hints = replace(request.hints, wants_ids=wants_ids)
-    if request.latency or request.gpu:  # the parsers take long to load
-        from tailcause.importers import gpu_log, layouts
-    logs, rank_tables, samples = (
-        layouts.read(request.latency, hints) if request.latency else ([], [], [])
+        raise InputError("There is nothing to diagnose; give a recording or a log.")
+    dumps = {path: flight_recorder.find(path) for path in (*request.recordings, *request.latency)}
+    paths, latency = (
+        [x for x in one if not dumps[x]] for one in (request.recordings, request.latency)
     )
-    logs = [replace(log, spans=compact(log.spans)) for log in logs]
-    samples = [] if recordings or logs else samples
-    gpu_logs = [gpu_log.read(path, request.hints) for path in request.gpu]
+    others = [path for path in paths if not inputs.is_recorded(path)]
+    recordings, unread = inputs.recordings([path for path in paths if path not in others])
+    if request.baseline and not recordings:
+        raise InputError("--baseline compares two ledgers; also give this run's recording.")
+    report("Reading the files...")
+    logs, rank_tables, samples, gpu_logs, skipped = [], [], [], [], []
+    if others or latency or request.gpu:
+        from tailcause.importers import layouts  # the parsers take long to load
+
+        _check_roles(request.hints, bool(others or latency), bool(others or request.gpu))
+        wants_ids = request.wants_charts or bool(request.at) or request.options.wanted != Wanted()
+        hints = replace(request.hints, wants_ids=wants_ids)
+        files = layouts.read(hints, spans=latency, gpus=request.gpu, any_kind=others)
+        logs = [replace(log, spans=compact(log.spans)) for log in files.logs]
+        samples = [] if recordings or logs else files.samples
+        rank_tables, gpu_logs, skipped = files.rank_tables, files.gpu_logs, files.unread
+        del files
     sources = inputs.of_traces(samples, gpu_logs)
     if not (are_traces := bool(sources)):
         sources = inputs.with_files(recordings, logs + (samples := samples[:1]), gpu_logs)
@@ -93,6 +98,9 @@ def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
     slowest = found.findings.slowest[: count + asked.slowest if asked != options.wanted else None]
     findings, has_spans = found.findings, bool(found.result.jobs)
     blind = [f"{log.path}: {text}" for log in gpu_logs for text in _gaps(log, findings, has_spans)]
+    blind += [f"not read: {error}".rstrip(".") for error in skipped[:_MAX_SAID]]
+    if more := len(skipped[_MAX_SAID:]):
+        blind.append(f"not read: {units.counted(more, 'more file')}")
     sampled = sum(len(log.spans) for log in samples) if has_spans else 0
     findings = replace(
         findings,
@@ -105,12 +113,10 @@ def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
     return replace(found, findings=findings)
 
 
-def _check_roles(request: Request) -> None:
-    for role in request.hints.columns if request.latency or request.gpu else ():
-        flag, paths = (
-            ("--gpu", request.gpu) if role in GPU_ROLES else ("--latency", request.latency)
-        )
-        if not paths:
+def _check_roles(hints: Hints, has_latency: bool, has_gpu: bool) -> None:
+    for role in hints.columns:
+        flag, is_given = ("--gpu", has_gpu) if role in GPU_ROLES else ("--latency", has_latency)
+        if not is_given:
             raise InputError(
                 f"The role {role} is for a file given with {flag}, and there is none; a GPU log's "
                 f"roles are {', '.join(GPU_ROLES)}."
@@ -129,7 +135,7 @@ def _saying(took: list[str]) -> Iterator[None]:
 def _gaps(log: "GpuLog", findings: Findings, has_spans: bool) -> Iterator[str]:
     yield from filter(None, (*log.losses, log.no_times))
     if not has_spans:
-        yield "with no --latency or recording, there are no slow spans to explain"
+        yield "with no latency log or recording, there are no slow spans to explain"
     elif brief := sum((i.end - i.start) * SECOND < log.period_ns() for i in findings.incidents):
         yield (
             f"its samples are {units.duration(log.period_ns())} apart, too coarse for "

@@ -1,5 +1,6 @@
 """Finds the recordings, and lays the user's files over one."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
@@ -30,7 +31,7 @@ from tailcause.model.tables import (
     Table,
 )
 from tailcause.model.telemetry import Telemetry
-from tailcause.store import reader
+from tailcause.store import format, reader
 from tailcause.store.folder import open_recording
 from tailcause.store.overlay import Overlay
 
@@ -58,6 +59,17 @@ class Recording:
         host = store.read(["gpu_calls"] if self.gpu_logs else ())
         files = [_from_logs(host, self.logs, self.taken_ns), *_from_gpu_logs(host, self.gpu_logs)]
         return Overlay(store, Telemetry.join(files))
+
+
+def is_recorded(path: Path) -> bool:
+    """Also if it cannot be seen or is damaged, as reading a recording says so best."""
+    if not os.access(path, os.R_OK):
+        return not os.path.isfile(path)
+    marks = (format.MANIFEST, format.file_name(0, "clock"))
+    return path.is_dir() and any(
+        one.suffix == ".rec" or any(os.path.exists(one / mark) for mark in marks)
+        for one in reader.find(path)
+    )
 
 
 def recordings(paths: list[Path]) -> tuple[list[Recording], list[InputError]]:
@@ -190,6 +202,10 @@ def _from_logs(
     notes += [Label(LOGGED, numbers[name], name, log.tool) for log in logs for name in log.names]
     ids = np.concatenate([table(IDS, 0), *(log.ids_during(host["clock"]) for log in logs)])
     tables = {"spans": joined(parts), "ids": ids}
+    if not len(host["clock"]):  # a recording says better where the time went
+        tables["activities"] = np.concatenate(
+            [log.loading() for log in logs] or [host["activities"]]
+        )
     for log in logs:
         if log.kernels is not None and len(logs) == 1 and not len(host["clock"]):
             tables["kernels"] = log.kernels

@@ -14,10 +14,10 @@ _ROUNDING_NS, _NEIGHBOURS = 2000, 3
 def with_rows(incident: Incident, logs: list[LatencyLog]) -> Incident:
     """Says which steps they were, or which rows of a log with no dates."""
     log = logs[0] if len(logs) == 1 else None
-    if log is None or log.places is None or not incident.causes:
+    if log is None or not log.place or not incident.causes:
         return incident
     spans, edges_ns = log.spans, (incident.start * SECOND, incident.end * SECOND)
-    if not log.is_relative and log.place != "step":
+    if not log.is_relative and not log.has_steps:
         return incident
     # Such logs are in the order of time, and an incident's times are rounded.
     first = int(np.searchsorted(spans["end_ns"], int(edges_ns[0]) + _ROUNDING_NS))
@@ -27,7 +27,7 @@ def with_rows(incident: Incident, logs: list[LatencyLog]) -> Incident:
         last = int(np.searchsorted(spans["start_ns"], int(edges_ns[1]) + _ROUNDING_NS))
         rows = first + np.flatnonzero(spans["failed"][first:last])
         first, last = (int(rows[0]), int(rows[-1])) if len(rows) else (1, 0)
-    elif log.place == "step":  # whole-second dates make neighbours overlap
+    elif log.has_steps:  # whole-second dates make neighbours overlap
         near = np.arange(max(first - _NEIGHBOURS, 0), min(last + _NEIGHBOURS + 1, len(spans)))
         if not len(near):
             return incident
@@ -37,8 +37,9 @@ def with_rows(incident: Incident, logs: list[LatencyLog]) -> Incident:
         )
     if first > last:
         return incident
-    low = log.places[first] - (int(spans["size"][first]) - 1 if log.place == "step" else 0)
-    high, (cause, *others) = log.places[last], incident.causes
+    low, high, (cause, *others) = first + 1, last + 1, incident.causes
+    if log.has_steps:
+        low, high = spans["step"][first] - int(spans["size"][first]), spans["step"][last] - 1
     text = f"{log.place} {low}" if low == high else f"{log.place}s {low} to {high}"
     cause = replace(cause, evidence=(*cause.evidence, f"{text} in {log.path.name}"))
     return replace(incident, causes=(cause, *others))

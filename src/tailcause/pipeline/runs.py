@@ -106,7 +106,8 @@ def _jobs(
         gaps += map(str, unread)
     else:
         hints = replace(hints, start_time=_ANY_START, wants_ids=False)
-        logs, _, samples = layouts.read([path], hints)
+        files = layouts.read(hints, spans=[path])
+        logs, samples = files.logs, files.samples
         remarks += [text for log in logs for text in log.remarks]
         logs = [replace(log, spans=compact(log.spans)) for log in logs]
         sources = inputs.of_traces(samples, []) or inputs.with_files([], logs + samples, [])

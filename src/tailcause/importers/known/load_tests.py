@@ -155,6 +155,13 @@ LAYOUTS = (
     _k6("metric_name timestamp metric_value", "timestamp", "metric_value", ""),
     _k6("metric type data_time data_value", "data_time", "data_value", "data_tags_"),
     Layout(
+        "hey's results",
+        {"start": "offset", "duration": "response_time", "status": "status_code"},
+        "response_time dns_dialup|response_delay",
+        unit="s",
+        has_own_clock=True,
+    ),
+    Layout(
         "LLMPerf's responses",
         {
             "duration": "end_to_end_latency_s",
@@ -168,7 +175,7 @@ LAYOUTS = (
     Layout(
         "AIPerf's records",
         {
-            "start": "metadata_request_start_ns",
+            "start": "metadata_request_start_ns metadata_timestamp_ns",
             "end": "metadata_request_end_ns",
             "duration": "metrics_request_latency_value",
             "first_token": "metrics_time_to_first_token_value metrics_ttft_value",
@@ -179,7 +186,8 @@ LAYOUTS = (
             "status": "metadata_was_cancelled",
             "error": "error",
         },
-        "metadata_request_start_ns metadata_request_end_ns",
+        "metadata_request_start_ns|metadata_timestamp_ns "
+        "metadata_request_end_ns|metrics_request_latency_value",
         failure=NEVER,
         cut_short="true",
         prepare=_without_warm_up,
@@ -199,13 +207,14 @@ LAYOUTS = (
         },
         "benchmarks",
         unit="s",
+        has_own_clock=True,
         failure="errored",
         cut_short="incomplete",
         rows=_guidellm_requests,
         inside='"errored"',
     ),
     Layout(
-        "the results of vllm bench",
+        "vLLM's or SGLang's benchmark",
         {
             "start": "start_times",
             "duration": "latency",
@@ -218,6 +227,7 @@ LAYOUTS = (
         },
         "ttfts itls|input_lens|start_times",
         unit="s",
+        has_own_clock=True,
         rows=_vllm_requests,
         prepare=_last_run,
         is_whole=True,

@@ -115,6 +115,22 @@ LAYOUTS = (
     ),
     replace(
         _NGINX,
+        title="Gin's or Ollama's log",
+        columns={
+            "end": "time",
+            "duration": "latency",
+            "method": "method",
+            "path": "path",
+            "status": "status",
+        },
+        lines=(
+            r"\[GIN\] (?P<time>\d{4}/\d\d/\d\d - [\d:]{8}) \| *(?P<status>\d{3}) *\| *"
+            r'(?P<latency>\d\S*) *\|[^|]*\| *(?P<method>[A-Z]+) +"?(?P<path>[^\s"?]*)',
+        ),
+        has_other_text=True,
+    ),
+    replace(
+        _NGINX,
         title="ingress-nginx's access log",
         lines=(
             rf'{COMMON_LOG} \d+ "[^"]*" "[^"]*" \d+ (?P<request_time>{_SECONDS}) \[',

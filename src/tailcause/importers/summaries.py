@@ -1,0 +1,77 @@
+"""Says what stands out in a log that has a server's totals over time, and no single requests."""
+
+import re
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+
+from tailcause.importers import cells, dates, delimited, text_rows
+from tailcause.importers.sheet import Sheet, joined
+from tailcause.importers.values import Hints
+from tailcause.model.errors import InputError
+from tailcause.model.tables import SECOND, Floats, Mask
+
+_VLLM_LINE = (
+    r"(?P<time>\d\d:\d\d:\d\d).{0,200}?Running: \d+ reqs,.{0,40}? (?:Waiting|Pending): "
+    r"(?P<waiting>\d+) reqs,.{0,40}? GPU KV cache usage: (?P<cache>\d+\.?\d*)%"
+)
+
+
+def check(path: Path, head: str, blocks: Iterable[str], hints: Hints) -> None:
+    if text_rows.has(text_rows.plain(head), _VLLM_LINE):
+        rows = text_rows.sheets(path, blocks, [_VLLM_LINE], are_others_lost=False)
+        raise InputError(
+            f"{path} is vLLM's server log, and has no request's time. {_vllm(joined(rows))} "
+            "To time requests, run `tailcause record --scrape http://HOST:PORT/metrics`, or start "
+            "the server with `tailcause run -- COMMAND`."
+        )
+    if header := delimited.find_header(head, {"timestamp", "50", "total_request_count"}.issubset):
+        found = _locust(joined(delimited.sheets(path, blocks, header)), hints)
+        raise InputError(
+            f"{path} is Locust's history: {found} To judge single requests, have a listener on "
+            "events.request write start_time,response_time_ms,name,error rows, or start the server "
+            "with `tailcause run -- COMMAND`."
+        )
+
+
+def _vllm(sheet: Sheet) -> str:
+    waiting, cache = (cells.numbers(sheet, name) for name in ("waiting", "cache"))
+    if not waiting.any():
+        return f"No request waited in {len(sheet):,} lines; the KV cache was {_range(cache)}% full."
+    worst = _worst(waiting > 0, waiting)
+    first, last = (sheet.cell("time", row) for row in (worst.start, worst.stop - 1))
+    return (
+        f"Requests waited in {np.count_nonzero(waiting):,} of {len(sheet):,} lines. At worst, "
+        f"from {first} to {last}, {_range(waiting[worst])} requests waited and the KV cache was "
+        f"{_range(cache[worst])}% full."
+    )
+
+
+def _locust(sheet: Sheet, hints: Hints) -> str:
+    is_total = cells.mapped(sheet["name"], lambda x: bool(re.fullmatch("Aggregated|", x)))
+    is_whole = ~cells.are_missing(sheet["50"]) & ~cells.are_missing(sheet["timestamp"])
+    if not len(sheet := sheet.without(~(is_total.astype(bool) & is_whole))):
+        return "it has no requests."
+    median_ms, count = cells.numbers(sheet, "50"), cells.numbers(sheet, "total_request_count")
+    usual_ms, t_ns = np.median(median_ms), dates.unix_ns(sheet, "timestamp", hints)
+    found = f"{len(sheet):,} samples of {np.nan_to_num(count).max():,.0f} requests. Their median"
+    if not (is_slow := median_ms > 1.5 * usual_ms).any():
+        return f"{found} was {_range(median_ms)} ms."
+    worst = _worst(is_slow, median_ms - usual_ms)
+    first, last = (datetime.fromtimestamp(t / SECOND, hints.zone) for t in t_ns[worst][[0, -1]])
+    return (
+        f"{found} rose from {usual_ms:g} to {median_ms[worst].max():g} ms from {first:%H:%M:%S} "
+        f"to {last:%H:%M:%S}."
+    )
+
+
+def _worst(is_bad: Mask, amounts: Floats) -> slice:
+    """The run of bad rows whose amounts add up to most."""
+    edges = np.flatnonzero(np.diff(is_bad, prepend=False, append=False)).reshape(-1, 2)
+    return max((slice(*pair) for pair in edges.tolist()), key=lambda run: amounts[run].sum())
+
+
+def _range(values: Floats) -> str:
+    return " to ".join(dict.fromkeys(f"{edge:g}" for edge in (values.min(), values.max())))

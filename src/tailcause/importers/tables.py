@@ -1,0 +1,66 @@
+"""Says which layout a table has, by its headings and then by its first rows."""
+
+from collections.abc import Collection, Iterator
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from tailcause.importers import cells, gpu_columns, meanings, refusals
+from tailcause.importers.known import LAYOUTS
+from tailcause.importers.known.training import ANY_TABLE
+from tailcause.importers.layout import HOME_MADE, Layout, Opened
+from tailcause.importers.roles import has_times, split_unit
+from tailcause.importers.sheet import Sheet
+from tailcause.importers.values import Hints
+from tailcause.model.errors import InputError
+
+_MIN_GROWING_ROWS = 20
+
+
+def layout_of(names: Collection[str], hints: Hints, *, is_lenient: bool = True) -> Layout | None:
+    if known := next((one for one in LAYOUTS if not one.rows and one.fits(names)), None):
+        return known
+    roles = HOME_MADE.assign(names, hints.columns)
+    # A benchmark's `duration` is that of its whole run.
+    is_total = split_unit(roles.get("duration", ""))[0] in ("duration", "elapsed")
+    if is_total and "duration" not in hints.columns and refusals.are_statistics(names):
+        del roles["duration"]
+    if "queued_ts" in names or has_times(roles) or (is_lenient and "duration" in roles):
+        return HOME_MADE
+    return ANY_TABLE if meanings.may_fit(names, hints.columns) else None
+
+
+def opened(layout: Layout, sheets: Iterator[Sheet], hints: Hints) -> Opened:
+    first = next(sheets)
+    if layout in (HOME_MADE, ANY_TABLE) and len(first):
+        meant = meanings.assign(first, hints.columns)
+        is_counted = "step" in meant or hints.columns.keys() & {"elapsed", "rate"}
+        if layout is ANY_TABLE and not (is_counted and meant.keys() & meanings.TIMING):
+            raise refusal(first.path, first.columns, hints)
+        layout = ANY_TABLE if layout is ANY_TABLE or _has_steps(first, meant, hints) else layout
+    return Opened(layout, chain([first], sheets))
+
+
+def _has_steps(sheet: Sheet, meant: dict[str, str], hints: Hints) -> bool:
+    """Whether a table with durations says more than that each row took so long."""
+    roles = HOME_MADE.assign(sheet.columns, hints.columns)
+    if any(hints.columns.get(role) for role in ("elapsed", "rate", "interval")):
+        return True
+    if (name := roles.get("duration", "")) == meant.get("elapsed"):
+        if "step" not in meant and len(sheet) > _MIN_GROWING_ROWS:
+            raise InputError(
+                f"{sheet.path}: {name} only grows; give --column elapsed={name} if it is a running "
+                f"total, or --column duration={name} if it is each row's own time."
+            )
+        return "step" in meant
+    if "step" not in meant or roles.keys() - {"end", "duration", "step"}:
+        return False
+    strides = np.diff(cells.numbers(sheet, meant["step"]))
+    is_mean = name == meant.get("duration") and 2 * np.count_nonzero(strides > 1) > len(strides)
+    return bool(is_mean) or "data_time" in meant
+
+
+def refusal(path: Path, names: Collection[str], hints: Hints) -> InputError:
+    is_gpu_log = gpu_columns.are_known(names, hints.columns, least=2)
+    return refusals.IsGpuLog(path) if is_gpu_log else refusals.no_columns(path, names)
