@@ -79,7 +79,7 @@ def test_a_cold_start_that_is_mostly_guessed_is_inferred(start_ms, basis):
     call = USUAL._replace(wall_ns=1010 * MS, blocks=10**5)
     (found,) = verdict.cold_start(call, start_ms * MS, 50 * MS, 300 * MS)
     assert (found.excess_ms, len(found.evidence)) == (start_ms + 1050, 4)
-    assert found.confidence == EvidenceKind(basis, is_dominant=True).confidence
+    assert found.confidence == EvidenceKind(basis, is_clear=True).confidence
 
 
 def test_throttling_that_shows_as_run_queue_time_counts_once():

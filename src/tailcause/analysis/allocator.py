@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from tailcause.analysis.compare import Claim, Losses, Order, unknown
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CauseName
+from tailcause.model.confidence import is_clear
 from tailcause.model.notes import Task
 from tailcause.model.tables import MS, Floats
 from tailcause.model.verdicts import Basis, EvidenceKind, Fact, Part
@@ -118,7 +119,7 @@ def part(grants: list[Grant], lost_ns: float, *, has_probes: bool, doubts: list[
     if backlog_ns > T.NOISE_SHARE * total_ns:
         facts.append(Fact("pile_up", ns=backlog_ns))
     basis = Basis.INFERRED if doubts and lead.basis != Basis.NONE else lead.basis
-    kind = EvidenceKind(basis, has_probes, bool(total_ns >= T.DOMINANT_SHARE * lost_ns))
+    kind = EvidenceKind(basis, has_probes, is_clear(total_ns, lost_ns))
     # Any process may hold a CPU for a moment.
     is_weighty = total_ns >= max(T.MIN_BLAME_NS, T.MINOR_SHARE * lost_ns)
     culprit = _culprit(grants) if is_weighty else None

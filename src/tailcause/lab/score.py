@@ -21,7 +21,7 @@ from tailcause.model.notes import Series, Task
 from tailcause.model.states import State
 from tailcause.model.tables import SECOND, Table, Use
 from tailcause.model.telemetry import Telemetry
-from tailcause.model.verdicts import EvidenceKind
+from tailcause.model.verdicts import EvidenceKind, Part
 from tailcause.pipeline import Diagnosis
 from tailcause.report.findings import incident_id
 from tailcause.store import reader
@@ -65,6 +65,8 @@ class Results:
     # For each method, the top cause of every incident in the controls, and whom they accused.
     control_causes: dict[str, list[str]] = field(default_factory=lambda: {m: [] for m in METHODS})
     accusations: dict[str, list[str]] = field(default_factory=lambda: {m: [] for m in METHODS})
+    # The workload, the method and the first part of each of those incidents.
+    alarms: list[tuple[str, str, Part]] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     hardware: set[str] = field(default_factory=set)
     agreements: list[agreement.Agreement] = field(default_factory=list)
@@ -172,6 +174,9 @@ def _score_session(folder: Path, results: Results, methods: Collection[str]) -> 
         return
     results.control_s += float(np.ptp(telemetry["clock"]["t_ns"])) / SECOND
     for name, diagnosis in found.items():
+        results.alarms += [
+            (labels["workload"], name, x.parts[0]) for x in diagnosis.result.slowdowns
+        ]
         for incident in diagnosis.findings.incidents:
             results.control_causes[name].append(incident.causes[0].cause)
             results.accusations[name] += [

@@ -1,17 +1,16 @@
 """The lab's figures. A harmful fault with no incident counts as wrong."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict
-from itertools import product
 from statistics import fmean
 from typing import Any
 
+from tailcause.lab import calibration
 from tailcause.lab.live import delay_quantile_s
 from tailcause.lab.score import METHODS, Outcome, Results
 from tailcause.lab.sites import TRUTHS
-from tailcause.model.verdicts import EvidenceKind
 
 _Z_95 = 1.96
 _CONFIDENCE_BANDS = {"below 0.7": (0, 0.7), "0.7 to 0.9": (0.7, 0.9), "0.9 or more": (0.9, 1.01)}
@@ -77,9 +76,9 @@ def summarise(results: Results) -> dict[str, Any]:
                 m: len(results.accusations[m]) / hours if hours else None for m in methods
             },
         },
-        "evidence": _by_evidence(
-            [o for o in results.outcomes if o.hurt and not o.is_simulated], methods
-        ),
+        "evidence": _by_evidence(judged := calibration.judged(results)),
+        "bands": _by_band(calibration.as_stated(judged)),
+        "bands_set_aside": _by_band(calibration.set_aside(judged)),
         "live": _live([o for o in singles if o.hurt and o.live and not o.is_simulated]),
         "spans": [asdict(one) for one in results.agreements],
         "skipped": results.skipped,
@@ -87,17 +86,21 @@ def summarise(results: Results) -> dict[str, Any]:
     }
 
 
-def _by_evidence(harmful: list[Outcome], methods: list[str]) -> list[dict[str, Any]]:
-    """What `analysis.confidence` is set from. With two faults, the first two causes count."""
-    hits: dict[EvidenceKind, list[bool]] = defaultdict(list)
-    for outcome, method in product(harmful, sorted(set(methods) - {"gpu_only", "all_detail"})):
-        if verdict := outcome.verdicts[method]:
-            for cause, kind in zip(
-                verdict.causes[: len(outcome.truth)], verdict.kinds, strict=False
-            ):
-                if cause != "unknown":
-                    hits[kind].append(cause in outcome.truth)
-    return [kind._asdict() | proportion(hits[kind]) for kind in sorted(hits)]
+def _by_evidence(judged: list[calibration.Judged]) -> list[dict[str, Any]]:
+    """What `model.confidence` is set from."""
+    kinds = sorted({one.kind for one in judged})
+    return [
+        x._asdict() | proportion(one.is_right for one in judged if one.kind == x) for x in kinds
+    ]
+
+
+def _by_band(stated: list[tuple[float, bool]]) -> list[dict[str, Any]]:
+    found = []
+    for band, (low, high) in _CONFIDENCE_BANDS.items():
+        if own := [one for one in stated if low <= one[0] < high]:
+            mean = fmean(confidence for confidence, _ in own)
+            found.append({"band": band, "mean": mean} | proportion(hit for _, hit in own))
+    return found
 
 
 def _live(harmful: list[Outcome]) -> dict[str, Any] | None:

@@ -58,11 +58,20 @@ def markdown(summary: dict[str, Any]) -> str:
     if summary["spans"]:
         parts += ["### Spans, against the program's own log", _spans_table(summary["spans"])]
     if summary["evidence"]:
-        rows = [["Basis", "Probes", "Dominant", "Right"]]
+        rows = [["Basis", "Probes", "Clear", "Right"]]
         for x in summary["evidence"]:
-            traits = ("yes" if x[key] else "no" for key in ("has_probes", "is_dominant"))
+            traits = ("yes" if x[key] else "no" for key in ("has_probes", "is_clear"))
             rows.append([x["basis"].value, *traits, _cell(x)])
-        parts += ["### Real faults, by the verdict's kind of evidence", _table(rows)]
+        parts += ["### Real faults and healthy runs, by the kind of evidence", _table(rows)]
+    for key, title in (
+        ("bands", "As stated"),
+        ("bands_set_aside", "From the other workloads alone"),
+    ):
+        if bands := [[x["band"], f"{x['mean']:.2f}", _cell(x)] for x in summary[key]]:
+            parts += [
+                f"### Confidence: {title.lower()}",
+                _table([[title, "Mean", "Right"], *bands]),
+            ]
     if live := summary["live"]:
         parts += ["### Live, on the real faults", _live_table(live)]
     parts += [f"Skipped: {text}" for text in sorted(set(summary["skipped"]))]

@@ -6,6 +6,12 @@ The embedded mode reads this: standard library only.
 from enum import Enum
 from typing import NamedTuple
 
+from tailcause.model import thresholds as T
+
+# Their rules have met no GPU but the lab's simulated one.
+SIMULATED_ONLY = ("gpu_throttling", "gpu_contention", "pcie_pressure", "gpu_fault")
+_CLEAR_NS = 400_000_000
+
 
 class Basis(str, Enum):
     """How far the evidence for a claim goes."""
@@ -17,18 +23,26 @@ class Basis(str, Enum):
     NONE = "none"
 
 
+def is_clear(cause_ns: float, lost_ns: float) -> bool:
+    """It is far ahead of any other cause, and more than a healthy job loses now and then."""
+    return bool(cause_ns >= max(T.DOMINANT_SHARE * lost_ns, _CLEAR_NS))
+
+
+def share(right: int, count: int) -> float:
+    """By Laplace's rule, so that a kind with few verdicts stays near one half."""
+    return round((right + 1) / (count + 2), 2)
+
+
 class EvidenceKind(NamedTuple):
     """Verdicts of one kind share a confidence."""
 
     basis: Basis
     has_probes: bool = False
-    is_dominant: bool = False  # the cause explains most of the time lost
+    is_clear: bool = False
 
     @property
     def confidence(self) -> float:
-        """By Laplace's rule, so that a kind with few verdicts stays near one half."""
-        right, count = COUNTS.get(self, (0, 0))
-        return 0 if self.basis == Basis.NONE else round((right + 1) / (count + 2), 2)
+        return 0 if self.basis == Basis.NONE else share(*COUNTS.get(self, (0, 0)))
 
 
 # Right verdicts and all, by basis, probes and dominance. `tailcause lab score` prints them.

@@ -8,6 +8,7 @@ from signal import SIGINT, SIGKILL, SIGTERM
 
 from tailcause.model import budgets, hangs, profiles, units, verdicts
 from tailcause.model.causes import CAUSES
+from tailcause.model.confidence import SIMULATED_ONLY
 from tailcause.model.findings import (
     Budget,
     BudgetPart,
@@ -312,6 +313,8 @@ def _cause(part: Part) -> Cause:
     evidence = list(map(say, part.facts))
     if where := part.place and sites.sentence(part.place):
         evidence.insert(1, f"where: {where}")
+    if part.cause in SIMULATED_ONLY:
+        evidence.append("this rule has been tested on a simulated GPU only")
     # For the job's own work, nothing that a rule can say beats the place.
     advice = sites.advice(part) if _wants_site(part) else None
     return Cause(

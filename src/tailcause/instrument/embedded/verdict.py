@@ -12,7 +12,7 @@ from tailcause.instrument.embedded.gpu import ClockDrop
 from tailcause.instrument.embedded.meters import OwnTotals, SharedTotals
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CAUSES, CauseName
-from tailcause.model.confidence import Basis, EvidenceKind
+from tailcause.model.confidence import Basis, EvidenceKind, is_clear
 from tailcause.model.findings import Cause
 
 MS = 10**6
@@ -98,7 +98,7 @@ class _Account:
         if ns < T.NOISE_SHARE * self._total_ns:
             return 0
         self._left_ns -= ns
-        kind = EvidenceKind(basis, is_dominant=ns >= T.DOMINANT_SHARE * self._total_ns)
+        kind = EvidenceKind(basis, is_clear=is_clear(ns, self._total_ns))
         self._causes.append(_cause(name, ns, kind, _phrase(name, phrase, ns), *details))
         return ns
 
@@ -183,6 +183,6 @@ def cold_start(call: Spent, start_ns: int, earlier_import_ns: int, children_ns: 
     if (total_ns := sum(phases.values())) < _MIN_COLD_NS:
         return []
     is_measured = sum(measured.values()) >= T.DOMINANT_SHARE * total_ns
-    kind = EvidenceKind(Basis.MEASURED if is_measured else Basis.INFERRED, is_dominant=True)
+    kind = EvidenceKind(Basis.MEASURED if is_measured else Basis.INFERRED, is_clear=True)
     evidence = [_phrase("cold_start", key, ns) for key, ns in phases.items() if ns >= MS]
     return [_cause("cold_start", total_ns, kind, *evidence)]

@@ -44,12 +44,14 @@ def _run_session(
 ) -> None:
     with open_rig(2 * runner.length_s(session) + _START_AND_STOP_S) as rig:
         stage = RealStage(rig, session.workload, program, home, rig.scratch / runner.WITH_EBPF)
-        second = stage.record(rig.scratch / runner.ALL_DETAIL, "--all-detail")
+        flags = {runner.ALL_DETAIL: "--all-detail", runner.WITHOUT_EBPF: "--no-ebpf"}
+        others = [stage.record(rig.scratch / name, flag) for name, flag in flags.items()]
         time.sleep(_BASELINE_S)
         start = time.time()
         labels = runner.run_trials(stage, session, say)
         labels["counted"] = start, time.time()
         stage.stop()
-        stop_recorder(second)
+        for recorder in others:
+            stop_recorder(recorder)
         stage.job.end()
-        runner.save(rig, folder, [runner.WITH_EBPF, runner.ALL_DETAIL], labels)
+        runner.save(rig, folder, [runner.WITH_EBPF, *flags], labels)
