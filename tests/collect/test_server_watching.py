@@ -134,7 +134,9 @@ def test_a_scraped_server_is_a_job_of_its_own(pid, job):
         (job, "open", "queueing"),
         (job, "closed", "queueing"),
     ]
-    assert "request, in 10 slow intervals with 200 requests, lost" in lines.as_text(updates[1])
+    assert "request was slow for 10.0 s (10 slow intervals with 200 requests)" in lines.as_text(
+        updates[1]
+    )
     assert singles == {"job"}  # a mean has no place in a histogram of spans
 
     host = Job(live.memory.read(), JobId())

@@ -31,10 +31,10 @@ def demo() -> None:
 
 @app.command()
 def doctor(as_json: AsJson = False) -> None:
-    """Load the probes, and give the fix for each signal that is missing."""
+    """Say what can be measured on this machine, what cannot, and how to fix that."""
     from dataclasses import asdict
 
-    from tailcause.agent.doctor import examine
+    from tailcause.agent.doctor import examine, summary
     from tailcause.report.page import Page
 
     checks = examine()
@@ -42,11 +42,13 @@ def doctor(as_json: AsJson = False) -> None:
         print_json({"schema": 1, "checks": [asdict(check) for check in checks]})
         return
     page = Page(sys.stdout)
-    for check in checks:
+    for check in summary(checks):
         page.line(
             ("ok      ", "green") if check.ok else ("missing ", "red"),
             f"{check.name}: {check.detail}",
         )
+        if check.unmeasured:
+            page.line(f"not measured: {check.unmeasured}", indent=8)
         if check.fix:
             page.line(f"fix: {check.fix}", indent=8)
 

@@ -82,6 +82,7 @@ class Incident:
     failed_spans: int | None = None
     first_step: int | None = None
     last_step: int | None = None
+    _rows: str = field(default="", repr=False, compare=False)  # as "rows 61 to 68", if undated
     _noun: str = field(default="span", repr=False, compare=False)
     _is_tentative: bool = field(default=False, repr=False, compare=False)
 

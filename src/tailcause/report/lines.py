@@ -3,11 +3,11 @@
 import json
 from datetime import datetime
 
-from tailcause.model.tables import MS
-from tailcause.model.units import counted, duration
+from tailcause.model.tables import MS, SECOND
+from tailcause.model.units import counted, duration, long_duration
 from tailcause.model.updates import Update
 from tailcause.report.page import plain
-from tailcause.report.summary import are_serial, shown_name, toll
+from tailcause.report.summary import are_serial, shown_name
 from tailcause.report.terminal import KINDS, intervals_of
 
 
@@ -29,7 +29,9 @@ def headline(update: Update) -> str:
         return f"{subject} {what}{'' if cause == 'unknown' else f', because of {cause}'}"
     scraped = f", in {text}," if (text := intervals_of(incident)) else ""
     if not are_serial([incident]):
-        return f"{subject}{scraped} had {toll([incident])}, because of {cause}"
+        length = long_duration((incident.end - incident.start) * SECOND)
+        hit = text or counted(incident.slow_spans, incident._noun)
+        return f"{subject} was slow for {length} ({hit}), because of {cause}"
     return f"{subject}{scraped} lost {duration(incident.excess_ms * MS)} to {cause}"
 
 

@@ -24,8 +24,13 @@ def is_urgent(incident: Incident) -> bool:
     return incident.method in ("event", "hang", "failures", "exit")
 
 
+def severity(incident: Incident) -> tuple[bool, float, int]:
+    """The worst sorts first."""
+    return not is_urgent(incident), -incident.excess_ms, -(incident.failed_spans or 0)
+
+
 def worst_first(incidents: Sequence[Incident]) -> list[Incident]:
-    return sorted(incidents, key=lambda incident: (not is_urgent(incident), -incident.excess_ms))
+    return sorted(incidents, key=severity)
 
 
 def costs(incidents: Sequence[Incident]) -> list[Cost]:

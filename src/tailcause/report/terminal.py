@@ -25,6 +25,7 @@ from tailcause.report.summary import (
     costs,
     is_urgent,
     named,
+    severity,
     shown_name,
     tally,
     toll,
@@ -94,7 +95,7 @@ def show(findings: Findings, stream: TextIO, *, shows_all: bool = False) -> None
         _show_profiles(page, ordered, shows_all)
         page.line()
     others = tuple(one for one in findings.incidents if not decay.is_of_hang(one, hangs))
-    if findings.spans or others or not hangs:
+    if findings.spans or findings.intervals or others:
         page.line((tally(replace(findings, incidents=others)), "bold"))
     _show_groups(page, others, shows_all)
     if ordered and not leads:
@@ -201,9 +202,7 @@ def _show_groups(page: Page, incidents: Sequence[Incident], shows_all: bool) -> 
 
 def _fitting(page: Page, groups: list[Cost]) -> list[list[Incident]]:
     """Those with the worst incidents. The most urgent and the largest are always among them."""
-    ordered = sorted(
-        (cost.incidents for cost in groups), key=lambda x: (not is_urgent(x[0]), -x[0].excess_ms)
-    )
+    ordered = sorted((cost.incidents for cost in groups), key=lambda same: severity(same[0]))
     chosen, lines = list[list[Incident]](), page.lines
     for same in ordered[:_FEW]:
         if not chosen or lines <= _INCIDENTS_UNTIL:
@@ -214,10 +213,11 @@ def _fitting(page: Page, groups: list[Cost]) -> list[list[Incident]]:
 
 
 def _repeats(repeats: list[Incident], with_hosts: bool) -> str:
-    first_s, last_s = (pick(one.start for one in repeats) for pick in (min, max))
+    edges = (pick(repeats, key=lambda one: one.start) for pick in (min, max))
+    first, last = (one._rows or when(one.start) for one in edges)
     parts = [f"and {len(repeats):,} more like it"]
     parts += filter(None, [toll(repeats)])
-    parts.append(f"from {when(first_s)} to {when(last_s)}" if repeats[1:] else f"at {when(last_s)}")
+    parts.append(f"from {first} to {last}" if repeats[1:] else f"at {last}")
     if with_hosts:
         hosts = {one.host for one in repeats}
         parts.append(f"on {len(hosts)} hosts" if len(hosts) > 1 else f"on {hosts.pop()}")
@@ -232,7 +232,8 @@ def when(unix_s: float) -> str:
 
 def size_of(incident: Incident) -> str:
     if incident.failed_spans:
-        return f"{incident.failed_spans:,} failed, until {when(incident.end)}"
+        until = "" if incident._rows else f", until {when(incident.end)}"
+        return f"{incident.failed_spans:,} failed{until}"
     if incident.method == "restart":
         return counted(incident.slow_spans, "request")
     if not incident.slow_spans:
@@ -267,12 +268,12 @@ def show_incident(page: Page, incident: Incident, *, with_host: bool = False) ->
     details = (
         incident.host if with_host else "",
         "" if incident.rank is None else f"rank {incident.rank}",
-        steps_of(incident),
+        "" if incident._rows else steps_of(incident),
         KINDS.get(incident.method, ""),
         size_of(incident),
     )
     page.line(
-        f"{when(incident.start)}  ",
+        f"{incident._rows or when(incident.start)}  ",
         (shown_name(incident.name), "bold"),
         *(f"  {d}" for d in details if d),
     )

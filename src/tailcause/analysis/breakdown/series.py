@@ -9,7 +9,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from tailcause.analysis.breakdown import open_spans, span_sources, span_threads, table
+from tailcause.analysis.breakdown import (
+    logged_loading,
+    open_spans,
+    span_sources,
+    span_threads,
+    table,
+)
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.timelines import Timelines
 from tailcause.analysis.limits import MAX_MAIN_THREADS, READ_BLOCK_NS
@@ -125,7 +131,8 @@ class Series:
     @property
     def has_parts(self) -> bool:
         """Whether more is known than the durations."""
-        return bool(self.job.is_traced or self.tids.any() or self.spans["queue_ns"].any())
+        is_split = self.job.is_traced or len(logged_loading.marks(self.job))
+        return bool(is_split or self.tids.any() or self.spans["queue_ns"].any())
 
     def blocks(self) -> list[slice]:
         """Stretches whose ledger can be read at once."""
@@ -143,6 +150,8 @@ class Series:
         rows = table.unsplit(self.spans, np.where(self.job.lacks_waits(self.spans), 0, self.tids))
         if self.job.has_ledger:
             rows = table.from_ledger(self._past_standstills(rows), timelines)
+        elif len(loading := logged_loading.marks(self.job)):
+            rows = logged_loading.split(rows, loading)
         if self.is_guessed:
             is_unsure = ~is_in(rows["state"], (*BEFALLING, State.QUEUED))
             states = np.where(rows["is_queued"][is_unsure], State.QUEUED, State.UNSEEN)

@@ -58,7 +58,9 @@ class Run:
         )
         following = np.searchsorted(spans["end_ns"], self._gaps["end_ns"], "right")
         self._following = following.clip(max=len(spans) - 1)
-        self._is_startup = np.r_[spans["is_first"] > 0, False][following]
+        is_again = np.r_[False, np.diff(spans["step"]) < 0] & (spans["step"] > 0)
+        self._is_start = is_again | (spans["is_first"] > 0)
+        self._is_startup = np.r_[self._is_start, False][following]
         self._is_unseen = self._is_lost() & ~self._is_startup
         self.unseen_ns = float(lengths_ns(self._gaps)[self._is_unseen].sum())
         is_between = ~self._is_startup & ~self._is_unseen
@@ -127,7 +129,7 @@ class Run:
         rows = np.flatnonzero(self._is_startup & (lengths_ns(self._gaps) > 0))
         ns, starts = (
             float(lengths_ns(self._gaps)[rows].sum()),
-            int(self.steps.spans["is_first"].sum()),
+            int(self._is_start.sum()),
         )
         facts = []
         if len(rows) and self.steps.tids.any():

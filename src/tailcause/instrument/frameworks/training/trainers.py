@@ -96,8 +96,10 @@ def hook_megatron_saver(saver: Any) -> None:
     )
 
 
-def _begin_training(self: object, args: object, state: Any, /, *_: object, **__: object) -> bool:
-    numbering.steps.resume(state.global_step)
+def _begin_training(
+    self: object, args: object = None, state: object = None, *_: object, **__: object
+) -> bool:
+    numbering.steps.resume(getattr(state, "global_step", None))
     return True
 
 
