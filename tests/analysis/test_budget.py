@@ -13,7 +13,7 @@ from tailcause.analysis.queries.singles import Wanted
 from tailcause.model.notes import Settings, Task
 from tailcause.model.signals import Signal
 from tailcause.model.states import State
-from tailcause.model.tables import MS, SECOND, Activity, SpanSource
+from tailcause.model.tables import MS, SECOND, Activity, Fetched, SpanSource
 from tailcause.report import lead, terminal
 
 HOOKED = {"pid": JOB, "tid": JOB, "source": SpanSource.STEP_HOOK}
@@ -44,7 +44,9 @@ class Training(Story):
             start_ns = self.now_ns
             if start_ms and not number:
                 self.mark(Activity.LOADING, self.spend(State.RUNNING, start_ms))
-            self.mark(Activity.LOADING, self.spend(*load or (State.RUNNING, 0.1)), 32 + 1)
+            self.mark(
+                Activity.LOADING, self.spend(*load or (State.RUNNING, 0.1)), Fetched.BATCH + 32
+            )
             for part in parts or [(State.RUNNING, 20)]:
                 self.spend(*part)
             self.done += 1
@@ -85,7 +87,7 @@ def test_the_first_screen_leads_with_the_budget_and_one_change():
     lines = printed.getvalue().splitlines()
     assert lines[0].startswith("The job ran 22 s: 600 steps up to step 1,600, 86")
     assert "evaluation: 6 times, every 100 steps" in printed.getvalue()
-    change = "evaluate every 400 steps, not 100: eval_steps=400, not 100 (saves 2.5 to 3.8 s)"
+    change = "evaluate every 300 steps, not 100: eval_steps=300, not 100 (saves 2.5 to 3.1 s)"
     assert f"Change first: {change}" in lines
     assert len(lines) <= 24
 

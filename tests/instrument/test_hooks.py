@@ -142,7 +142,7 @@ def test_run_says_that_a_hook_stepped_aside(tmp_path):
 def test_events_reach_the_recorder(tmp_path):
     code = """
         start = now()
-        marks.report_loading(start, start + 1)
+        marks.report_loading(start, start + 1, 0)
         for what in ("f (a.py:1)", "g" * 999, "f (a.py:1)"):
             marks.report_compiling(now(), now(), what)
         marks.report_preempting(start, start + 2, 10**9)

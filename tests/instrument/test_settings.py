@@ -4,7 +4,7 @@ import pytest
 from hooked import hooked
 
 from tailcause.model.notes import Settings
-from tailcause.model.tables import Activity
+from tailcause.model.tables import Activity, Fetched
 
 JOB = """
 import torch
@@ -47,7 +47,7 @@ def test_the_training_loader_the_threads_and_the_failed_guard_are_reported(tmp_p
     assert settings["threads"]["count"] == "1"
     assert "expected 8, actual 4" in settings["recompiled"]["guard"]
     assert (seen.spans("train_step")["step"] - 1).tolist() == [500, 501, 502]
-    samples = [int(x) - 1 for x in seen.activities(Activity.LOADING)["value"] if x]
+    samples = [int(x) - Fetched.BATCH for x in seen.activities(Activity.LOADING)["value"] if x]
     assert samples == [8, 3, 3, 8, 3, 3, 4, 3, 3]
 
 

@@ -57,7 +57,8 @@ FIRST = 0x8000  # set in the name of a process's first span of that name
 OPEN = 0x2000  # set in the name of a span that has begun; a negative `queued_s` takes that back
 LONG_OPEN_NS = 200 * 10**6
 # Events, in place of a name. For COMPILING and NOTICE, `size` is the number of a text, and for
-# PREEMPTING a count of requests. For LOADING it is 0, or with a batch one more than its samples.
+# PREEMPTING a count of requests. For LOADING it is one of these, to which a batch adds its samples.
+NO_BATCH, PART_OF_BATCH, BATCH = range(3)
 IMPORT = 0x4001
 LOADING, COMPILING, PREEMPTING, NOTICE = range(0x4003, 0x4007)
 # Comes before the request that has its start. Its end is the reply's first byte, `size` its bytes,

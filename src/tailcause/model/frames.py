@@ -42,7 +42,8 @@ def describe(
     for at in kept:
         if at > last + 1:
             texts.append(f"({at - last - 1} more)")
-        texts.append(frame_text(*frames[last := at]))
+        texts.append(frame_text(*frames[at]))
+        last = at
     if last + 1 < len(frames):
         texts.append(f"({len(frames) - last - 1} more)")
     detail = f"{inner + (own > inner)} {int(is_spinning)} {thread[:MAX_FRAME_CHARS]}"

@@ -62,7 +62,7 @@ class Activity(IntEnum):
     IMPORT = 1
     STACK = 2  # a stack's label; it was running at the row's end
     FROZEN = 3  # nothing; `tid` is 0, and so is `pid` where it is not known
-    LOADING = 4  # one more than the samples fetched, if known; 0 as a pass begins or ends
+    LOADING = 4  # a Fetched, to which a batch adds its samples if they are known
     COMPILING = 5  # the label, of kind "stack", of what was compiled
     PREEMPTING = 6  # how many requests an engine's step took out of its batch, for lack of KV cache
     # These two cover a thread's time, and hold the Phase that its GPU was in.
@@ -75,6 +75,14 @@ class Activity(IntEnum):
     WAITING = (
         13  # a request was in line; the label, of kind "stack", of what, where, and its holder
     )
+
+
+class Fetched(IntEnum):
+    """What a wait for a loader gave."""
+
+    NO_BATCH = 0  # as a pass begins or ends
+    PART_OF_BATCH = 1  # the rest of the wait follows its copy to the GPU
+    BATCH = 2
 
 
 class SpanSource(IntEnum):

@@ -115,8 +115,7 @@ def _has_sequel(file: Path) -> bool:
 
 def _check_manifest(path: Path) -> bool:
     """Returns whether it is whole."""
-    advice = "give the folder that `tailcause run` or `record` wrote"
-    advice += ", or give a log with --latency" if os.path.isfile(path) else ""
+    advice = "give a log, or the folder that `tailcause run` or `record` wrote"
     try:
         version = int(json.loads((path / format.MANIFEST).read_text())["version"])
     except PermissionError:

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import resource
 import socket
 import stat
@@ -29,6 +30,7 @@ _EAGER_SEARCH_NS = 5 * SECOND
 _MOST_FILES, _MOST_RINGS = 16_384, 4  # of one process
 _MOST_LETTERS = 512  # in one poll
 _INJECT = os.path.join(os.path.dirname(ring.__file__), "inject")
+_TOO_OLD_FOR_HOOKS = re.compile(r"python(2|3\.[0-7](?!\d))")
 _SPARE_FILES = 64  # for the recording and the other sources
 
 
@@ -68,9 +70,12 @@ def _open_ring(path: str) -> int | None:
         os.close(pinned)
 
 
-def _is_python_without_our_path(pid: int) -> bool:
+def _is_python_without_hooks(pid: int) -> bool:
     with suppress(OSError):
-        if os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python"):
+        program = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+        if _TOO_OLD_FOR_HOOKS.match(program):
+            return True
+        if program.startswith("python"):
             given = environments.read(pid)
             return ring.SOCKET_VARIABLE in given and _INJECT not in given.get("PYTHONPATH", "")
     return False
@@ -170,7 +175,7 @@ class Spans:
                 one.is_active = False
             if self._mailbox and not self._has_missed_python:
                 ringless = self._targets.pids - {one.reader.pid for one in rings}
-                self._has_missed_python = any(map(_is_python_without_our_path, ringless))
+                self._has_missed_python = any(map(_is_python_without_hooks, ringless))
         for pid, seen_ns in self._first_seen_ns.items():
             if pid not in with_ring and (is_due or now_ns - seen_ns < _EAGER_SEARCH_NS):
                 self._search_process(pid)

@@ -165,9 +165,9 @@ def report_step(
         ring.write_event(number, start_ns, end_ns, size, _thread.ids[1], NOT_GIVEN, pace_ns)
 
 
-def report_loading(start_ns: int, end_ns: int, samples: int = -1) -> None:
+def report_loading(start_ns: int, end_ns: int, what: int) -> None:
     if ring := holder.ring:
-        ring.write_event(LOADING, start_ns, end_ns, samples + 1, _thread.ids[1])
+        ring.write_event(LOADING, start_ns, end_ns, what, _thread.ids[1])
 
 
 def report_compiling(start_ns: int, end_ns: int, what: str) -> None:

@@ -1,6 +1,6 @@
 """The budget: where all of a training job's wall-clock time went."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -35,7 +35,7 @@ from tailcause.model.rows import lengths_ns as lengths_ns
 from tailcause.model.rows import table as table
 from tailcause.model.sites import Place as Place
 from tailcause.model.store import EARLIEST_NS, LATEST_NS
-from tailcause.model.tables import ACTIVITIES, Mask, Table
+from tailcause.model.tables import ACTIVITIES, Floats, Mask, Table
 from tailcause.model.tables import BIN_NS as BIN_NS
 from tailcause.model.tables import SPANS as SPANS
 from tailcause.model.tables import Activity as Activity
@@ -91,15 +91,20 @@ def _of(run: Run, planned: Sequence[Plan], incidents: Sequence[Slowdown]) -> Bud
     inside.by_part_ns.update({"input_pipeline": run.loading_in_gaps_ns, "unknown": run.unseen_ns})
     adviser, items = Adviser(steps, run.loading), list(run.startup())
     least_ns = T.CLOSE_SHARE * (run.wall_ns - sum(item.ns for item in items))
-    for item, every in _merged([*run.phases(), *run.gaps(), *map(_planned, planned)]):
-        items.append(adviser.less_often(item, every, own_ns.sum()) if item.ns > least_ns else item)
+    items += _merged(
+        adviser.less_often(item, every, own_ns.sum()) if item.ns > least_ns else item
+        for item, every in (*run.phases(), *run.gaps(), *map(_planned, planned))
+    )
     for part, ns in inside.by_part_ns.items():
         item, stretch = Item(part, ns), inside.showing(part)
         if stretch and ns > least_ns / 2 and part not in _MEANT:
             item = replace(item, place=stretch.place(part))
             item = adviser.in_steps(item, stretch) if ns > least_ns else item
         items.append(item)
-    items = sorted((_with_doubt(item) for item in items if item.ns >= 1), key=lambda x: -x.ns)
+    drift_ns = _drift_share(own_ns[is_plain & ~is_odd]) * own_ns.sum()
+    items = sorted(
+        (_with_doubt(item, drift_ns) for item in items if item.ns >= 1), key=lambda x: -x.ns
+    )
     last, samples = int(steps.spans["step"][-1]), run.samples()
     shown = inside.showing("gpu")
     return Budget(
@@ -119,13 +124,22 @@ def with_guards(steps: Series, found: list[Slowdown]) -> list[Slowdown]:
     return list(map(Adviser(steps, np.zeros(0, ACTIVITIES)).with_guard, found))
 
 
-def _with_doubt(item: Item) -> Item:
-    """No two runs take the same time."""
+def _drift_share(each_ns: Floats) -> float:
+    """Two runs differ by about as much as the parts of one do."""
+    if len(each_ns) < T.MIN_SPANS:
+        return 0
+    levels_ns = [part.mean() for part in np.array_split(each_ns, T.MIN_REPEATS)]
+    return float(2 * np.std(levels_ns) / max(np.mean(levels_ns), 1))
+
+
+def _with_doubt(item: Item, drift_ns: float) -> Item:
+    """There is no prediction where the drift could hide all of the saving."""
     if not item.saving_ns:
         return item
     least_ns, most_ns = item.saving_ns
-    doubt_ns = T.CLOSE_SHARE * (least_ns + most_ns) / 2
-    return replace(item, saving_ns=(max(least_ns - doubt_ns, 0), most_ns + doubt_ns))
+    doubt_ns = float(np.hypot(T.CLOSE_SHARE * (least_ns + most_ns) / 2, drift_ns))
+    saving_ns = least_ns - doubt_ns, most_ns + doubt_ns
+    return replace(item, saving_ns=saving_ns if saving_ns[0] > 0 else None)
 
 
 def _planned(plan: Plan) -> tuple[Item, int]:
@@ -134,10 +148,11 @@ def _planned(plan: Plan) -> tuple[Item, int]:
     return Item(plan.part or "between_steps", ns, len(plan.rows), plan.place, facts), plan.every
 
 
-def _merged(found: list[tuple[Item, int]]) -> Iterator[tuple[Item, int]]:
-    """One for each part. Advice is about the largest share, so only one that dominates has any."""
-    for part in dict.fromkeys(item.part for item, _ in found):
-        own = sorted((x for x in found if x[0].part == part), key=lambda x: -x[0].ns)
-        (first, every), ns = own[0], sum(item.ns for item, _ in own)
-        facts = tuple(f for item, _ in own if item.ns > T.MINOR_SHARE * ns for f in item.facts)
-        yield replace(first, ns=ns, facts=facts), every * (first.ns > T.DOMINANT_SHARE * ns)
+def _merged(found: Iterable[Item]) -> Iterator[Item]:
+    """One for each part. The largest that has advice, or else a site, speaks for it."""
+    every = sorted(found, key=lambda item: (not item.advice, not item.place, -item.ns))
+    for part in dict.fromkeys(item.part for item in every):
+        own = [item for item in every if item.part == part]
+        ns = sum(item.ns for item in own)
+        facts = tuple(x for item in own if item.ns > T.MINOR_SHARE * ns for x in item.facts)
+        yield replace(own[0], ns=ns, facts=facts)

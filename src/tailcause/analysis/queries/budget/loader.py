@@ -11,7 +11,7 @@ from tailcause.model import thresholds as T
 from tailcause.model.budgets import Item, Tip
 from tailcause.model.rows import lengths_ns
 from tailcause.model.states import State
-from tailcause.model.tables import MS, Floats, Mask, Table
+from tailcause.model.tables import MS, Fetched, Floats, Mask, Table
 
 _PREFETCHED = 2  # batches for each worker, by default
 
@@ -23,13 +23,14 @@ class Batches:
         window = stretch.contrast.slow.window
         is_during = (loading["end_ns"] > window.start_ns) & (loading["start_ns"] < window.end_ns)
         rows = loading.compress(is_during)
-        is_batch = rows["value"] > 0
-        self.is_first: Mask = np.r_[False, ~is_batch[:-1]][is_batch]
-        self.turning_ns = float(lengths_ns(rows)[~is_batch].sum())  # as passes begin and end
+        is_batch, is_turn = rows["value"] >= Fetched.BATCH, rows["value"] == Fetched.NO_BATCH
+        self.is_first: Mask = np.diff(np.cumsum(is_turn)[is_batch], prepend=0) > 0
+        self.turning_ns = float(lengths_ns(rows)[is_turn].sum())
         own, waits = rows.compress(is_batch), Window.of(rows) if len(rows) else window
-        self.wait_ns = lengths_ns(own).astype(float)
+        so_far_ns = np.cumsum(lengths_ns(rows) * ~is_turn)
+        self.wait_ns = np.diff(so_far_ns[is_batch], prepend=0).astype(float)
         working = window.without(waits) or window
-        self.work_ns = working.overlap_ns(own["end_ns"], np.r_[own["start_ns"][1:], window.end_ns])
+        self.work_ns = working.overlap_ns(own["end_ns"], np.r_[own["end_ns"], window.end_ns][1:])
         self.ns = float(self.wait_ns.sum() + self.work_ns.sum())
 
     def replayed_ns(self, load_ns: Floats, workers: int) -> float:
@@ -85,7 +86,7 @@ def advised(
         "more_workers",
         count=count,
         workers=workers,
-        needs_lasting=not is_lasting and bool(firsts.any()),
+        needs_lasting=not is_lasting and bool(firsts[1:].any()),
         is_iterable=loader.get("is_iterable") == "True",
     )
     is_faithful = abs(as_is_ns - batches.ns) < T.CLOSE_SHARE * batches.ns

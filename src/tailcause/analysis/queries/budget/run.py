@@ -19,7 +19,7 @@ from tailcause.model.budgets import Item, Tip
 from tailcause.model.notes import DROPPED, Exit, Loss, Position
 from tailcause.model.rows import by_end, convert, is_in, joined, lengths_ns, table
 from tailcause.model.sites import Place
-from tailcause.model.tables import ACTIVITIES, BIN_NS, SPANS, Activity, Ints, Table
+from tailcause.model.tables import ACTIVITIES, BIN_NS, SPANS, Activity, Fetched, Ints, Table
 
 
 class Run:
@@ -166,7 +166,8 @@ class Run:
 
     def samples(self) -> int | None:
         """In the batches that the steps took. None unless all of them were counted."""
-        counts = self.loading["value"][self.loading["value"] > 0].astype(int) - 1
+        counts = self.loading["value"].astype(int) - Fetched.BATCH
+        counts = counts[counts >= 0]
         is_all = counts.all() and len(counts) >= (1 - T.NOISE_SHARE) * len(self.steps)
         return int(counts.sum()) if is_all and not self.unseen_ns else None
 

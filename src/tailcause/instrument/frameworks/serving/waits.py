@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from time import monotonic_ns
 from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from ....model.frames import frame_text, ownership
@@ -22,8 +22,9 @@ SHORTEST_NS = 10**6  # a turn of the event loop takes less
 _MAX_FRAMES = 64
 _limits: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
-# Takes the object and the frame that called it. Gives its description if it has nothing free.
-Describe = Callable[[Any, FrameType], "str | None"]
+if TYPE_CHECKING:  # Python 3.8 cannot subscript Callable
+    # Takes the object and the frame that called it. Gives its description if it has nothing free.
+    Describe = Callable[[Any, FrameType], str | None]
 
 
 class Holder:

@@ -10,7 +10,7 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from ...ring import COPY, DATA
+from ...ring import COPY, DATA, PART_OF_BATCH
 from .. import marks
 from . import settings
 from .loop import Loop, Pass, this_thread
@@ -132,7 +132,7 @@ def begin_copy(*args: object, **kwargs: object) -> Loop | None:
     loop = this_thread.loop
     if not loop.is_loading:
         return None
-    marks.report_loading(loop.loading_since_ns, monotonic_ns())
+    marks.report_loading(loop.loading_since_ns, monotonic_ns(), PART_OF_BATCH)
     if loop.gpu:
         loop.gpu.begin(COPY)
     return loop

@@ -13,7 +13,7 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from ...ring import OPTIMIZER, OTHER
+from ...ring import BATCH, NO_BATCH, OPTIMIZER, OTHER
 from .. import marks
 from . import device, numbering, phases, settings
 from .turns import Turns
@@ -98,10 +98,10 @@ class Loop:
         else:
             source.start_ns = source.start_ns or monotonic_ns()
 
-    def end_loading(self, source: Pass | None = None, size: int = 0, samples: int = -1) -> None:
+    def end_loading(self, source: Pass | None = None, size: int = 0, samples: int = 0) -> None:
         """With a source, it gave a batch."""
         self.is_loading, now_ns = False, monotonic_ns()
-        marks.report_loading(self.loading_since_ns, now_ns, samples)
+        marks.report_loading(self.loading_since_ns, now_ns, BATCH + samples if source else NO_BATCH)
         if self.gpu:
             self.gpu.end_loading()
         if self.phase_name or not (period := self._period):
