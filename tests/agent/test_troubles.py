@@ -32,9 +32,13 @@ def said(cause):
         ),
         ("lock", "lock_contention", "held by reload_weights" + OWN),
         ("dependency", "peer", "the late replies came from python"),
-        pytest.param("batch", "application", "look at batcher" + OWN, marks=pytest.mark.long),
-        ("other_route", "application", "look at report" + OWN + ", and move it off the event loop"),
-        pytest.param("stream", "application", "look at tokens" + OWN, marks=pytest.mark.long),
+        pytest.param(
+            "batch", "application", "remove the sleep in batcher" + OWN, marks=pytest.mark.long
+        ),
+        ("other_route", "application", "in report" + OWN + ".*, or move it off the event loop"),
+        pytest.param(
+            "stream", "application", "(do less|the sleep) in tokens" + OWN, marks=pytest.mark.long
+        ),
     ],
 )
 def test_a_wait_is_followed_to_what_it_waits_for(ebpf, tmp_path, name, cause, words):

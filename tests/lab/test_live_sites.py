@@ -32,7 +32,7 @@ KINDS = {
     "command": ("application", "child", "wait4", "^sleep$", "command", "run sleep less often"),
     "fresh_pages": ("application", "kernel", "page fault", "", "^fresh_pages", ""),
     "system_call": ("application", "kernel", "getrandom", "", "^system_call", ""),
-    "library": ("application", "cpu", "", "", r"^\S+ \(libz.*library", "look at library"),
+    "library": ("application", "cpu", "", "", r"^\S+ \(libz.*library", "do less in library"),
     "synced_writes": ("application", "disk", "write", "/journal$", "^synced_writes", ""),
     "nagle": ("network_contention", "network", "recv", "127.0.0.1:", "^nagle", "TCP_NODELAY"),
     "backlog": ("peer", "network", "connect", "127.0.0.1:", "backlog", "listen backlog"),

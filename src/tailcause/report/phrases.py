@@ -14,7 +14,7 @@ from tailcause.model.sites import FRAME_SEPARATOR
 from tailcause.model.states import State
 from tailcause.model.tables import HIDDEN_ID, SECOND, Use
 from tailcause.model.verdicts import Ending, Fact, Suspect
-from tailcause.report import waits
+from tailcause.report import sites, waits
 
 STATE_TEXT = {
     State.RUNNING: "running",
@@ -200,8 +200,8 @@ PHRASES = {key: text for entry in CAUSES.values() for key, text in entry.phrases
     "stage": "In every step, {ranks:ranks} do the same extra work, as a pipeline stage would, so "
     "none is blamed. Set TAILCAUSE_GROUP to compare each stage within itself.",
     "hung_on": "The job hung for {ns:t} at its end: {ranks:ranks} never entered the collective.",
-    "hung": "The job hung for {ns:t} at its end: every recorded rank waits alike, so look at the "
-    "fabric and at unrecorded ranks.",
+    "hung": "The job hung for {ns:t} at its end: every recorded rank waits alike, so check the "
+    "fabric and the unrecorded ranks.",
     # What was not observed
     "blind_spot": "{topic}: {text}",
     "lost_events": "lost events: {count:,} {what}",
@@ -241,6 +241,14 @@ PHRASES = {key: text for entry in CAUSES.values() for key, text in entry.phrases
     "record for longer.",
     "too_many_cells": "{ranks:,} ranks by {steps:,} steps is too many; give a part.",
 }
+
+
+def _cpu_list(cpus: list[int]) -> str:
+    """As taskset takes it: "0-3,8"."""
+    firsts, lasts = ([cpu for cpu in sorted(cpus) if cpu + step not in cpus] for step in (-1, 1))
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
+
+
 _SPECS: dict[str, Callable[[Any], str]] = {
     "t": units.duration,
     "long": units.long_duration,
@@ -250,6 +258,7 @@ _SPECS: dict[str, Callable[[Any], str]] = {
     "clock": lambda unix_s: datetime.fromtimestamp(unix_s).strftime("%H:%M:%S.%f")[:-4],
     "frames": lambda text: FRAME_SEPARATOR.join(text.split(FRAME_SEPARATOR)[:4]),
     "ranks": units.ranks,
+    "cpus": _cpu_list,
     "rank": lambda rank: "" if rank is None else f"Rank {rank}: ",
     "ppm": lambda share: f"{share * 1e6:+.0f} ppm",
     "metric": lambda what: _METRICS[type(what), what],
@@ -270,6 +279,8 @@ class _Writer(Formatter):
             )
         if isinstance(value, Suspect):
             return _who(value)
+        if isinstance(value, str) and not format_spec:
+            return sites.readable(value)
         if format_spec.startswith("#"):
             return units.counted(int(value), format_spec[1:])
         return _SPECS[format_spec](value) if format_spec in _SPECS else format(value, format_spec)

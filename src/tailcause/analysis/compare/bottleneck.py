@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,6 +34,8 @@ class Bottleneck:
     utilisation: float
     tids: tuple[int, ...]
     is_cpus: bool = False
+    workers: int = 0  # where more of them would widen it
+    cpus_times: float = 0  # how often their work fits into the CPUs that they are allowed
 
 
 def of(scope: Scope, window: Window, requests: Table) -> Bottleneck | None:
@@ -44,13 +46,14 @@ def of(scope: Scope, window: Window, requests: Table) -> Bottleneck | None:
     if not (len(requests) and any(ran.values())):
         return None
     found = [
-        _cpus(scope, ran),
+        cpus := _cpus(scope, ran),
         *_workers(scope, window, requests, ran),
         *_lone(requests, ran),
         *_gil(scope, window, requests, ran),
     ]
     # A thread on a CPU of its own fills both, and more threads would not help.
-    return max(found, key=lambda one: one.utilisation * (1 + T.NOISE_SHARE * one.is_cpus))
+    most = max(found, key=lambda one: one.utilisation * (1 + T.NOISE_SHARE * one.is_cpus))
+    return replace(most, cpus_times=1 / cpus.utilisation)
 
 
 def _share(rows: Table, window: Window, *states: State) -> float:
@@ -86,7 +89,8 @@ def _workers(
             shares[task.tid] += _share(rows.compress(rows["what"] != Call.POLL), window, *_BLOCKED)
     if shares:
         what = Fact("its_workers" if len(shares) > 1 else "its_main_thread", count=len(shares))
-        yield Bottleneck(what, float(np.mean(list(shares.values()))), tuple(shares))
+        used = float(np.mean(list(shares.values())))
+        yield Bottleneck(what, used, tuple(shares), workers=len(shares))
 
 
 def _gil(
@@ -99,7 +103,7 @@ def _gil(
     waited = sum(_share(x, window, State.THREAD, State.ASLEEP) for x in rows) / max(len(pids), 1)
     if waited > T.NOTABLE_SHARE * (busy := sum(ran[task] for task in own) / max(len(pids), 1)) ** 2:
         tids = tuple(task.tid for task in sorted(own, key=lambda x: -ran[x])[:MAX_MAIN_THREADS])
-        yield Bottleneck(Fact("its_gil", count=len(pids)), busy, tids)
+        yield Bottleneck(Fact("its_gil", count=len(pids)), busy, tids, workers=len(pids))
 
 
 def _lone(requests: Table, ran: dict[Task, float]) -> Iterator[Bottleneck]:

@@ -28,6 +28,12 @@ class Line(NamedTuple):
         return bool(self.holder) and self.holder.split(" (")[0] != self.frame.split(" (")[0]
 
     @property
+    def limit(self) -> int | None:
+        """A hook ends its description with it."""
+        last = self.what.rpartition(" ")[2]
+        return int(last) if last.isdecimal() else None
+
+    @property
     def place(self) -> Place:
         frame = self.holder if self.is_held_elsewhere else self.frame
         return Place(

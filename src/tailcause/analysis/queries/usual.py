@@ -19,7 +19,7 @@ from tailcause.model.rows import is_in, lengths_ns, sums
 from tailcause.model.sites import Place
 from tailcause.model.states import State
 from tailcause.model.tables import KERNEL_PHASES, Activity, Ints, Mask, Phase, Table
-from tailcause.model.verdicts import Basis
+from tailcause.model.verdicts import Basis, Fact
 
 LEAST_LISTED_SHARE = 0.005  # of a median span
 _LOADER = "input_pipeline"
@@ -107,10 +107,16 @@ class Usual:
         found = []
         for part, ns in sorted(self.parts_ns().items(), key=lambda item: -item[1]):
             if ns >= T.NOISE_SHARE * self._p50_ns:
-                found.append(self._with_prediction(Share(part, ns, self.place(part))))
+                share = Share(part, ns, self.place(part), advice=self._advice(part))
+                found.append(self._with_prediction(share))
             elif ns >= LEAST_LISTED_SHARE * self._p50_ns:
                 found.append(Share(part, ns))
         return tuple(found)
+
+    def _advice(self, part: str) -> Fact | None:
+        own = (claim for claim in self._claims[0] if claim.cause == part)
+        largest = max(own, key=lambda claim: claim.losses.ns, default=None)
+        return largest.advice if largest else None
 
     @cached_property
     def _replay(self) -> tuple[Medians, Ints]:

@@ -41,7 +41,7 @@ def slots_of(start_ns: Floats, taken_ns: Floats, end_ns: Floats) -> int:
     edges_ns = np.unique(np.r_[start_ns, taken_ns, end_ns])
     served = count_at(taken_ns, end_ns, edges_ns[:-1])
     waited_ns = np.diff(edges_ns) * (count_at(start_ns, taken_ns, edges_ns[:-1]) > 0) * (served > 0)
-    if waited_ns.sum() < T.NOISE_SHARE * (np.diff(edges_ns) @ (served > 0)):
+    if waited_ns.sum() <= T.NOISE_SHARE * (np.diff(edges_ns) @ (served > 0)):
         return max(int(served.max(initial=0)), 1)
     by_count_ns = np.bincount(served, waited_ns).cumsum()
     return int(np.searchsorted(by_count_ns, T.DOMINANT_SHARE * by_count_ns[-1]))

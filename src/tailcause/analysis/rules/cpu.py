@@ -24,8 +24,8 @@ from tailcause.model.rows import is_in, joined
 from tailcause.model.signals import Signal
 from tailcause.model.sites import Place
 from tailcause.model.states import READY, State
-from tailcause.model.tables import SECOND, Table, Use
-from tailcause.model.verdicts import Basis, Fact
+from tailcause.model.tables import HIDDEN_ID, SECOND, Table, Use
+from tailcause.model.verdicts import Basis, Fact, Suspect
 
 _WAITS = (State.TIMER, State.NETWORK, State.THREAD, State.DEVICE, State.ASLEEP)
 
@@ -45,6 +45,8 @@ def _contention(c: Contrast, lost: Losses) -> Iterator[Claim]:
     for who, holders in c.suspects(lost.by_holder(State.RUNNABLE)):
         held, facts = lost.held(State.RUNNABLE, *holders), [Fact("cpu_held", cpus=cpus, who=who)]
         basis, advice = Basis.MEASURED if who.task.is_kernel else Basis.CONFIRMED, widen
+        if not (widen or who.task.is_kernel or is_slight):
+            advice = _away(c, who)
         if who.task.is_target and not c.scope.has_probes:  # a loader with more to do looks the same
             yield unknown(held, Fact("own_processes", who=who), order=Order.DIRECT)
             continue
@@ -59,6 +61,15 @@ def _contention(c: Contrast, lost: Losses) -> Iterator[Claim]:
         yield unknown(lost.held(State.RUNNABLE, 0), Fact("idle_cpu"))
     for state, key in ((State.RUNNABLE, "cpu_wait"), (State.SOFTIRQ_OTHER, "softirqs")):
         yield Claim("cpu_contention", lost.of(state), Basis.INFERRED, [Fact(key)], Order.FALLBACK)
+
+
+def _away(c: Contrast, who: Suspect) -> Fact:
+    """Off every CPU that the job ran on, or it would be in the way again."""
+    cpus = sorted(cpu for cpu, share in c.scope.cpus.items() if share > T.NOISE_SHARE)
+    if not (free := sorted(set(range(c.scope.host_cpus)) - c.scope.cpus.keys())):
+        return Fact("try_stopping", who=who)
+    is_one = who.processes == 1 and who.task.pid < HIDDEN_ID
+    return Fact("try_moving" if is_one else "try_moving_all", who=who, cpus=cpus, free=free)
 
 
 def _affinity(c: Contrast) -> tuple[list[Fact], Fact | None]:
@@ -84,13 +95,27 @@ def _quota(c: Contrast, lost: Losses) -> Iterator[Claim]:
     cgroup, counted_s = c.highest_rise(Signal.THROTTLED)
     facts, basis, advice = [Fact("throttled")], Basis.MEASURED, None
     if counted_s * SECOND * c.slow.in_flight >= T.NOTABLE_SHARE * stopped.ns:
-        facts += [
-            Fact("cpu_stat", cgroup=cgroup, counted_ns=counted_s * SECOND),
-            *_limit(c, cgroup),
-        ]
-        basis, advice = Basis.CONFIRMED, Fact("try_quota", cgroup=cgroup)
+        facts.append(Fact("cpu_stat", cgroup=cgroup, counted_ns=counted_s * SECOND))
+        facts += (limit := list(_limit(c, cgroup)))
+        basis, advice = Basis.CONFIRMED, _higher_limit(cgroup, limit)
+    elif levels := c.levels(Signal.THROTTLED, c.slow.window.padded(0, COUNTER_LAG_NS)):
+        # A limit that always throttles shows no rise.
+        usual = max(levels, key=lambda name: levels[name][0] or 0)
+        advice = _higher_limit(usual, list(_limit(c, usual))) if levels[usual][0] else None
     place = Place(state="runnable", object=cgroup or None)
     yield Claim("cpu_throttling", stopped, basis, facts, advice=advice, place=place)
+
+
+def _higher_limit(cgroup: str, limit: list[Fact]) -> Fact:
+    """A quota never stops a job that has a core of it for each busy thread."""
+    known = {name: value for fact in limit for name, value in fact.values.items()}
+    if not (cores := known.get("cores")):
+        return Fact("try_quota", cgroup=cgroup)
+    threads = known.get("threads", 1)
+    raising = Fact("try_cores", cgroup=cgroup, cores=cores, more=max(threads, int(cores) + 1))
+    if 1 <= cores < threads:
+        return Fact("try_cores_or_threads", raising=raising, fewer=int(cores), threads=threads)
+    return raising
 
 
 def _limit(c: Contrast, cgroup: str) -> Iterator[Fact]:

@@ -44,7 +44,8 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     if who and who.amount >= BUSY_DISK_BYTES_PER_S:
         theirs = load.others.where(lambda rows, _: rows["pid"] == who.task.pid)
         facts.append(Fact("disk_user", who=who, rate=theirs.rates()[0]))
-        claim = _claim(waits, Basis.CONFIRMED, facts, suspect=who)
+        advice = None if who.task.is_kernel else Fact("try_other_io", who=who)
+        claim = _claim(waits, Basis.CONFIRMED, facts, suspect=who, advice=advice)
     yield claim
     # An event loop that awaits a helper thread is woken by packets all the same.
     if c.slow.is_event_loop:

@@ -33,10 +33,17 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
     who = who if who and who.amount >= _EVENTS_PER_S else None
     facts = [*signs, Fact("allocator", who=who)] if who else signs
     basis = Basis.CONFIRMED if signs else Basis.MEASURED
+    advice = None
+    if signs and signs[0].key == "limit_hits":
+        advice = Fact("try_memory", cgroup=(cgroup := signs[0].values["cgroup"]))
+        if who and not who.task.is_target:
+            advice = Fact("try_own_limit", who=who, cgroup=cgroup)
 
     def claim(waits: Losses, key: str) -> Claim:
         found = [Fact(key), *facts]
-        return Claim("memory_pressure", waits, basis, found, Order.PAGING, suspect=who)
+        return Claim(
+            "memory_pressure", waits, basis, found, Order.PAGING, suspect=who, advice=advice
+        )
 
     yield claim(stalled, "reclaiming")
     yield claim(behind, "reclaim_threads")

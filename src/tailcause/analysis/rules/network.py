@@ -116,7 +116,8 @@ def _queued(c: Contrast, waits: Losses, link: int) -> tuple[float, Claim] | None
         who = c.suspect(senders := others.rise_by_pid())
         rate = who.amount if who else sum(senders.values())
         facts.append(Fact("link_sender" if who else "link_senders", who=who, rate=rate))
-        return delay_ns, _congested(waits, Basis.CONFIRMED, facts, suspect=who)
+        advice = Fact("try_other_traffic", who=who, link=name) if who else None
+        return delay_ns, _congested(waits, Basis.CONFIRMED, facts, suspect=who, advice=advice)
     if queued < 2 * usual + _BURST_BYTES:
         return None
     moved, usual_moved = own.totals()

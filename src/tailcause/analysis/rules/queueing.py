@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from tailcause.analysis.breakdown.span_sources import around
 from tailcause.analysis.compare import (
     Claim,
     Contrast,
@@ -19,6 +20,7 @@ from tailcause.analysis.compare import (
     unknown,
 )
 from tailcause.analysis.compare.roles import Role, role
+from tailcause.analysis.window import Window
 from tailcause.model import thresholds as T
 from tailcause.model.signals import Signal
 from tailcause.model.sites import FRAME_SEPARATOR, READING, Place
@@ -81,15 +83,32 @@ def _saturated(
         used = min(found.utilisation, 1)
         facts.append(Fact("saturated", what=found.what, share=used, rate=per_s / used))
         place, share = bottleneck.busiest(c.scope, window, found.tids)
-        more = Fact("more_cpus" if found.is_cpus else "more_workers")
+        more = Fact("more_cpus" if found.is_cpus else "more_processes")
+        if count := found.workers:
+            most = max(round(count * found.cpus_times), count + 1)
+            more = Fact("more_workers", count=count, more=min(_enough(c, count), most))
         if place and share > T.LEADER_SHARE:
             facts.append(Fact("spent_in", share=share, frame=place.frame))
             return facts, Fact("try_less_work", frame=place.frame, more=more), place
         return facts, more, place
     if line:
         facts.append(Fact("line_rate", rate=per_s))
-        return facts, Fact("try_limit", what=line.what), line.place
+        if not line.limit:
+            return facts, Fact("try_limit", what=line.what), line.place
+        higher = Fact("try_higher_limit", what=line.what, more=_enough(c, line.limit))
+        return facts, higher, line.place
     return facts, Fact("try_finding_limit") if found else None, None
+
+
+def _enough(c: Contrast, count: int) -> int:
+    """How many would serve these arrivals with a queue only by rare chance, where `count` were
+    full. Requests that come at random keep a number busy that varies by its square root."""
+    spans, company = c.slow.spans, c.slow.series.company
+    window = Window(spans["start_ns"], np.minimum(spans["end_ns"], spans["start_ns"].max()))
+    near = around(company, window.start_ns, window.end_ns)
+    came, left = (window.count(np.sort(near[edge])) for edge in ("start_ns", "end_ns"))
+    busy = count * max(came / max(left, 1), 1)
+    return int(np.ceil(busy + T.CHANCE_SIGMAS * np.sqrt(busy)))
 
 
 def _among_own(c: Contrast, lost: Losses) -> Losses:

@@ -23,6 +23,10 @@ ENTRIES: dict[CauseName, Entry] = {
             "(sched_setaffinity, OMP_PROC_BIND, KMP_AFFINITY, a cpuset), and undo it",
             "softirqs": "{ns:t} interrupted by timer, disk or RCU softirqs",
             "try_fewer_threads": "run fewer threads or workers, or allow the job more cores",
+            "try_moving": "move {who.task.process_comm} off CPU {cpus:cpus} (taskset -acp "
+            "{free:cpus} {who.task.pid}), or stop it",
+            "try_moving_all": "move {who} off CPU {cpus:cpus} (taskset, or a cpuset), or stop it",
+            "try_stopping": "stop {who}, lower its priority (renice), or run it on another host",
         },
     ),
     "cpu_throttling": Entry(
@@ -38,6 +42,8 @@ ENTRIES: dict[CauseName, Entry] = {
             "cpu_limit": "its limit is {cores:.2g} cores",
             "busy_threads": "{threads} of the job's threads wanted a CPU most of the time",
             "try_quota": "raise the CPU limit of {cgroup}, or run fewer threads than it allows",
+            "try_cores": "raise the CPU limit of {cgroup} from {cores:.2g} to {more:#core}",
+            "try_cores_or_threads": "{raising}, or run {fewer:#busy thread}, not {threads}",
         },
     ),
     "cpu_steal": Entry(
@@ -87,6 +93,8 @@ ENTRIES: dict[CauseName, Entry] = {
             "(normally {usual:,.0f})",
             "rdma_retries": "{port} counted {rate:,.0f} lost, late or reordered packets a second "
             "(normally {usual:,.0f})",
+            "try_other_traffic": "limit what {who} sends over {link}, or give the link a fair "
+            "queue such as fq_codel",
             "try_link": "check the link's speed, shaping and pause frames",
             "try_switches": "look for drops on the switches and at the other end",
             "try_link_limit": "compare that rate with the link's limit",
@@ -115,6 +123,7 @@ ENTRIES: dict[CauseName, Entry] = {
             "from {who}",
             "mount_wait": "{ns:t} waiting for {mount.text} ({mount.detail})",
             "mount_server": "it is served by {who}",
+            "try_other_io": "limit the I/O of {who} (io.max, ionice), or move it to another disk",
             "try_disk": "check the disk's health and its throughput limits "
             "(io.max, the volume's IOPS)",
             "try_mount": "check that mount's server, or copy the data to a local disk",
@@ -136,6 +145,8 @@ ENTRIES: dict[CauseName, Entry] = {
             "limit_hits": "{cgroup} hit its memory limit {rate:,.0f} more times a second",
             "refaults": "{cgroup} had to read {rate:b}/s back that had been evicted",
             "allocator": "{who} was allocating against the same limit",
+            "try_memory": "raise the memory limit of {cgroup}, or hold less in it",
+            "try_own_limit": "give {who} a memory limit of its own, or move it out of {cgroup}",
         },
     ),
 }

@@ -47,6 +47,9 @@ ENTRIES: dict[CauseName, Entry] = {
         phrases={
             "collecting": "{ns:t} in garbage collection",
             "pauses": "{count:#pause}, the longest {longest_ns:t} in generation {generation}",
+            "try_freezing": "call gc.freeze() once start-up is done, so that full collections (up "
+            "to {longest_ns:t} here) skip what was loaded by then",
+            "try_threshold": "collect less often, with gc.set_threshold(50_000)",
         },
     ),
     "lock_contention": Entry(
@@ -109,8 +112,10 @@ ENTRIES: dict[CauseName, Entry] = {
             "compiled": "it compiled {what:some}",
             "new_worker": "{ns:t} waiting for {count:#new worker} to start and answer "
             "a first request",
-            "try_lasting_workers": "restart workers less often (gunicorn's max_requests), load the "
-            "model before they fork (--preload), or send requests only to those that are ready",
+            "try_lasting_workers": "restart workers less often, load the model before they fork "
+            "(gunicorn's --preload), or send requests only to those that are ready",
+            "try_longer_lives": "let workers last: each was replaced after {count:#request} "
+            "(gunicorn's max_requests, uvicorn's --limit-max-requests)",
             "try_early_import": "import that at start-up",
             "try_warm_up": "warm up every input shape at start-up, and keep the compiler's cache",
         },
@@ -141,9 +146,12 @@ ENTRIES: dict[CauseName, Entry] = {
             "its_workers": "its {count:#worker}",
             "its_thread": "its thread {thread.comm} (tid {thread.tid})",
             "more_cpus": "add capacity (more CPUs or replicas), or shed load",
-            "more_workers": "run more workers, as there are CPUs to spare",
+            "more_workers": "run {more} workers, not {count}, as there are CPUs to spare",
+            "more_processes": "run more workers, as there are CPUs to spare",
             "try_less_work": "do less for each request in {frame}, or else {more}",
             "try_limit": "raise that limit, if what it protects can take more: {what}",
+            "try_higher_limit": "raise that limit to {more}, if what it protects can take more: "
+            "{what}",
             "try_finding_limit": "look for a limit on requests at once, such as a pool's; neither "
             "its CPUs nor a thread of its was full",
             "pile_up": "{ns:t} more in the queue that formed behind it",
@@ -187,16 +195,19 @@ ENTRIES: dict[CauseName, Entry] = {
     "application": Entry(
         title="the job's own work",
         rules=("application", "traces", "gpu"),
-        advice="profile the job at these times",
+        advice="find what the job did only at these times, as in its log, and do that less often",
         site_advice=(
             ("gpu", "see why {object} has more to do on the GPU"),
             ("child", "run {object} less often, or in the background, from {frame}"),
             ("child", "run {object} less often, or in the background"),
             ("disk", "call {call} on {object} less often, or in the background, from {frame}"),
             ("disk", "call {call} on {object} less often, or in the background"),
-            ("kernel", "look at {frame}, whose time goes to the kernel ({call})"),
-            ("kernel", "look at what gives the kernel that work ({call})"),
-            (None, "look at {frame}"),
+            ("kernel", "do less in {frame}, whose time goes to the kernel ({call})"),
+            ("kernel", "give the kernel less of that work ({call})"),
+            ("sleep", "shorten or remove the sleep in {frame}"),
+            (None, "do less in {frame}, or run it less often"),
+            ("gpu", "see why the step's {phase} phase has more to do on the GPU"),
+            (None, "do less in the step's {phase} phase"),
         ),
         colour="#457b9d",
         phrases={
@@ -205,6 +216,7 @@ ENTRIES: dict[CauseName, Entry] = {
             "by a neighbour's use of the hardware",
             "dearer": "{ns:t} because each request took {each_ns:t} of the job's CPU (normally "
             "{usual_ns:t})",
+            "host_phase": "most of it in the step's {phase} phase",
             "own_sleep": "{ns:t} more in the job's own sleeps and timeouts",
             "awaited_sleep": "{ns:t} more awaiting a sleep, as in a retry's or a batcher's delay",
             "other_route": "{name} kept the thread to itself for {by_ns:t}",
@@ -232,15 +244,15 @@ ENTRIES: dict[CauseName, Entry] = {
             "in_kernel": "{by_ns:t} of it in the kernel ({work})",
             "busy_thread": "meanwhile its thread {thread.comm} (tid {thread.tid}) had more to do",
             "event_loop": "the requests share one thread, so this held up the whole event loop",
-            "try_size": "profile the job at these times, and pass size= to span() if its work "
-            "varies",
+            "try_size": "pass size= to span() if its work varies, so that like is compared with "
+            "like",
             "try_moving_io": "move that I/O, such as a checkpoint, off the step's thread",
         },
     ),
     "unknown": Entry(
         title="unexplained",
         rules=("application",),
-        advice="run `tailcause doctor`, and record again with what it lists as missing",
+        advice="record the job with `tailcause run`, as root if you can, to see what it waits for",
         colour="#8a8f98",
         phrases={
             "small_parts": "{ns:t} in parts too small to tell",
@@ -260,7 +272,7 @@ ENTRIES: dict[CauseName, Entry] = {
             "set_against": "so it was compared with a usual {name}",
             "try_longer": "record for longer",
             "tail_unread": "these spans are in no incident, and were not examined",
-            "try_run_again": "record the job with `tailcause run`, or look at one with --slowest",
+            "try_run_again": "record the job with `tailcause run`, or explain one with --slowest",
             "idle_cpu": "{ns:t} waiting for an idle CPU to wake",
             "slow_core": "{ns:t} while the core ran the same work more slowly, as with a busy "
             "hyperthread or a lower clock",

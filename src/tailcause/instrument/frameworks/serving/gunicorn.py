@@ -7,6 +7,7 @@ user, and sendfile goes by the type of the result.
 from __future__ import annotations
 
 import os
+from _thread import _local
 from collections.abc import Callable
 from time import monotonic_ns
 from types import ModuleType
@@ -59,22 +60,33 @@ def hook_async_worker(base_async: ModuleType) -> None:
 
 
 def hook_thread_worker(gthread: ModuleType) -> None:
-    workers, guard = gthread.ThreadWorker, Guard("gunicorn", gthread)
+    workers, guard, thread = gthread.ThreadWorker, Guard("gunicorn", gthread), _local()
 
     def note_pooled(worker: Any, link: Any) -> None:
         link._tailcause_pooled_ns = monotonic_ns()
 
     def note_taken(worker: Any, link: Any) -> None:
         link._tailcause_pooled_s = (monotonic_ns() - link._tailcause_pooled_ns) / 1e9
+        # If this thread was free, any delay was in waking it.
+        if getattr(thread, "free_since_ns", 0) > link._tailcause_pooled_ns:
+            link._tailcause_line = f"gunicorn's --threads, with a limit of {worker.cfg.threads}"
+
+    def note_free(*_: Any) -> None:
+        thread.free_since_ns = monotonic_ns()
 
     def begin(request: Any, link: Any, *_: Any) -> Exchange | None:
         pooled_s = vars(link).pop("_tailcause_pooled_s", 0)
-        return _begin(request, arrival.waited_s(link.sock, pooled_s, may_be_early=True))
+        waited_s = arrival.waited_s(link.sock, pooled_s, may_be_early=True)
+        exchange = _begin(request, waited_s)
+        if exchange and (what := vars(link).pop("_tailcause_line", None)):
+            waits.note_line(exchange, min(pooled_s, waited_s), what)
+        return exchange
 
     _hook_worker(workers, guard, begin, "req", "conn")
     waits.hook_primitives(gthread)
     call_before(workers, "enqueue_req", guard, note_pooled)
     call_before(workers, "handle", guard, note_taken)
+    call_after(workers, "handle", guard, note_free)
 
 
 def hook_replies(wsgi: ModuleType) -> None:

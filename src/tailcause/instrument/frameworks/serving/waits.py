@@ -86,6 +86,12 @@ def _ended(exchange: Exchange, resource: Any, what: str, since_ns: int) -> None:
         )
 
 
+def note_line(exchange: Exchange, waited_s: float, what: str) -> None:
+    """Names a wait that ended as the request began, and is part of its queue time already."""
+    if (waited_ns := int(waited_s * 1e9)) >= SHORTEST_NS:
+        report_waiting(exchange.start_ns - waited_ns, exchange.start_ns, what, "the server")
+
+
 def _time(owner: Any, name: str, guard: Guard, describe: Describe) -> None:
     from inspect import iscoroutinefunction
 
