@@ -29,7 +29,7 @@ CASES = {
     "max_requests": Case(
         "gunicorn", "p99", "cold_start",
         lambda x: {"max-requests": int(120 * x), "LOAD_ROUNDS": 200_000, "per_s": 90},
-        r"max_requests=0, not \d+|replaced after \d+ requests", lambda: {"max-requests": 0},
+        r"max_requests=0, not \d+", lambda: {"max-requests": 0},
     ),
     "one_worker": Case(
         "gunicorn", "p50", "queueing", lambda x: {"workers": 1, "CALLS": 1, "per_s": 26 * x**0.5},
@@ -44,7 +44,8 @@ CASES = {
         *_POOL,
     ),
     "server_quota": Case(
-        "gunicorn", "p99", "cpu_throttling", lambda x: {"cores": 0.4 / x, "per_s": 80}, *_QUOTA
+        "gunicorn", "p99", "cpu_throttling",
+        lambda x: {"cores": 0.28 / x**0.5, "per_s": 80}, *_QUOTA
     ),
     "server_sleep": Case(
         "gunicorn", "p50", "sleep", lambda x: {"PAUSE_MS": 12 * x, "clients": 4}, *_SLEEP
@@ -81,7 +82,8 @@ CASES = {
         *_FREEZE,
     ),
     "gil": Case(
-        "pytorch", "p50", "lock_contention", lambda x: {"LOGGED": int(100_000 * x)},
+        "pytorch", "p50", "lock_contention",
+        lambda x: {"LOGGED": int(100_000 * x), "all_cpus": 1},
         r"move the work in (?:log_metrics|<genexpr>) .* to another process",
         lambda: {"LOG_IN_PROCESS": 1},
     ),

@@ -35,7 +35,8 @@ def record(program: str, settings: Settings, seed: int, recording: Path) -> None
         if words := str(settings.get("neighbour", "")).split():
             cpus = [int(settings.get("neighbour_cpu", rig.job_cpu))]
             rig.start([sys.executable, str(HERE / "neighbour.py"), *words], cpus=cpus)
-        cpus = rig.allowed_cpus if program in ("wsgiref", "cuda", "ranks") else [rig.job_cpu]
+        is_free = "all_cpus" in settings or program in ("wsgiref", "cuda", "ranks")
+        cpus = rig.allowed_cpus if is_free else [rig.job_cpu]
         groups = [quota(rig, float(settings["cores"]))] if "cores" in settings else []
         job = rig.bounded(command(program, settings, port), cpus=cpus, groups=groups)
         words = [*TAILCAUSE, "run", "-o", str(recording), "--", *job]

@@ -65,9 +65,7 @@ def test_a_cause_has_its_evidence_and_advice():
         episode([WORK], [WORK, (State.RUNNABLE, 20, NEIGHBOUR)]).telemetry()
     ).incidents
     assert incident.causes[0].evidence == ("1.20 s waiting for CPU 0, held by neighbour (pid 200)",)
-    assert (
-        incident.causes[0].advice == "move neighbour off CPU 0 (taskset -acp 1 200), or stop it"
-    )
+    assert incident.causes[0].advice == "move neighbour off CPU 0 (taskset -acp 1 200), or stop it"
 
 
 def test_a_blind_spot_is_said_once_and_with_its_hosts_unless_all_have_it():

@@ -4,7 +4,7 @@ import numpy as np
 
 from tailcause.analysis.breakdown.job import Job
 from tailcause.model import thresholds as T
-from tailcause.model.notes import Exit
+from tailcause.model.notes import Exit, Settings
 from tailcause.model.verdicts import Fact
 
 
@@ -16,6 +16,12 @@ def advice(job: Job) -> Fact | None:
     ended = {x.pid for x in seen.all(Exit) if x.t_ns < newest_ns and not (x.signal or x.status)}
     if not len(counts := counts[np.isin(pids, list(ended))]):
         return None
+    for one in seen.all(Settings):
+        limit = one.values.get("max_requests", "") if one.pid in ended else ""
+        if one.of == "gunicorn" and limit.isdecimal() and counts.max() >= 0.5 * int(limit) > 0:
+            is_loaded = one.values.get("preload_app") == "True"
+            key = "try_max_requests" if is_loaded else "try_max_requests_or_preload"
+            return Fact(key, limit=int(limit))
     usual = int(np.median(counts))
     is_limit = len(counts) > 1 and np.mean(np.abs(counts - usual) < T.NOTABLE_SHARE * usual) > 0.5
     return Fact("try_longer_lives", count=usual) if is_limit else None

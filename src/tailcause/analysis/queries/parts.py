@@ -1,17 +1,18 @@
 """Labels a breakdown's rows with the parts of a profile or a budget, and finds each one's site."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tailcause.analysis import verdict
-from tailcause.analysis.compare import Contrast, Focus, View, sites
-from tailcause.analysis.compare.losses import losses
+from tailcause.analysis.compare import Claim, Contrast, Focus, View, sites
+from tailcause.analysis.compare.losses import Losses, losses
 from tailcause.model.rows import lengths_ns
 from tailcause.model.sites import Place
 from tailcause.model.states import State
 from tailcause.model.tables import Activity, Ints, Table
-from tailcause.model.verdicts import Basis
+from tailcause.model.verdicts import Basis, Fact
 
 LOADER = "input_pipeline"
 _BY_STATE = {
@@ -37,11 +38,29 @@ PARTS = [*dict.fromkeys(_BY_STATE.values()), *_BY_RULE, "unknown"]
 _NOWHERE = ("queueing", "unknown", "cpu_contention", "cpu_throttling", "cpu_steal", "paused")
 
 
-def labelled(c: Contrast, rows: Table) -> Ints:
+class Claimed(NamedTuple):
+    """What the rules make of all of some spans' time."""
+
+    claims: list[Claim]
+    lost: Losses
+
+    @staticmethod
+    def of(c: Contrast) -> "Claimed":
+        lost = losses(c)
+        return Claimed([grant.claim for grant in verdict.grants(c, lost)], lost)
+
+    def advice(self, part: str) -> Fact | None:
+        own = (claim for claim in self.claims if claim.cause == part)
+        largest = max(own, key=lambda claim: claim.losses.ns, default=None)
+        return largest.advice if largest else None
+
+
+def labelled(c: Contrast, rows: Table, known: Claimed | None = None) -> Ints:
     """Each row's place in PARTS, were it not for a loader's hook."""
     numbers = np.array([PARTS.index(_BY_STATE.get(state, "unknown")) for state in State])
-    found, lost = numbers[np.where(rows["hops"], rows["thread_state"], rows["state"])], losses(c)
-    for claim in (grant.claim for grant in verdict.grants(c, lost)):
+    found = numbers[np.where(rows["hops"], rows["thread_state"], rows["state"])]
+    claims, lost = known or Claimed.of(c)
+    for claim in claims:
         if claim.cause not in _BY_RULE or claim.basis == Basis.INFERRED:
             continue
         for wait, ns in claim.losses.of(State.HELPER, State.ASLEEP, State.TIMER).items():

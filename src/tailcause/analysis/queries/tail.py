@@ -165,7 +165,7 @@ class Tail:
         size_ns = self._for_size_ns(known) * any(one.where == _CALM for one in same)
         who = {one.part.culprit.process_comm for one in same if one.part.culprit}
         found = tails.without(cause, who, others[self._owner[known]], size_ns)
-        if found is None or found.ns * self._each >= self._usual.p99_ns:
+        if found is None or found.ns * self._each > (1 - T.NOISE_SHARE) * self._usual.p99_ns:
             return None
         low_ns, high_ns = (ns * self._each for ns in found.range_ns)
         return Prediction(found.ns * self._each, (low_ns, high_ns))

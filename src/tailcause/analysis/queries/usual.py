@@ -5,46 +5,23 @@ from functools import cached_property
 
 import numpy as np
 
-from tailcause.analysis import verdict
 from tailcause.analysis.breakdown.series import Series
 from tailcause.analysis.breakdown.table import by_span
-from tailcause.analysis.compare import Claim, Contrast, Focus, View, gpu_phases, kernels, sites
-from tailcause.analysis.compare.losses import Losses, losses
+from tailcause.analysis.compare import Contrast, gpu_phases, kernels
 from tailcause.analysis.limits import MAX_USUAL_SPANS, READ_BLOCK_NS
+from tailcause.analysis.queries import parts
+from tailcause.analysis.queries.parts import LOADER, PARTS
 from tailcause.analysis.replay.median import Medians
 from tailcause.analysis.replay.stretch import Stretch
 from tailcause.model import thresholds as T
 from tailcause.model.profiles import PhaseShare, Share
-from tailcause.model.rows import is_in, lengths_ns, sums
+from tailcause.model.rows import is_in, sums
 from tailcause.model.sites import Place
 from tailcause.model.states import State
 from tailcause.model.tables import KERNEL_PHASES, Activity, Ints, Mask, Phase, Table
-from tailcause.model.verdicts import Basis, Fact
 
 LEAST_LISTED_SHARE = 0.005  # of a median span
-_LOADER = "input_pipeline"
-_BY_STATE = {
-    State.RUNNING: "cpu",
-    State.HOST: "cpu",
-    State.IMPORT: "cold_start",
-    State.GC: "python_gc",
-    State.GPU: "gpu",
-    State.DISK: "disk",
-    State.NETWORK: "network",
-    State.SOFTIRQ_NET: "network",
-    State.TIMER: "sleep",
-    State.RUNNABLE: "cpu_contention",
-    State.SOFTIRQ_OTHER: "cpu_contention",
-    State.THROTTLED: "cpu_throttling",
-    State.STOLEN: "cpu_steal",
-    State.MEMORY: "memory_pressure",
-    State.STOPPED: "paused",
-    State.QUEUED: "queueing",
-}
-_BY_RULE = (_LOADER, "lock_contention", "peer")  # for the waits that may be any of these
-_PARTS = [*dict.fromkeys(_BY_STATE.values()), *_BY_RULE, "unknown"]
 _NEEDED = ("cpu", "gpu", "unknown")  # no span is left without these
-_NOWHERE = ("queueing", "unknown", "cpu_contention", "cpu_throttling", "cpu_steal", "paused")
 
 
 class Usual:
@@ -60,9 +37,10 @@ class Usual:
         self._rows = c.slow.rows
         if c.slow.is_gpu_timed:
             self._rows = gpu_phases.with_launches_settled(c.slow, self._is_middle)
-        self._labels = self._labelled(self._rows)
+        self._claimed = parts.Claimed.of(self._calm)
+        self._labels = parts.labelled(self._calm, self._rows, self._claimed)
         self._parts = _with_loading(self._rows, self._labels)
-        by_part_ns = by_span(self._rows, self._parts, (len(dur_ns), len(_PARTS)))
+        by_part_ns = by_span(self._rows, self._parts, (len(dur_ns), len(PARTS)))
         self._by_part_ns = by_part_ns * (dur_ns / by_part_ns.sum(axis=1).clip(1))[:, None]
 
     @cached_property
@@ -74,61 +52,35 @@ class Usual:
             return self._contrast
         return Contrast.with_nothing(self.series[is_calm])
 
-    @cached_property
-    def _claims(self) -> tuple[list[Claim], Losses]:
-        lost = losses(self._calm)
-        return [grant.claim for grant in verdict.grants(self._calm, lost)], lost
-
-    def _labelled(self, rows: Table) -> Ints:
-        """Each row's part, were it not for a loader's hook."""
-        numbers = np.array([_PARTS.index(_BY_STATE.get(state, "unknown")) for state in State])
-        found = numbers[np.where(rows["hops"], rows["thread_state"], rows["state"])]
-        claims, lost = self._claims
-        for claim in claims:
-            if claim.cause not in _BY_RULE or claim.basis == Basis.INFERRED:
-                continue
-            for wait, ns in claim.losses.of(State.HELPER, State.ASLEEP, State.TIMER).items():
-                is_it = (rows["state"] == wait.state) & (rows["activity"] == wait.activity)
-                if wait.holder:
-                    is_it &= rows["holder"] == wait.holder
-                if ns > 0.5 * lost[wait]:
-                    found[is_it] = _PARTS.index(claim.cause)
-        return np.asarray(found)
-
     def parts_ns(self) -> dict[str, float]:
         """They add up to the median. Empty if only the durations are known."""
         found = self._by_part_ns[self._is_middle].sum(axis=0)
         if found[:-1].sum() <= T.NOISE_SHARE * found.sum():
             return {}
-        return dict(zip(_PARTS, (found * self._p50_ns / found.sum()).tolist(), strict=True))
+        return dict(zip(PARTS, (found * self._p50_ns / found.sum()).tolist(), strict=True))
 
     def shares(self) -> tuple[Share, ...]:
         """Largest first, each with the median that there would be without it."""
         found = []
         for part, ns in sorted(self.parts_ns().items(), key=lambda item: -item[1]):
             if ns >= T.NOISE_SHARE * self._p50_ns:
-                share = Share(part, ns, self.place(part), advice=self._advice(part))
+                share = Share(part, ns, self.place(part), advice=self._claimed.advice(part))
                 found.append(self._with_prediction(share))
             elif ns >= LEAST_LISTED_SHARE * self._p50_ns:
                 found.append(Share(part, ns))
         return tuple(found)
 
-    def _advice(self, part: str) -> Fact | None:
-        own = (claim for claim in self._claims[0] if claim.cause == part)
-        largest = max(own, key=lambda claim: claim.losses.ns, default=None)
-        return largest.advice if largest else None
-
     @cached_property
     def _replay(self) -> tuple[Medians, Ints]:
         stretch = Stretch(self.series)
-        parts = _with_loading(stretch.rows, self._labelled(stretch.rows))
-        return Medians(stretch, self._whole, self._p50_ns), parts
+        labels = parts.labelled(self._calm, stretch.rows, self._claimed)
+        return Medians(stretch, self._whole, self._p50_ns), _with_loading(stretch.rows, labels)
 
     def _with_prediction(self, share: Share) -> Share:
         if share.part in _NEEDED:
             return share
-        medians, parts = self._replay
-        if not (found := medians.without(share.part, parts == _PARTS.index(share.part))):
+        medians, labels = self._replay
+        if not (found := medians.without(share.part, labels == PARTS.index(share.part))):
             return share
         if self.series.job.id.rank is not None:
             return replace(share, if_alone=found)
@@ -141,25 +93,8 @@ class Usual:
             if reference
             else self._calm
         )
-        rows = self._rows.compress(self._parts == _PARTS.index(part))
-        is_traced = self.series.job.is_traced
-        if part in _NOWHERE or not len(rows) or not (is_traced or c.scope.has_sites):
-            return None
-        if rows["activity"][0] == Activity.LOADING:
-            return sites.in_loader(c)
-        state = State(int(np.bincount(rows["state"], rows["dur_ns"]).argmax()))
-        rows = rows.compress(rows["state"] == state)
-        if state != State.HELPER:
-            place = sites.of(c, Focus((state,), activity=0))
-            # Short states share a slice, so a stack from there may be of any of them.
-            purity = np.average(rows["dur_ns"] / lengths_ns(rows).clip(1), weights=rows["dur_ns"])
-            is_clear = purity > 0.5 or (reference and part == "cpu")
-            return place if is_clear else replace(place, stack=None)
-        tids = tuple(np.unique(rows["tid"]).tolist())
-        if part == "peer":
-            return sites.of(c, Focus((State.HELPER,), View.WAITER, tids))
-        place = sites.in_helpers(c, tids)
-        return replace(place, state="lock") if part == "lock_contention" else place
+        rows = self._rows.compress(self._parts == PARTS.index(part))
+        return parts.place(c, part, rows, is_growth=reference is not None)
 
     def phases(self) -> tuple[PhaseShare, ...]:
         """How long the GPU was idle in each, and for what, if its events timed the steps."""
@@ -177,9 +112,9 @@ class Usual:
             by_part = sums(self._labels[is_own & is_idle], dur_ns[is_own & is_idle])
             idle_ns, cause = sum(by_part.values()), None
             if idle_ns >= least_ns:
-                cause = _PARTS[max(by_part, key=by_part.__getitem__)]
+                cause = PARTS[max(by_part, key=by_part.__getitem__)]
             if phase == Phase.DATA and cause in ("cpu", "sleep", "unknown"):
-                cause = _LOADER
+                cause = LOADER
             is_known = dur_ns[is_own & is_unknown].sum() < least_ns
             found.append(PhaseShare(Phase(phase), ns, idle_ns if is_known else None, cause))
         return tuple(one for one in found if one.ns)
@@ -202,8 +137,8 @@ class Usual:
         return tuple(found)
 
 
-def _with_loading(rows: Table, parts: Ints) -> Ints:
-    return np.where(rows["activity"] == Activity.LOADING, _PARTS.index(_LOADER), parts)
+def _with_loading(rows: Table, labels: Ints) -> Ints:
+    return np.where(rows["activity"] == Activity.LOADING, PARTS.index(LOADER), labels)
 
 
 def _representative(series: Series) -> Series:

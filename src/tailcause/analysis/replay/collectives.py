@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tailcause.model import thresholds as T
-from tailcause.model.profiles import Prediction, Share, SpanProfile
+from tailcause.model.profiles import Share, SpanProfile
 from tailcause.model.tables import Floats, Phase
 from tailcause.model.verdicts import JobId
 
@@ -55,8 +55,9 @@ def _wait_ns(rank: SpanProfile) -> float:
 
 
 def _without_ns(rank: SpanProfile, part: str) -> Floats:
-    """The likeliest, the least and the most."""
-    p50_ns = _p50_ns(rank)
-    own = next((one.if_alone for one in rank.typical if one.part == part), None)
-    own = own or Prediction(p50_ns, (p50_ns, p50_ns))
-    return np.array([own.ns, *own.range_ns])
+    """The likeliest, the least and the most. A rank that lacks the part varies all the same."""
+    for share in sorted(rank.typical, key=lambda one: one.part != part):
+        if (own := share.if_alone) and share.part in (part, *_FOR_OTHERS):
+            kept_ns = share.ns if share.part != part else 0
+            return np.array([ns + kept_ns for ns in (own.ns, *own.range_ns)])
+    return np.array([p50_ns := _p50_ns(rank), p50_ns, p50_ns])

@@ -8,9 +8,10 @@ import numpy as np
 
 from tailcause.analysis.breakdown.series import Series
 from tailcause.analysis.replay import device, spread
-from tailcause.analysis.replay.stretch import WORK, Stretch
+from tailcause.analysis.replay.stretch import Stretch
+from tailcause.model import thresholds as T
+from tailcause.model.kinds import Interval
 from tailcause.model.profiles import Prediction
-from tailcause.model.rows import is_in
 from tailcause.model.states import State
 from tailcause.model.tables import Floats, Mask
 
@@ -24,10 +25,8 @@ class Medians:
         self._stretch, self._whole, self._p50_ns = stretch, whole, p50_ns
 
     @cached_property
-    def _speeds(self) -> list[Floats]:
-        """What is left of each row on a fast core, and on a slow one."""
-        is_work = is_in(self._stretch.rows["thread_state"], WORK)
-        return [np.where(is_work, x, 1) for x in spread.core_times(self._stretch, self._whole)]
+    def _speeds(self) -> Interval:
+        return spread.core_times(self._stretch, self._whole)
 
     def without(self, part: str, is_gone: Mask) -> Prediction | None:
         """Takes the stretch's rows of that part."""
@@ -47,7 +46,8 @@ class Medians:
             is_gone = is_gone & ~is_own
         replays_ns = list(self._replays_ns(part, ~is_gone))
         times = self._p50_ns / float(np.median(stretch.dur_ns[stretch.own]))
-        if (ns := float(np.median(replays_ns[0])) * times * error_times) >= self._p50_ns:
+        ns = float(np.median(replays_ns[0])) * times * error_times
+        if ns > (1 - T.NOISE_SHARE / 2) * self._p50_ns:
             return None
         low_ns, high_ns = spread.interval(replays_ns, 0.5)
         # The replay's own error may belong to the part, or to the rest.
@@ -70,6 +70,6 @@ class Medians:
         likely_ns = stretch.run(stretch.needs(is_left), slots)
         yield likely_ns
         # More workers may bring more cores with them.
-        yield stretch.run(stretch.needs(is_left * fast * ~device.may_hide(stretch)), slots, slots)
-        slow_ns = stretch.run(stretch.needs(is_left * slow), slots)
+        yield stretch.run(stretch.at_best(is_left & ~device.may_hide(stretch), fast), slots, slots)
+        slow_ns = stretch.run(stretch.at_worst(is_left, slow), slots)
         yield slow_ns + (least_ns - likely_ns).clip(0)

@@ -23,6 +23,8 @@ def interval(replays_ns: Sequence[Floats], quantile: float) -> Interval:
 def _of_another_run(dur_ns: Floats, quantile: float) -> list[float]:
     """Neighbouring spans are alike, so whole tenths of the run are drawn again. Only half as many
     are, as this run and the next each have an error of their own."""
+    own_ns = float(np.quantile(dur_ns, quantile))
+    dur_ns = dur_ns[len(dur_ns) > 1 :]  # the first may be cold, which no run is twice
     blocks = min(failures.BLOCKS, len(dur_ns))
     order = np.argsort(dur_ns)
     firsts = np.arange(0, len(order), len(order) // MAX_SAMPLED_SPANS + 1)
@@ -33,7 +35,7 @@ def _of_another_run(dur_ns: Floats, quantile: float) -> list[float]:
     )
     at = [np.searchsorted(total, quantile * total[-1]) for total in map(below.T.dot, draws)]
     edges_ns = np.quantile(dur_ns[order[firsts[at]]], failures.INTERVAL_QUANTILES)
-    return [*edges_ns.tolist(), float(np.quantile(dur_ns, quantile))]
+    return [*edges_ns.tolist(), own_ns]
 
 
 def core_times(stretch: Stretch, whole: Series) -> Interval:

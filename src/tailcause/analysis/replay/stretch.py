@@ -1,5 +1,6 @@
 """A stretch of a run, taken apart so that it can be run again with other times."""
 
+from bisect import bisect_left
 from dataclasses import replace
 from functools import cached_property
 from math import inf
@@ -12,7 +13,7 @@ from tailcause.analysis.breakdown.span_sources import around
 from tailcause.analysis.compare import gpu_phases
 from tailcause.analysis.compare.span_set import SpanSet
 from tailcause.analysis.compare.usage import SLICE_NS
-from tailcause.analysis.limits import MAX_SAMPLED_SPANS, MAX_THREADS
+from tailcause.analysis.limits import MAX_SAMPLED_SPANS, MAX_THREADS, MAX_USUAL_SPANS
 from tailcause.analysis.replay import queue
 from tailcause.analysis.window import Window, time_until_ns
 from tailcause.model import thresholds as T
@@ -20,8 +21,8 @@ from tailcause.model.rows import convert, groups, is_in, lengths_ns
 from tailcause.model.states import ON_CPU, READY, State
 from tailcause.model.tables import SPANS, Call, Floats, Ints, Mask
 
-WORK = (State.RUNNING, State.GC, State.IMPORT)
-_NEEDS_CORE = (*ON_CPU, *READY, *WORK, State.STOPPED, State.MEMORY)
+_WORK = (State.RUNNING, State.GC, State.IMPORT)
+_NEEDS_CORE = (*ON_CPU, *READY, *_WORK, State.STOPPED, State.MEMORY)
 
 
 class Needs(NamedTuple):
@@ -58,15 +59,16 @@ class Stretch:
         self.rows = rows.compress(rows["is_queued"] == 0)
         self._is_shared = np.zeros(len(self.rows), bool)
         self.cores, self._need_ns = 1, self.rows["dur_ns"]
+        self._shares_threads = _shares_threads(self._tids, taken_ns, end_ns)
         if not self.takes_turns:
-            self._share_out(_shares_threads(self._tids, taken_ns, end_ns))
+            self._share_out()
 
-    def _share_out(self, shares_threads: bool) -> None:
+    def _share_out(self) -> None:
         """Where more requests wanted a core than there were, each row is partly a wait for the
         others. On an event loop, all but its idle wait is needed by every request."""
         rows = self.rows
         self._is_shared = is_in(rows["thread_state"], _NEEDS_CORE)
-        if shares_threads:
+        if self._shares_threads:
             call = np.where(rows["hops"], rows["first_call"], rows["resource"])
             self._is_shared |= (call != Call.POLL) & (rows["state"] != State.UNSEEN)
         if not self._is_shared.any():
@@ -111,7 +113,27 @@ class Stretch:
         """The durations of the series' spans."""
         if self.takes_turns:
             return np.asarray(np.add(*needs)[self.own])
-        return queue.served(self._came, *needs, slots or self.slots, cores or self.cores)[self.own]
+        if slots:
+            return queue.served(self._came, *needs, slots, cores or self.cores)[self.own]
+        return self._served(needs, self._handover_ns)[self.own]
+
+    def _served(self, needs: Needs, handover_ns: float) -> Floats:
+        held_ns = (needs.alone_ns + handover_ns).clip(0)
+        took_ns = queue.served(self._came, held_ns, needs.shared_ns, self.slots, self.cores)
+        return np.asarray(took_ns - held_ns + needs.alone_ns)
+
+    @cached_property
+    def _handover_ns(self) -> float:
+        """A pool's slot is taken a little longer than its request needs it, or shorter. No row
+        shows that, but a long queue does: it is found from the time that all requests took."""
+        needs, whole_ns = self.needs(), self.dur_ns.sum()
+        if abs(self._served(needs, 0).sum() - whole_ns) < T.NOISE_SHARE * whole_ns:
+            return 0
+        tried_ns = (
+            np.linspace(-T.MINOR_SHARE, T.MINOR_SHARE, MAX_USUAL_SPANS) * self.time_ns().mean()
+        )
+        at = bisect_left(tried_ns[:-1], True, key=lambda x: self._served(needs, x).sum() > whole_ns)
+        return float(tried_ns[at])
 
     @cached_property
     def _as_is_ns(self) -> Floats:
@@ -125,6 +147,20 @@ class Stretch:
         measured_ns, replayed_ns = np.quantile([self.dur_ns[self.own], self._as_is_ns], quantile, 1)
         is_close = abs(replayed_ns - measured_ns) < T.CLOSE_SHARE * measured_ns
         return float(measured_ns / replayed_ns) if is_close else None
+
+    def at_best(self, left: Floats | Mask, times: float) -> Needs:
+        """With what is `left` of each row, on a core that takes `times` as long and is its own."""
+        states = self.rows["thread_state"]
+        return self.needs(left * np.where(is_in(states, _WORK), times, states != State.STOLEN))
+
+    def at_worst(self, left: Floats | Mask, times: float) -> Needs:
+        """While an event loop worked for others, a request may have been awaiting all the same."""
+        rows = self.rows
+        alone_ns, shared_ns = self.needs(
+            left * np.where(is_in(rows["thread_state"], _WORK), times, 1)
+        )
+        behind_ns = np.bincount(rows["span"], rows["dur_ns"] - self._need_ns, len(self.spans))
+        return Needs(alone_ns + np.minimum(behind_ns, alone_ns) * self._shares_threads, shared_ns)
 
     def held_by_others(self) -> Mask:
         """The rows of waits for a CPU that would end with the neighbours gone."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from tailcause.analysis.breakdown.series import Series
 from tailcause.analysis.replay import device, spread
-from tailcause.analysis.replay.stretch import WORK, Needs, Stretch
+from tailcause.analysis.replay.stretch import Needs, Stretch
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CauseName
 from tailcause.model.profiles import QUANTILES, Prediction
@@ -59,14 +59,17 @@ class Tails:
             return None
         if cause == "cold_start":
             others = np.where(self._series.spans["is_first"], 0, others)
-        is_work, left = is_in(stretch.rows["thread_state"], WORK), self._left(cause, who)
+        left, (fast, slow) = self._left(cause, who), self._speeds
         slots, replays_ns = inf if cause == "queueing" else None, []
-        for times in (1, *self._speeds):
-            needs = stretch.needs(left * np.where(is_work, times, 1))
+        for needs, cores in (
+            (stretch.needs(left), None),
+            (stretch.at_best(left, fast), slots),  # more workers may bring more cores with them
+            (stretch.at_worst(left, slow), None),
+        ):
             # A surge's requests needed no more than others.
             if not slots or stretch.takes_turns:
                 needs = self._as_calm(needs, others[self._rows], size_ns[self._rows])
-            replayed_ns = stretch.run(needs, slots, slots if times < 1 else None)
+            replayed_ns = stretch.run(needs, slots, cores)
             replays_ns.append(self._of_all(replayed_ns, others, size_ns))
         low_ns, high_ns = spread.interval(replays_ns, _P99)
         range_ns = low_ns * min(error_times, 1), high_ns * max(error_times, 1)

@@ -114,6 +114,9 @@ ENTRIES: dict[CauseName, Entry] = {
             "a first request",
             "try_lasting_workers": "restart workers less often, load the model before they fork "
             "(gunicorn's --preload), or send requests only to those that are ready",
+            "try_max_requests": "set gunicorn's max_requests=0, not {limit}, so that workers last",
+            "try_max_requests_or_preload": "set gunicorn's max_requests=0, not {limit}; if workers "
+            "must be replaced, load the app before they fork (--preload)",
             "try_longer_lives": "let workers last: each was replaced after {count:#request} "
             "(gunicorn's max_requests, uvicorn's --limit-max-requests)",
             "try_early_import": "import that at start-up",

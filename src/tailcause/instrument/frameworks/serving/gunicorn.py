@@ -14,9 +14,12 @@ from types import ModuleType
 from typing import Any
 
 from ...interrupts import raise_if_interrupt
+from ..marks import report_settings
 from . import arrival, waits
 from .exchange import Exchange, current, id_among, note_reply_ended, request_bytes, serve
 from .patch import Guard, call_after, call_before, expect_parameters, replacing
+
+_told: list[bool] = []
 
 
 def _begin(request: Any, queued_s: float) -> Exchange | None:
@@ -28,6 +31,12 @@ def _begin(request: Any, queued_s: float) -> Exchange | None:
     )
 
 
+def _tell_settings(worker: Any) -> None:
+    _told.append(True)
+    config, names = getattr(worker, "cfg", None), ("max_requests", "preload_app")
+    report_settings("gunicorn", {name: getattr(config, name, "") for name in names})
+
+
 def _hook_worker(
     workers: Any, guard: Guard, begin: Callable[..., Exchange | None], *parameters: str
 ) -> None:
@@ -37,7 +46,10 @@ def _hook_worker(
 
         @replacing(workers, name)
         def handle(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return serve(guard.attempt(begin, *args), original, self, *args, **kwargs)
+            exchange = guard.attempt(begin, *args)
+            if exchange and not _told:  # a process has its ring from its first span on
+                guard.attempt(_tell_settings, self)
+            return serve(exchange, original, self, *args, **kwargs)
 
     hook("handle_request")
     if hasattr(workers, "handle_http2_request"):
