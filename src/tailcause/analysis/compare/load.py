@@ -35,6 +35,20 @@ def held_up_ns(c: Contrast, backlog: Losses, delay: Losses) -> float:
     return float(np.minimum(waited_ns, ahead_ns * c.slow.sample_weights).sum())
 
 
+def queued_behind_ns(side: SpanSet, state: State) -> float:
+    """How much of its spans' queues their threads' time in that state explains. Between two
+    requests it is in no span's rows, but holds up all that come until the backlog is gone."""
+    spans, queued = side.sample.spans, side.in_state(State.QUEUED)
+    if not len(queued) or not len(held := side.scope.time_in(state, side.tids)):
+        return 0
+    formed_ns = Window.of(_beside(side)).intervals()[0]
+    formed_ns = formed_ns[(np.searchsorted(formed_ns, spans["start_ns"], "right") - 1).clip(0)]
+    edges_ns = np.array([formed_ns, spans["start_ns"] + spans["queue_ns"]])
+    ahead_ns = np.diff(time_until_ns(held, edges_ns, 1), axis=0)[0] * side.sample_weights
+    waited_ns = np.bincount(queued["span"], queued["dur_ns"], len(spans))
+    return float(np.minimum(waited_ns, ahead_ns).sum())
+
+
 def _nearby(side: SpanSet) -> Table:
     """The requests of about that time, whole and of any name, where they are known as such."""
     if not side.series.is_requests:

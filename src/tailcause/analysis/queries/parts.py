@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tailcause.analysis import verdict
-from tailcause.analysis.compare import Claim, Contrast, Focus, View, sites
+from tailcause.analysis.compare import Claim, Contrast, Focus, View, load, sites
 from tailcause.analysis.compare.losses import Losses, losses
-from tailcause.model.rows import lengths_ns
-from tailcause.model.sites import Place
+from tailcause.model import thresholds as T
+from tailcause.model.rows import is_in, lengths_ns, sums
+from tailcause.model.sites import GIL, Place
 from tailcause.model.states import State
-from tailcause.model.tables import Activity, Ints, Table
+from tailcause.model.tables import Activity, Call, Ints, Mask, Table
 from tailcause.model.verdicts import Basis, Fact
 
 LOADER = "input_pipeline"
@@ -49,9 +50,20 @@ class Claimed(NamedTuple):
         lost = losses(c)
         return Claimed([grant.claim for grant in verdict.grants(c, lost)], lost)
 
-    def advice(self, part: str) -> Fact | None:
-        own = (claim for claim in self.claims if claim.cause == part)
-        largest = max(own, key=lambda claim: claim.losses.ns, default=None)
+    def advice(self, c: Contrast, part: str) -> Fact | None:
+        if part != "queueing":
+            own = (claim for claim in self.claims if claim.cause == part)
+            largest = max(own, key=lambda claim: claim.losses.ns, default=None)
+            return largest.advice if largest else None
+        queued = self.lost.of(State.QUEUED)
+        largest = max(self.claims, key=lambda x: x.losses.of(State.QUEUED).ns, default=None)
+        if largest and largest.advice and largest.advice.key != "try_finding_limit":
+            return largest.advice
+        # Nothing was full, so the queue may have formed behind a stall.
+        for claim in sorted(self.claims, key=lambda claim: -claim.losses.ns):
+            is_stall = claim.advice and claim.cause not in ("queueing", "application", "unknown")
+            if is_stall and load.held_up_ns(c, queued, claim.losses) > 0.5 * queued.ns:
+                return claim.advice
         return largest.advice if largest else None
 
 
@@ -69,7 +81,20 @@ def labelled(c: Contrast, rows: Table, known: Claimed | None = None) -> Ints:
                 is_it &= rows["holder"] == wait.holder
             if ns > 0.5 * lost[wait]:
                 found[is_it] = PARTS.index(claim.cause)
+    if any(claim.place and claim.place.object == GIL for claim in claims):
+        found[_for_gil(rows)] = PARTS.index("lock_contention")
     return np.asarray(found)
+
+
+def _for_gil(rows: Table) -> Mask:
+    """Only a wait of 5 ms is known for the GIL's. Shorter ones for the same thread are too."""
+    is_futex = (rows["state"] == State.HELPER) & is_in(rows["first_call"], (Call.FUTEX, Call.GIL))
+    all_ns, gil_ns = (
+        sums(rows["holder"], rows["dur_ns"] * is_it)
+        for is_it in (is_futex, is_futex & (rows["first_call"] == Call.GIL))
+    )
+    holders = [tid for tid, ns in gil_ns.items() if ns > T.NOTABLE_SHARE * all_ns[tid]]
+    return np.asarray(is_futex & is_in(rows["holder"], holders))
 
 
 def place(c: Contrast, part: str, rows: Table, *, is_growth: bool = False) -> Place | None:

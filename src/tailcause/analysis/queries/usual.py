@@ -64,7 +64,9 @@ class Usual:
         found = []
         for part, ns in sorted(self.parts_ns().items(), key=lambda item: -item[1]):
             if ns >= T.NOISE_SHARE * self._p50_ns:
-                share = Share(part, ns, self.place(part), advice=self._claimed.advice(part))
+                share = Share(
+                    part, ns, self.place(part), advice=self._claimed.advice(self._calm, part)
+                )
                 found.append(self._with_prediction(share))
             elif ns >= LEAST_LISTED_SHARE * self._p50_ns:
                 found.append(Share(part, ns))

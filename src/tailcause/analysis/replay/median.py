@@ -12,6 +12,7 @@ from tailcause.analysis.replay.stretch import Stretch
 from tailcause.model import thresholds as T
 from tailcause.model.kinds import Interval
 from tailcause.model.profiles import Prediction
+from tailcause.model.rows import is_in
 from tailcause.model.states import State
 from tailcause.model.tables import Floats, Mask
 
@@ -44,6 +45,10 @@ class Medians:
             ):
                 return None  # what more CPUs would give its own threads cannot be replayed
             is_gone = is_gone & ~is_own
+        if part == "lock_contention" and stretch.takes_turns:  # its holder takes the CPU too
+            rows = stretch.rows
+            holders = np.unique(rows["holder"][is_gone & (rows["state"] == State.HELPER)])
+            is_gone = is_gone | (rows["state"] == State.RUNNABLE) & is_in(rows["holder"], holders)
         replays_ns = list(self._replays_ns(part, ~is_gone))
         times = self._p50_ns / float(np.median(stretch.dur_ns[stretch.own]))
         ns = float(np.median(replays_ns[0])) * times * error_times

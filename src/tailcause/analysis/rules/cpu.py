@@ -13,6 +13,7 @@ from tailcause.analysis.compare import (
     Usage,
     core_speed,
     gpu_waits,
+    load,
     unknown,
 )
 from tailcause.analysis.compare.contrast import COUNTER_LAG_NS
@@ -90,11 +91,15 @@ def _affinity(c: Contrast) -> tuple[list[Fact], Fact | None]:
 
 
 def _quota(c: Contrast, lost: Losses) -> Iterator[Claim]:
-    if not (stopped := lost.of(State.THROTTLED)):
+    stopped, queued, behind_ns = lost.of(State.THROTTLED), lost.of(State.QUEUED), 0.0
+    if queued:
+        slow_ns, usual_ns = (load.queued_behind_ns(side, State.THROTTLED) for side in c.sides)
+        behind_ns = slow_ns - usual_ns
+    if not (stopped or behind_ns > 0):
         return
     cgroup, counted_s = c.highest_rise(Signal.THROTTLED)
     facts, basis, advice = [Fact("throttled")], Basis.MEASURED, None
-    if counted_s * SECOND * c.slow.in_flight >= T.NOTABLE_SHARE * stopped.ns:
+    if counted_s * SECOND * c.slow.in_flight > T.NOTABLE_SHARE * stopped.ns:
         facts.append(Fact("cpu_stat", cgroup=cgroup, counted_ns=counted_s * SECOND))
         facts += (limit := list(_limit(c, cgroup)))
         basis, advice = Basis.CONFIRMED, _higher_limit(cgroup, limit)
@@ -103,7 +108,11 @@ def _quota(c: Contrast, lost: Losses) -> Iterator[Claim]:
         usual = max(levels, key=lambda name: levels[name][0] or 0)
         advice = _higher_limit(usual, list(_limit(c, usual))) if levels[usual][0] else None
     place = Place(state="runnable", object=cgroup or None)
-    yield Claim("cpu_throttling", stopped, basis, facts, advice=advice, place=place)
+    claim = Claim("cpu_throttling", stopped, basis, facts, advice=advice, place=place)
+    yield claim
+    if behind_ns > T.NOTABLE_SHARE * queued.ns:
+        facts = [Fact("behind_quota"), *facts[1:]]
+        yield replace(claim, losses=queued, facts=facts, order=Order.LARGE_INPUT, most_ns=behind_ns)
 
 
 def _higher_limit(cgroup: str, limit: list[Fact]) -> Fact:

@@ -66,7 +66,8 @@ def _in_loader(c: Contrast, loading: Losses) -> Iterator[Claim]:
     if is_helpers and (who := c.suspect(work.by_holder(State.HELPER))):
         facts.append(Fact("loader", who=who))
     yield Claim("input_pipeline", work, Basis.CONFIRMED, facts, Order.SPECIFIC)
-    yield Claim("input_pipeline", loading.of(State.HOST), Basis.MEASURED, [Fact("starved")])
+    fact = Fact("starved" if c.slow.series.job.is_traced else "loading")
+    yield Claim("input_pipeline", loading.of(State.HOST), Basis.MEASURED, [fact])
     if waits := loading.of(State.ASLEEP, State.THREAD):
         facts, place = [Fact("loading"), Fact("loader_unseen")], sites.in_loader(c)
         yield Claim("input_pipeline", waits, Basis.INFERRED, facts, Order.COINCIDENT, place=place)

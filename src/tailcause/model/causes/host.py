@@ -38,6 +38,7 @@ ENTRIES: dict[CauseName, Entry] = {
         needs=(Sensor.QUOTA,),
         phrases={
             "throttled": "{ns:t} stopped by a CPU quota",
+            "behind_quota": "{ns:t} in a queue that formed while a CPU quota stopped the job",
             "cpu_stat": "cpu.stat of {cgroup} counts {counted_ns:t} throttled",
             "cpu_limit": "its limit is {cores:.2g} cores",
             "busy_threads": "{threads} of the job's threads wanted a CPU most of the time",
