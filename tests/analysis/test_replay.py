@@ -4,9 +4,11 @@ import heapq
 
 import numpy as np
 import pytest
+from generated import Delay, GeneratedJob
 from made_up import JOB, NEIGHBOUR, WORK, Story, diagnosed
 
-from tailcause.analysis.replay import queue
+from tailcause import pipeline
+from tailcause.analysis.replay import collectives, queue
 from tailcause.model.states import State
 from tailcause.model.tables import MS, SECOND
 
@@ -120,3 +122,16 @@ def test_a_run_that_varies_has_a_wider_interval():
         np.ptp(part_of(x, "cpu_contention")[1].without_range_ms) for x in (steady, varying)
     )
     assert narrow < 0.5 and wide > 2
+
+
+@pytest.mark.parametrize(("next_ms", "saved_ms"), [(0, 30), (20, 10)])
+def test_a_late_rank_gains_only_until_another_is_the_slowest(next_ms, saved_ms):
+    delays = [
+        Delay(State.TIMER, lambda rank: 30 * (rank == 1)),
+        Delay(State.THROTTLED, lambda rank: next_ms * (rank == 2)),
+    ]
+    alone = pipeline.explain(list(GeneratedJob(3, 60, delays=delays).nodes())).result.profiles
+    found = collectives.together(alone, {one.job for one in alone}, 3)
+    late = next(one for one in found if one.job.rank == 1)
+    sleep = next(one for one in late.typical if one.part == "sleep")
+    assert (late.percentiles.p50_ns - sleep.p50_without_ns) / MS == pytest.approx(saved_ms, abs=2)
