@@ -35,7 +35,7 @@ def write(rows: int, path: Path) -> None:
 def measure(rows: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         write(rows, path := Path(folder, "steps.csv"))
-        cost = usage.of_tailcause("diagnose", "--json", "--latency", path)
+        cost = usage.of_tailcause("diagnose", "--json", path)
         reading = usage.of_python("-c", _READ, path)
     if (found := len(json.loads(cost.output)["incidents"])) != rows // ROWS_APART:
         sys.exit(f"There are {rows // ROWS_APART} incidents, and the diagnosis found {found}.")

@@ -75,6 +75,11 @@ def aiperf(r):
     return {"metadata": edges, "metrics": {} if error else metrics, "error": error}
 
 
+def older_aiperf(r):
+    found = aiperf(r)
+    return found | {"metadata": {"timestamp_ns": found["metadata"]["request_start_ns"]}}
+
+
 def guidellm(prefix):
     def write(rows):
         lists = {"successful": [], "errored": [], "incomplete": []}
@@ -182,6 +187,17 @@ REQUESTS = {
     ),
     "llmperf": lambda rows: json.dumps(list(map(llmperf, rows)), indent=4),
     "aiperf": each_json(aiperf),
+    "aiperf 0.1": each_json(older_aiperf),
+    "hey": each(
+        lambda r: f"{r.ms / 1000:.4f},0.0000,{r.status},{r.start_s - T0:.4f}",
+        "response-time,DNS+dialup,status-code,offset\n",
+    ),
+    "gin": each(
+        lambda r: (
+            f"[GIN] {iso(r.end_s)[:19].replace('-', '/').replace('T', ' - ')} | {r.status} | "
+            f'{r.ms:8}ms |       192.0.2.1 | POST     "/api/chat"'
+        )
+    ),
     "guidellm": guidellm("request_"),
     "guidellm 0.2": guidellm(""),
     "vllm": vllm,

@@ -32,6 +32,7 @@ def diagnose(
     slowest: int = 0,
     at: str | float | None = None,
     id: str | None = None,
+    step: int | None = None,
     since: str | float | None = None,
     until: str | float | None = None,
 ) -> Findings:
@@ -42,13 +43,14 @@ def diagnose(
     """
     if method not in ("auto", "correlation"):
         raise InputError(f"The method {method!r} is not known; use auto or correlation.")
+    wanted = span_queries.wanted(slowest, id, step)
     request = files.Request(
         _paths(recordings),
         _paths(latency),
         _paths(gpu),
         None if baseline is None else Path(baseline),
         Hints(columns or {}, unit, timezone, start_time, gpu_interval, work, date_order),
-        Options(method, slo_ms, min_loss_ms=min_loss_ms, wanted=span_queries.wanted(slowest, id)),
+        Options(method, slo_ms, min_loss_ms=min_loss_ms, wanted=wanted),
         cluster,
         at=_text(at),
         since=_text(since),

@@ -72,6 +72,9 @@ FILES = {
             "elapsed time per iteration (ms): 900.5 |"
         ),
     ),
+    "any lines": lines("", lambda n: f"08:00:{n:02} Epoch [1][{n}/20] time: 0.9 data: 0.1 loss 2"),
+    "totals": lines("step,elapsed,loss\n", lambda n: f"{10 * n},0:{n:02}:30,1.5"),
+    "bars": lines("", lambda n: f" 5%|#| {n}/20 [00:{2 * n:02}<00:10,  2.10s/it]"),
     "gpu csv": lines(
         "timestamp, index, clocks.sm [MHz], clocks_event_reasons.active\n",
         lambda n: f"2027/01/15 08:00:{n:02}.000, 0, 1980 MHz, 0x0000000000000004",

@@ -42,12 +42,40 @@ def times_ms(log):
         "Last night's run\n\n" + CLEAN.replace("25\n", "25\n\nstart,end\n"),
         CLEAN + f"{T0 + 2},18",
         CLEAN + f"{T0 + 2},[N/A]\n",
+        CLEAN + "\nTotal,0.75\n",
         CLEAN.encode("utf-16"),
         gzip.compress(CLEAN.encode(), mtime=0),
     ],
 )
 def test_every_form_gives_the_same_spans(tmp_path, content):
     assert times_ms(read(tmp_path, content)) == EXPECTED_MS
+
+
+@pytest.mark.parametrize(("order", "days"), [("dmy", 17), ("mdy", -13)])
+def test_an_option_settles_day_and_month(tmp_path, order, days):
+    log = read(tmp_path, "start,duration\n01/02/2027 08:00:00Z,1\n", date_order=order)
+    assert times_ms(log)[0][0] == days * 86_400_000
+
+
+def test_a_total_closes_a_table_but_may_be_a_name_further_up(tmp_path):
+    assert read(tmp_path, "name,latency_ms\na,1\nb,2\nTotal,3\n").names == ["a", "b"]
+    assert read(tmp_path, "name,latency_ms\ntotal,1\nb,2\n").names == ["total", "b"]
+
+
+def test_operations_are_names(tmp_path):
+    assert read(tmp_path, "operation,latency_ms\nget,1\nput,90\n").names == ["get", "put"]
+
+
+def test_an_offset_with_a_unit_is_a_start(tmp_path):
+    log = read(tmp_path, "offset_ms,latency_ms\n0,250\n1000,500\n", start_time=str(T0))
+    assert times_ms(log) == EXPECTED_MS
+
+
+def test_any_lines_give_requests_once_their_duration_is_named(tmp_path):
+    text = "".join(f"2027-01-15T08:00:0{n}.5Z served id=a took=250ms\nidle\n" for n in range(3))
+    with pytest.raises(InputError, match="--column duration=took"):
+        read(tmp_path, text)
+    assert times_ms(read(tmp_path, text, columns={"duration": "took"}))[2] == (2250, 2500)
 
 
 def test_parquet(tmp_path):
@@ -92,7 +120,11 @@ def test_options_settle_what_the_file_does_not_say(tmp_path):
         (f"start,duration\n{T0},-1\n", "line 2: duration is -1"),
         (f"start,end\n{T0},{T0 - 1}\n", "ends before it starts"),
         (f'timestamp,latency_ms\n{T0},"1,234"\n{T0},12\n', "decimals or thousands"),
-        ("start,duration\n01/02/2027 08:00:00,1\n", "ISO 8601"),
+        ("start,duration\n01/02/2027 08:00:00,1\n", "--date-order.*ISO 8601"),
+        (f'start,duration\n{T0},1\n"{T0},1\n{T0},1\n', "line 3: a quote is not closed"),
+        (f"start,duration\n{T0},1\n{T0},1,5\n", "line 3: there are 3 cells"),
+        (f"start,latency (\u00b5s)\n{T0},1\n".encode("cp1252"), "--column"),
+        ("elapsed_s\n" + "\n".join(map(str, range(1, 40))), "only grows; give --column elapsed="),
     ],
 )
 def test_ambiguity_is_an_error_that_names_the_fix(tmp_path, content, message):

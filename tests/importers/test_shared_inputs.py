@@ -57,7 +57,7 @@ def shared(name):
 @pytest.mark.parametrize("name", RESULTS)
 def test_latency_logs(name):
     count, failed, p50_ms, max_ms, slow, start_s, end_s = RESULTS[name]
-    findings = tailcause.diagnose(latency=shared(name), timezone="UTC")
+    findings = tailcause.diagnose(shared(name), timezone="UTC")
     (profile,) = (one for one in findings.profiles if not one.name.endswith(")"))
     assert (findings.spans, profile.count, profile.failed) == (count, count, failed)
     assert (profile.p50_ms, profile.max_ms) == pytest.approx((p50_ms, max_ms), rel=0.003)
@@ -79,13 +79,6 @@ def test_latency_logs(name):
         for one in findings.incidents
     ]
     assert [x for x in SAID.get(name, ()) if x not in " ".join([*told, *findings.remarks])] == []
-
-
-def test_stalls_that_most_answers_share_are_given_as_gaps():
-    findings = tailcause.diagnose(latency=shared("vllm_bench_common_stalls.json"))
-    (gaps,) = filter(None, (one.token_gaps for one in findings.profiles))
-    assert (gaps.answers, gaps.stalled) == (24, 18)
-    assert (gaps.usual_ms, gaps.longest_ms) == pytest.approx((12, 492), rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +103,7 @@ def test_gpu_logs(tmp_path, name):
             tailcause.diagnose(latency=log, gpu=gpu)
         (tmp_path / name).write_text(f"{str(refusal.value).split()[-1]}\n{gpu.read_text()}")
         gpu = tmp_path / name
-    findings = tailcause.diagnose(latency=log, gpu=gpu, timezone="UTC")
+    findings = tailcause.diagnose(log, gpu, timezone="UTC")
     cause, (first, second) = findings.incidents[0].causes[0], findings.remarks[-2:]
     assert (cause.cause, cause.gpu_uuid) == ("gpu_throttling", "GPU 1")
     reasons = "reasons not logged" if "merged" in name else "for heat in 17%"

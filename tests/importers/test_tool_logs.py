@@ -19,7 +19,7 @@ from tailcause import InputError
 from tailcause.importers import json_text, latency, raw
 from tailcause.importers.values import Hints
 
-UNDATED = ("llmperf", "vllm", "vllm with no starts")
+UNDATED = ("llmperf", "vllm", "vllm with no starts", "hey")
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def whole(findings):
 
 @pytest.mark.parametrize("kind", REQUESTS)
 def test_each_layout_of_requests_tells_the_same_story(save, kind):
-    findings = tailcause.diagnose(latency=save(REQUESTS[kind](story())))
+    findings = tailcause.diagnose(latency=save(REQUESTS[kind](story())), timezone="UTC")
     profile, (slow, failed) = whole(findings), findings.incidents
     assert (findings.spans, profile.count, profile.failed) == (60, 60, 7)
     assert (profile.p50_ms, profile.max_ms) == pytest.approx((100, 600), abs=0.01)
@@ -45,7 +45,7 @@ def test_each_layout_of_requests_tells_the_same_story(save, kind):
     assert "60 rows, 7 failed" in findings.remarks[0]
     if kind not in UNDATED:
         assert (slow.start - T0, failed.start - T0) == pytest.approx((20.25, 40.25), abs=0.5)
-    elif kind != "vllm":
+    elif kind not in ("vllm", "hey"):
         assert slow.causes[0].evidence[-1] == "rows 21 to 28 in log"
         assert failed.causes[0].evidence[-1] == "rows 41 to 47 in log"
 

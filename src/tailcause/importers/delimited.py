@@ -56,7 +56,8 @@ def widest_line(head: str) -> list[str]:
     rows = [split(line, delimiter) for line in lines for delimiter in _DELIMITERS]
     widths = [len(row) for row in rows if len(row) > 1] or [1]
     width = max(set(widths), key=lambda one: (widths.count(one), one))
-    return next((row for row in rows if len(row) == width), [])
+    rows = [row for row in rows if len(row) == width]
+    return next((row for row in rows if 2 * sum(map(bool, row)) > width), [])  # not a title
 
 
 def are_headings(names: list[str]) -> bool:

@@ -23,7 +23,7 @@ _NOISE = re.compile(r"\b(?:INFO|DEBUG|WARNING)\b|\d+/\d+ \[[\d:]+<.*")  # a leve
 _WORD, _NUMBER = r"[A-Za-z_][\w/.]{0,40}", r"\d{1,3}(?:,\d{3})+(?!\d)|\d+(?:[.:]\d+)*(?:e[-+]?\d+)?"
 _PER = r"(?:ms|s|secs?|seconds)/(?:step|it|iter|batch)|(?:it|iters?|steps?|batch(?:es)?)/s(?:ec)?"
 _FIELD = re.compile(
-    rf"(?:\b(?P<key>{_WORD}(?: {_WORD}){{0,2}}(?: ?\([a-z/]{{1,8}}\))?)['\"\s:=#\[(]{{1,20}}"
+    rf"(?:\b(?<!=)(?P<key>{_WORD}(?: {_WORD}){{0,2}}(?: ?\([a-z/]{{1,8}}\))?)['\"\s:=#\[(]{{1,20}}"
     r"|(?<![\w/.]))"
     rf"(?P<value>{_NUMBER}|nan\b)(?: ?/ *(?P<of>{_NUMBER})(?![/.]))?"
     rf"(?: ?(?P<per>{_PER})\b(?![ :=]*\d)"

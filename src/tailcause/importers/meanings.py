@@ -31,7 +31,7 @@ _HEADINGS = {
         rf"{_OWN}(ms|s|secs?|seconds)_(per_)?{_STEP}",
     ),
     "rate": (rf"{_OWN}(global_)?{_STEP}(e?s)?_(per_)?(s|sec|second)|ups",),
-    "elapsed": (rf"{_OWN}({_TOTALS}|time|relative_time|seconds|time_of_day)",),
+    "elapsed": (rf"{_OWN}({_TOTALS}|time|t|relative_time|seconds|time_of_day|epoch_time)",),
     "interval": (),
     "time": ("time|took|seconds|elapsed|elapsed_time|duration|epoch_time|epoch_duration",),
 }

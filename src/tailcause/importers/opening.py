@@ -10,6 +10,7 @@ from typing import Literal
 
 from tailcause.importers import (
     delimited,
+    gpu_columns,
     json_rows,
     json_text,
     raw,
@@ -165,6 +166,8 @@ def _text(file: raw.File, head: str, hints: Hints) -> Opened:
     if opened := text_logs.as_named(file, head, hints):
         return opened
     refusals.check_kind(file.path, head)
+    if delimited.find_header(head, lambda x: gpu_columns.are_known(x, hints.columns, least=3)):
+        raise refusals.IsGpuLog(file.path)
     names = list(map(heading, delimited.widest_line(head)))
     if delimited.are_headings(names) or refusals.are_statistics(names):
         raise tables.refusal(file.path, names, hints)

@@ -24,7 +24,7 @@ _BINARY = {
 _CONTROL = re.compile(r"[\x01-\x07\x0e-\x1a\x1c-\x1f]")
 _SMI = re.compile(
     r"(?m)\A[^\n]*(power\.draw|utilization\.gpu|clocks\.)|^# ?(Date +)?(Time +)?gpu +(pwr|sm) "
-    r"|^[^=\n]*, [\d.]+ (MiB|MHz), |\| +GPU-Util "
+    r"|^[^=\n]*, [\d.]+ (MiB|MHz), "
 )
 BENCHMARK = "Serving Benchmark Result"
 _KINDS = {
@@ -78,7 +78,9 @@ def check_kind(path: Path, text: str) -> None:
     for pattern, problem in _KINDS.items():
         if re.search(pattern, text[:_HEAD_CHARS]):
             raise InputError(f"{path} {problem}.")
-    if _SMI.search(text[:_HEAD_CHARS]):
+    head = text[:_HEAD_CHARS]
+    # A job may print nvidia-smi's table once, among its own lines.
+    if _SMI.search(head) or (" GPU-Util " in head and "loss" not in head.lower()):
         raise IsGpuLog(path)
 
 
@@ -90,6 +92,10 @@ def or_kind(path: Path, text: str) -> Iterator[None]:
     except InputError:
         check_kind(path, text)
         raise
+
+
+def is_time(name: str) -> bool:
+    return bool(_TIME.search(name))
 
 
 def are_statistics(names: Collection[str]) -> bool:
@@ -112,7 +118,7 @@ def no_columns(path: Path, names: Collection[str]) -> InputError:
             f"{path} has means or percentiles, and no single steps or requests; have its tool save "
             "a row for each, or start the job or server with `tailcause run -- COMMAND`."
         )
-    if any(re.search("loss", x) for x in names) and not any(map(_TIME.search, names)):
+    if any(re.search("loss", x) for x in names) and not any(map(is_time, names)):
         return InputError(f"{path} has losses, but no times; log time.time() with each, or {_RUN}.")
     return InputError(
         f"{path} needs the columns start,end or start,duration or timestamp,latency_ms, and has "
@@ -121,14 +127,15 @@ def no_columns(path: Path, names: Collection[str]) -> InputError:
     )
 
 
-def no_fields(path: Path, names: Collection[str]) -> InputError:
-    """For a text, in many of whose lines those names have a number."""
-    if times := [x for x in names if _TIME.search(x) and x != "time_of_day"]:
+def no_fields(path: Path, times: dict[str, bool], has_losses: bool) -> InputError:
+    """For a text, whose lines have those times. Each says whether it is a running total."""
+    if options := [f"{'elapsed' if times[name] else 'duration'}={name}" for name in times]:
         return InputError(
-            f"{path} is no known log, and its lines have {', '.join(times[:10])}; if one of these "
-            f"is how long a step or request took, name it, as in --column duration={times[0]}. "
-            f"Or {_RUN}."
+            f"{path} is no known log; if one of these times its steps or requests, give it: "
+            f"--column {' or --column '.join(options[:6])}. Or {_RUN}."
         )
+    if has_losses:
+        return InputError(f"{path} has losses, but no times; print the date with each, or {_RUN}.")
     return InputError(
         f"{path} is no table with headings, and its lines have no steps or requests with times; "
         f"give CSV with headings such as start,duration_ms, or {_RUN}."

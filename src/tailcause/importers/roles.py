@@ -9,7 +9,7 @@ ROLES = {
     "start": "start start_time started_at begin arrival_time start_ts",
     "end": "end end_time ended_at finish_time timestamp time ts",
     "duration": "duration latency elapsed step_time response_time",
-    "name": "name optype",
+    "name": "name optype operation",
     "id": "request_id trace_id id",
     "status": "status status_code",
     "success": "success ok",

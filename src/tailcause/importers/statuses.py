@@ -1,6 +1,7 @@
 """Which statuses are failures, in a log that does not say whose codes they are."""
 
 import re
+import unicodedata
 from http import HTTPStatus
 
 from tailcause.importers import cells
@@ -41,6 +42,7 @@ class Statuses:
             if is_http:
                 return not HTTPStatus.CONTINUE <= number < HTTPStatus.INTERNAL_SERVER_ERROR
             return number != 0 and self._numbers != {1}  # an exit code, or gRPC's
+        text = unicodedata.normalize("NFKC", text)
         word = _PREFIX.sub("", re.sub(r"[\W_]", "", text.lower().partition(":")[0]))
         if _FAILURE.match(word):
             return True

@@ -56,7 +56,8 @@ def _locust(sheet: Sheet, hints: Hints) -> str:
         return "it has no requests."
     median_ms, count = cells.numbers(sheet, "50"), cells.numbers(sheet, "total_request_count")
     usual_ms, t_ns = np.median(median_ms), dates.unix_ns(sheet, "timestamp", hints)
-    found = f"{len(sheet):,} samples of {np.nan_to_num(count).max():,.0f} requests. Their median"
+    total = f"{count.max():,.0f} " if not (count % 1).any() else ""
+    found = f"{len(sheet):,} samples of {total}requests. Their median"
     if not (is_slow := median_ms > 1.5 * usual_ms).any():
         return f"{found} was {_range(median_ms)} ms."
     worst = _worst(is_slow, median_ms - usual_ms)

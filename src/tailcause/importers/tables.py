@@ -11,7 +11,7 @@ from tailcause.importers.known import LAYOUTS
 from tailcause.importers.known.training import ANY_TABLE
 from tailcause.importers.layout import HOME_MADE, Layout, Opened
 from tailcause.importers.roles import has_times, split_unit
-from tailcause.importers.sheet import Sheet
+from tailcause.importers.sheet import Sheet, find
 from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError
 
@@ -37,6 +37,13 @@ def opened(layout: Layout, sheets: Iterator[Sheet], hints: Hints) -> Opened:
         meant = meanings.assign(first, hints.columns)
         is_counted = "step" in meant or hints.columns.keys() & {"elapsed", "rate"}
         if layout is ANY_TABLE and not (is_counted and meant.keys() & meanings.TIMING):
+            if is_counted and (name := find(first.columns, ["timestamp", "ts", "date"])):
+                raise first.error(
+                    0,
+                    f"{name} is {first.cell(name, 0)!r}, which is no Unix time or whole date; "
+                    "write it as ISO 8601, or if it counts from the start, give "
+                    f"--column elapsed={name}.",
+                )
             raise refusal(first.path, first.columns, hints)
         layout = ANY_TABLE if layout is ANY_TABLE or _has_steps(first, meant, hints) else layout
     return Opened(layout, chain([first], sheets))

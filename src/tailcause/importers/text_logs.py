@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 
-from tailcause.importers import cells, fields, meanings, refusals, text_rows
+from tailcause.importers import cells, durations, fields, meanings, refusals, text_rows
 from tailcause.importers.known import bars
 from tailcause.importers.known.training import ANY_LINES
 from tailcause.importers.layout import Layout, Opened
@@ -46,7 +47,7 @@ def with_steps(file: File, text: str, hints: Hints) -> Opened | None:
     count = max(map(np.count_nonzero, timed), default=0)
     updates = len(bars.LAYOUT.prepare(_sample(file, bars.LAYOUT, text), hints))
     says_more = "data_time" in roles or hints.columns.keys() & meanings.STATED
-    if count >= _MIN_LINES and (count >= updates or says_more):
+    if count >= max(_MIN_LINES, updates) or (count > 1 and says_more):
         return Opened(ANY_LINES, fields.sheets(file.path, file.blocks(), _COUNTS))
     return known(file, [bars.LAYOUT], text) if updates >= _MIN_LINES else None
 
@@ -63,6 +64,13 @@ def as_named(file: File, text: str, hints: Hints) -> Opened | None:
 
 def refusal(file: File, text: str) -> InputError:
     sheet = next(fields.sheets(file.path, [text], ""))
-    names = islice(sheet.columns, _MAX_NAMES)
+    names, times = islice(sheet.columns, _MAX_NAMES), {}
     often = [name for name in names if len(sheet) - sheet[name].null_count >= _MIN_LINES]
-    return refusals.no_fields(file.path, often)
+    for name in (name for name in often if name != "time_of_day"):
+        own = sheet.without(cells.are_missing(sheet[name]))
+        with suppress(InputError):
+            values, units = durations.amounts(own, name)
+            if len(own) and (units is not None or refusals.is_time(name)):
+                times[name] = meanings.is_running_total(values)
+    is_undated = {"date", "time_of_day"}.isdisjoint(often)
+    return refusals.no_fields(file.path, times, is_undated and any("loss" in x for x in often))

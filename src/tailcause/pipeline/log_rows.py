@@ -42,4 +42,4 @@ def with_rows(incident: Incident, logs: list[LatencyLog]) -> Incident:
         low, high = spans["step"][first] - int(spans["size"][first]), spans["step"][last] - 1
     text = f"{log.place} {low}" if low == high else f"{log.place}s {low} to {high}"
     cause = replace(cause, evidence=(*cause.evidence, f"{text} in {log.path.name}"))
-    return replace(incident, causes=(cause, *others))
+    return replace(incident, causes=(cause, *others), _rows=text if log.is_relative else "")
