@@ -91,10 +91,14 @@ def _of(run: Run, planned: Sequence[Plan], incidents: Sequence[Slowdown]) -> Bud
     inside.by_part_ns.update({"input_pipeline": run.loading_in_gaps_ns, "unknown": run.unseen_ns})
     adviser, items = Adviser(steps, run.loading), list(run.startup())
     least_ns = T.CLOSE_SHARE * (run.wall_ns - sum(item.ns for item in items))
-    items += _merged(
+    for item in _merged(
         adviser.less_often(item, every, own_ns.sum()) if item.ns > least_ns else item
         for item, every in (*run.phases(), *run.gaps(), *map(_planned, planned))
-    )
+    ):
+        frame = item.place.frame if item.place and item.ns > least_ns else None
+        items.append(
+            replace(item, advice=Tip("shorten", frame=frame)) if frame and not item.advice else item
+        )
     for part, ns in inside.by_part_ns.items():
         item, stretch = Item(part, ns), inside.showing(part)
         if stretch and ns > least_ns / 2 and part not in _MEANT:

@@ -34,8 +34,7 @@ class Adviser:
     def less_often(self, item: Item, every: int, steps_ns: float) -> Item:
         """So that it takes about a tenth of what the steps do, and still comes twice."""
         if (count := item.count or 0) < 2 or not every:
-            frame = item.place and item.place.frame
-            return replace(item, advice=Tip("shorten", frame=frame) if frame else None)
+            return item
         times = min(max(ceil(item.ns / steps_ns / T.CLOSE_SHARE), 2), max(count // 2, 2))
         advice = Tip(
             "less_often",
