@@ -10,6 +10,7 @@ from tailcause.analysis.queries import endings, reporting
 from tailcause.analysis.ranks import hung, launches, questions
 from tailcause.analysis.ranks.stragglers import Ranks
 from tailcause.analysis.ranks.summary import RankSummary
+from tailcause.analysis.replay import collectives
 from tailcause.model.result import Result
 from tailcause.model.tables import MS
 from tailcause.model.verdicts import Fact
@@ -25,7 +26,9 @@ def analyse(nodes: Sequence[Node], run: Map) -> Result:
         result.unobserved += [(Fact("unread", why=f), node.source.host) for f in found.problems]
         placed += [(node.source.host, summary.rank, summary) for summary in summaries]
     for summaries in sorted(launches.grouped(placed), key=len, reverse=True):
-        result.add(_compare(summaries, summaries[0].rank.size, nodes, run))
+        size, jobs = summaries[0].rank.size, {one.job for one in summaries}
+        result.add(_compare(summaries, size, nodes, run))
+        result.profiles = collectives.together(result.profiles, jobs, size)
     if nodes:
         hung.add_to(result, nodes[0].options.period)
     result.endings = endings.with_first_rank(result.endings)

@@ -112,6 +112,7 @@ class TypicalPart:
     p50_without_ms: float | None = None
     without_range_ms: Interval | None = None
     site: Site | None = None
+    advice: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

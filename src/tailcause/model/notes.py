@@ -53,7 +53,7 @@ class Uses:
     names: list[str]
 
 
-SETTINGS = ("loader", "threads", "trainer", "cpus", "recompiled")
+SETTINGS = ("loader", "threads", "trainer", "cpus", "recompiled", "gunicorn")
 
 
 @dataclass(frozen=True)

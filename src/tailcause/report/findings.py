@@ -152,6 +152,7 @@ def _typical(share: Share) -> TypicalPart:
         p50_without_ms=_ms(share.p50_without_ns),
         without_range_ms=_range_ms(share.without_range_ns),
         site=sites.public(share.place),
+        advice=say(share.advice) if share.advice else sites.usual_advice(share),
     )
 
 

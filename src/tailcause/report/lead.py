@@ -70,7 +70,7 @@ def budget_lines(budget: Budget) -> list[Line]:
     least_s, lines = _LEAST_SHARE * budget.wall_s, []
     large = [part for part in budget.parts if part.seconds >= least_s][:_MAX_LINES]
     for part in large:
-        times = [counted(part.count, "time")] if (part.count or 0) > 1 else []
+        times = [counted(part.count, "time")] if part.count and part.count > 1 else []
         who = f"from {named(part.culprit)}" if part.culprit else ""
         where = profiles.where(part.site)
         where = f"in {where}" if part.site and where == part.site._frame else where

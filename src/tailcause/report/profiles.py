@@ -33,6 +33,7 @@ _TITLES = {
 }
 _WORK = ("cpu", "gpu", "unknown", "sleep")  # the job may well mean to spend these
 _LEAST_SHARE, _BOUND_SHARE, _MAX_CAUSES = 0.05, 0.3, 3
+_LONG_TAIL_MS = 40
 _LEAST_PHASE_SHARE, _LEAST_TAIL_SHARE = 0.01, 0.25  # of the median
 
 
@@ -183,6 +184,7 @@ def show(
     with_host: bool = False,
     is_brief: bool = False,
     shows_all: bool = False,
+    with_advice: bool = False,
 ) -> None:
     place = [profile.host] if with_host else []
     if profile.rank is not None:
@@ -203,6 +205,8 @@ def show(
         for part in (one for one in large if one is first or _is_long_sleep(one, profile)):
             if words := part_words(part):
                 page.line(f"{title(part.part)}: {words}", indent=18)
+            if with_advice and part.advice and part.ms > _BOUND_SHARE * (profile.p50_ms or 0):
+                page.line(("try: ", "dim"), part.advice, indent=18)
     if profile.phases:
         page.line(("its phases      ", "dim"), phase_times(profile), indent=2)
         page.line(("GPU idle        ", "dim"), gpu_idling(profile), indent=2)
@@ -219,3 +223,9 @@ def show(
             f"{words and ': '}{words}",
             indent=2,
         )
+    if with_advice and tail and tail[0].cause != "unknown" and _has_long_tail(profile):
+        page.line(("try: ", "dim"), tail[0].advice, indent=18)
+
+
+def _has_long_tail(profile: Profile) -> bool:
+    return (profile.tail[0].excess_ms or 0) > max(_LONG_TAIL_MS, 2 * (profile.p50_ms or 0))

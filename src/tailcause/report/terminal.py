@@ -92,7 +92,7 @@ def show(findings: Findings, stream: TextIO, *, shows_all: bool = False) -> None
             page.line((profiles.headline(*steady), "bold"))
         ordered.sort(key=lambda one: one is not steady[0])
     if leads := ordered and not budget and (steady or not findings.incidents):
-        _show_profiles(page, ordered, shows_all)
+        _show_profiles(page, ordered, shows_all, with_advice=True)
         page.line()
     others = tuple(one for one in findings.incidents if not decay.is_of_hang(one, hangs))
     if findings.spans or findings.intervals or others:
@@ -121,13 +121,22 @@ def _show_budget(page: Page, budget: Budget, steady: tuple[Profile, TypicalPart]
     page.line()
 
 
-def _show_profiles(page: Page, ordered: Sequence[Profile], shows_all: bool) -> None:
+def _show_profiles(
+    page: Page, ordered: Sequence[Profile], shows_all: bool, *, with_advice: bool = False
+) -> None:
     shown, has_hosts = ordered[: _MANY if shows_all else _FEW], len({x.host for x in ordered}) > 1
     until = min(page.lines + 2 * _FEW, _PROFILES_UNTIL)
     first = next((one for one in shown if one.typical or one.tail), None)
     for profile in shown:
         is_brief = not shows_all and profile is not first and page.lines > until
-        profiles.show(page, profile, with_host=has_hosts, is_brief=is_brief, shows_all=shows_all)
+        profiles.show(
+            page,
+            profile,
+            with_host=has_hosts,
+            is_brief=is_brief,
+            shows_all=shows_all,
+            with_advice=with_advice,
+        )
     if rest := len(ordered) - len(shown):
         flag = "--json" if shows_all else "--all"
         page.line((f"{counted(rest, 'more span name')} not shown; {flag} lists all.", "dim"))

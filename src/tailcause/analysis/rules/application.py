@@ -11,6 +11,7 @@ from tailcause.analysis.compare import (
     Losses,
     Order,
     core_speed,
+    step_phase,
     unknown,
 )
 from tailcause.analysis.compare.sites import IN_KERNEL, kernel_work
@@ -44,7 +45,7 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
 def _claim(c: Contrast, losses: Losses, key: str, basis: Basis) -> Claim:
     spans = c.slow.spans
     is_unsized = spans["source"][0] == SpanSource.MARKED and np.isnan(spans["size"]).all()
-    facts, advice = [Fact(key)], Fact("try_size") if is_unsized else None
+    facts, advice = [Fact(key), *step_phase.facts(c)], Fact("try_size") if is_unsized else None
     if losses.of(State.RUNNING).ns >= T.NOISE_SHARE * c.lost_ns:
         facts += _in_kernel(c, losses.ns)
     # A timer that a task awaits leaves the loop free.

@@ -13,6 +13,7 @@ from tailcause.analysis.compare import (
     Losses,
     Order,
     View,
+    lifetimes,
     sites,
     startup,
 )
@@ -34,13 +35,15 @@ def claims(c: Contrast, lost: Losses) -> Iterator[Claim]:
         if len(c.slow.spans) == 1:
             facts.append(Fact("start_unseen"))
         basis = Basis.CONFIRMED if phases["first_work"] < 0.5 * c.lost_ns else Basis.MEASURED
-        yield _claim(lost, basis, facts, Order.FIRST_CALL)
+        yield _claim(
+            lost, basis, facts, Order.FIRST_CALL, advice=lifetimes.advice(c.slow.series.job)
+        )
     if starting := lost.during(Activity.STARTING):
         rows = c.slow.rows.compress(c.slow.rows["activity"] == Activity.STARTING)
         facts = [Fact("new_worker", count=len(c.scope.pids_of(np.unique(rows["waiter"]).tolist())))]
         if imports_ns := starting.of(State.IMPORT).ns:
             facts.append(Fact("imports", ns=imports_ns))
-        advice = Fact("try_lasting_workers")
+        advice = lifetimes.advice(c.slow.series.job) or Fact("try_lasting_workers")
         state = max(State, key=lambda state: starting.of(state).ns)
         place = sites.of(c, Focus((state,), activity=Activity.STARTING))
         yield _claim(starting, Basis.CONFIRMED, facts, Order.FIRST_CALL, advice=advice, place=place)
