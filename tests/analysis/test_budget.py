@@ -9,11 +9,15 @@ from made_up import JOB, WORKER, Story, diagnosed
 
 from tailcause import pipeline
 from tailcause.analysis.node import Options
+from tailcause.analysis.queries.budget.ranks import without_planned_lateness
 from tailcause.analysis.queries.singles import Wanted
+from tailcause.model.budgets import Budget, Item
 from tailcause.model.notes import Settings, Task
+from tailcause.model.result import Result
 from tailcause.model.signals import Signal
 from tailcause.model.states import State
 from tailcause.model.tables import MS, SECOND, Activity, Fetched, SpanSource
+from tailcause.model.verdicts import Basis, EvidenceKind, JobId, LateRank, Part
 from tailcause.report import lead, terminal
 
 HOOKED = {"pid": JOB, "tid": JOB, "source": SpanSource.STEP_HOOK}
@@ -219,3 +223,17 @@ def test_the_rank_that_waits_least_stands_for_the_job():
     (own,) = findings.budgets
     waiting = replace(own, rank=0, parts=(replace(own.parts[0], part="communication"),))
     assert lead.budget_of(replace(findings, budgets=(waiting, replace(own, rank=1)))).rank == 1
+
+
+@pytest.mark.parametrize(
+    ("others_ns", "late_ns", "stays"), [(0, 3e9, 0), (3e9, 3e9, 1), (0, 9e9, 1)]
+)
+def test_a_rank_that_evaluates_alone_is_no_straggler(others_ns, late_ns, stays):
+    budgets = [
+        Budget(JobId(rank=rank), "node", "", 0, (Item("evaluation", ns),), 1, None, None, False)
+        for rank, ns in enumerate((3e9, others_ns))
+    ]
+    part = Part("application", late_ns, EvidenceKind(Basis.MEASURED), ())
+    result = Result(budgets=budgets, late_ranks=[LateRank(0, "node", late_ns, part)])
+    without_planned_lateness(result, {one.job for one in budgets})
+    assert (len(result.late_ranks), len(result.budgets[0].items[0].facts)) == (stays, 1 - stays)

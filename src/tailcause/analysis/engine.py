@@ -7,6 +7,7 @@ from typing import Any
 from tailcause.analysis import node as one_node
 from tailcause.analysis.node import Node
 from tailcause.analysis.queries import endings, reporting
+from tailcause.analysis.queries.budget.ranks import without_planned_lateness
 from tailcause.analysis.ranks import hung, launches, questions
 from tailcause.analysis.ranks.stragglers import Ranks
 from tailcause.analysis.ranks.summary import RankSummary
@@ -28,6 +29,7 @@ def analyse(nodes: Sequence[Node], run: Map) -> Result:
     for summaries in sorted(launches.grouped(placed), key=len, reverse=True):
         size, jobs = summaries[0].rank.size, {one.job for one in summaries}
         result.add(_compare(summaries, size, nodes, run))
+        without_planned_lateness(result, jobs)
         result.profiles = collectives.together(result.profiles, jobs, size)
     if nodes:
         hung.add_to(result, nodes[0].options.period)

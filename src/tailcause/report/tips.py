@@ -89,6 +89,7 @@ _WORDS: dict[str, Callable[..., str]] = {
     "every": lambda every: f"every {every:,} steps" if every > 1 else "after every step",
     "starting": lambda phase, ns: f"{units.long_duration(ns)} for {_STARTING[phase]}",
     "after_last": lambda ns: f"{units.long_duration(ns)} after the last step",
+    "others_wait": lambda: "while the other ranks wait",
     "syncs": lambda frame: f"as every step first waits for the GPU in {frame}",
     "guard_failed": lambda guard: f"the guard that failed: {guard}",
     "less_often": _less_often,
