@@ -65,7 +65,8 @@ class Adviser:
             is_alone = stretch.steps.job.id.rank is None
             saving_ns = (item.ns, item.ns) if is_alone else None
             return replace(item, advice=Tip("no_sleep", frame=frame), saving_ns=saving_ns)
-        if (found := stretch.verdicts.get(item.part)) and found.culprit and found.culprit.is_target:
+        found, ranked = stretch.verdicts.get(item.part), {x.pid for x in self._seen.all(Rank)}
+        if found and found.culprit and (found.culprit.is_target or found.culprit.pid in ranked):
             return item
         return replace(item, verdict=found)
 
