@@ -20,6 +20,7 @@ _VERDICTS = {
 _STYLES = {"slower": "bold red", "faster": "bold green"}
 _MAX_PARTS = 4
 _LIKELY_TIMES = 5  # as much of an interval lies above zero as below
+_LARGE_RISE_SHARE = 0.1  # of all spans: too much to pass over, even where failures come in bursts
 
 
 def _rose(failed_change: Interval | None) -> bool:
@@ -30,14 +31,35 @@ def _may_have_risen(failed_change: Interval | None, before: int, after: int) -> 
     """Any share may have, so more must have failed than chance usually gives."""
     if failed_change is None or after <= before:
         return False
-    return failed_change[1] > -_LIKELY_TIMES * failed_change[0]
+    low, high = failed_change
+    return high > -_LIKELY_TIMES * low or (low + high) / 2 > _LARGE_RISE_SHARE
+
+
+def _fails_more(change: Change) -> str:
+    """Empty unless it does, or may."""
+    if _rose(change.failed_change):
+        return "fails more often"
+    is_likely = _may_have_risen(change.failed_change, change.before.failed, change.after.failed)
+    return "may fail more often" if is_likely else ""
 
 
 def title(change: Change) -> str:
-    if not _rose(change.failed_change):
+    if not (fails := _fails_more(change)):
         return f"{change.name} {_VERDICTS[change.verdict]}"
-    also = ", and is slower" if change.verdict == "slower" else ""
-    return f"{change.name} fails more often{also}"
+    return f"{change.name} {fails}{', and is slower' if change.verdict == 'slower' else ''}"
+
+
+def worst_first(change: Change) -> tuple[bool, bool, bool, bool, int]:
+    """A key to sort by. Failures that surely rose come before any change in time."""
+    more_failed = change.after.failed - change.before.failed if _fails_more(change) else 0
+    is_slower, is_faster = (change.verdict == one for one in _STYLES)
+    return (
+        not _rose(change.failed_change),
+        not is_slower,
+        not more_failed,
+        not is_faster,
+        -more_failed,
+    )
 
 
 def _never_ended(one: NeverEnded) -> str:
@@ -60,13 +82,12 @@ def headline(comparison: Comparison) -> str:
 
 
 def _of_figures(comparison: Comparison) -> str:
-    changes = comparison.changes
-    if failing := [one for one in changes if _rose(one.failed_change)]:
-        return f"{title(failing[0])}."
-    if _rose(comparison.failed_change):
+    worst = min(comparison.changes, key=worst_first, default=None)
+    if _rose(comparison.failed_change) and not (worst and _rose(worst.failed_change)):
         return f"More spans fail, of all names together ({_points(comparison.failed_change)})."
-    moved = [one for one in changes if one.verdict in _STYLES] or changes
-    return f"{title(moved[0])}." if moved else NOTHING_IN_COMMON
+    if worst and _fails_more(worst) and (shares := failures(worst)):
+        return f"{title(worst)}: {shares[1]} failed, against {shares[0]} before."
+    return f"{title(worst)}." if worst else NOTHING_IN_COMMON
 
 
 def failures(change: Change) -> tuple[str, str, str] | None:
