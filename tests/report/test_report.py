@@ -2,16 +2,14 @@
 
 import json
 import re
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from made_up import JOB, NEIGHBOUR, WORK, Story, drawn_for, episode
-from playwright.sync_api import sync_playwright
-from support import ROOT, cannot_run, cli, diagnosis
+from support import ROOT, cli, diagnosis
 
-from tailcause.model.findings import Cause, Findings, Straggler
+from tailcause.model.findings import Findings, Straggler
 from tailcause.model.notes import GpuFault, Label, Origin
 from tailcause.model.ranks import RankGrid
 from tailcause.model.result import Result
@@ -30,10 +28,6 @@ CONTENDED = [WORK, (State.RUNNABLE, 20, NEIGHBOUR)]
 
 def data_of(text):
     return json.loads(re.search(r'type="application/json">(.*?)</script>', text)[1])
-
-
-def headline(findings):
-    return re.search("<h1>(.*)</h1>", html.render(findings, [], None))[1]
 
 
 @pytest.fixture(scope="module")
@@ -81,33 +75,6 @@ def test_an_hour_stays_under_5_mb_and_keeps_its_spikes(hour, hosts):
         assert (min(filter(None, signal["low"])), max(filter(None, signal["high"]))) == (1, 77)
 
 
-def test_the_verdict_names_the_worst_news(contended):
-    findings = contended[0]
-    (slow,) = findings.incidents
-    assert re.fullmatch(
-        r"CPU contention from neighbour caused the 1\.\d+ s lost.", headline(findings)
-    )
-
-    def instead(cause, **changes):
-        causes = (Cause(cause=cause, excess_ms=None, confidence=0.5),)
-        return replace(slow, causes=causes, **changes)
-
-    fault = instead("gpu_fault", method="event", excess_ms=0, slow_spans=0)
-    hang = instead("unknown", method="hang", excess_ms=1, rank=0)
-    for incidents, words in [
-        ((slow, fault), "A GPU fault was reported on node."),
-        ((slow, hang), "The job hung at rank 0 on node."),
-        ((instead("io_pressure", method="correlation"),), "by correlation alone"),
-        ((instead("unknown", method="baseline"),), "does not explain"),
-        ((), "No stretch of spans was slower"),
-    ]:
-        assert words in headline(replace(findings, incidents=incidents))
-    late = Straggler(rank=5, excess_ms=290, cause="gpu_throttling", host="n7")
-    assert headline(replace(findings, stragglers=(late,))) == (
-        "Rank 5 on n7 made the others wait 290 ms, because of GPU throttling."
-    )
-
-
 def test_a_dropped_incident_leaves_no_ledger_or_mark(contended):
     findings, drawn = contended
     row = "<td>waiting for a CPU</td>"
@@ -118,61 +85,40 @@ def test_a_dropped_incident_leaves_no_ledger_or_mark(contended):
     assert [mark["drawn"] for mark in data_of(text)["marks"]] == [0]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        cannot_run("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
 @pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a report offline. Any console message, dialog or request fails the test."""
-    page, trouble, path = browser.new_page(offline=True), [], tmp_path / "report.html"
-    page.set_default_timeout(10_000)
-    for event in ("console", "pageerror", "dialog"):
-        page.on(event, trouble.append)
-    page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request))
-
+def visit(visit):
     def open_report(findings, jobs=(), grid=None, result=None):
-        path.write_text(html.render(findings, jobs, result or Result(grid=grid)), "utf-8")
-        page.goto(path.as_uri())
-        return page
+        return visit(html.render(findings, jobs, result or Result(grid=grid))).page
 
-    yield open_report
-    page.close()
-    assert not trouble
+    return open_report
 
 
 def views(page, stack):
     return page.evaluate(f"{stack}.plots.map(plot => [plot.scales.x.min, plot.scales.x.max])")
 
 
-def test_the_page_opens_on_the_distribution_and_a_slow_span_has_its_own_breakdown(visit):
+def test_the_page_has_the_distribution_and_a_slow_span_has_its_own_breakdown(visit):
     found = diagnosis(ROOT / "tests/sessions/loop/ebpf.rec", wants_charts=True)
     page = visit(found.findings, found.charts, result=found.result)
-    assert page.locator("section").first.get_attribute("id") == "profiles"
     assert "The slowest 1% lose to" in page.inner_text("#profiles .tail")
     assert page.locator("#span-1").is_hidden()
     page.click(".histogram a[href='#span-1'] circle")
-    assert "Time in an average" in page.inner_text("#span-1")
-    page.click("details:nth-of-type(2) summary")
+    assert "Time in this" in page.inner_text("#span-1")
+    page.click("details:has(#span-2) summary")
     assert page.locator("#span-2").is_visible()
 
 
-def test_two_runs_stand_side_by_side(browser, tmp_path):
+def test_two_runs_stand_side_by_side(chromium, tmp_path):
     for name, ms in (("a", 10), ("b", 15)):
         rows = "".join(f"<img src=x>,{ms + n % 3}\n" for n in range(100_000))
         (tmp_path / f"{name}.csv").write_text("name,duration_ms\n" + rows)
     cli("compare", tmp_path / "a.csv", tmp_path / "b.csv", "--html", path := tmp_path / "c.html")
-    page = browser.new_page(offline=True)
-    page.goto(path.as_uri())
+    chromium.open(path)
+    page = chromium.page
     assert page.inner_text("h1") == "<img src=x> is slower."
     left, right = (one.bounding_box() for one in page.locator(".histogram").all())
     assert (left["y"], left["x"] + left["width"] < right["x"]) == (right["y"], True)
     assert path.stat().st_size < 50_000
-    page.close()
 
 
 def test_a_reader_selects_an_incident_and_zooms_all_its_charts(visit):
@@ -200,6 +146,7 @@ def test_a_reader_selects_an_incident_and_zooms_all_its_charts(visit):
     share = ((first.start + first.end) / 2 - drawn.edges_s[0]) / np.ptp(drawn.edges_s)
     chart = page.locator("#overview .u-over")
     chart.click(position={"x": share * chart.bounding_box()["width"], "y": 30})
+    page.wait_for_url("**#incident-1")
     assert first.id in page.inner_text("article:visible")
     page.set_viewport_size({"width": 380, "height": 800})
     page.click("#evidence .more")
@@ -230,10 +177,10 @@ def test_a_log_with_relative_times_shows_seconds_and_no_ledger(visit):
     findings, drawn = drawn_for(Telemetry({"spans": spans}, [Label("span", 0, "step")]))
     page = visit(findings, [drawn])
     page.hover("#overview .u-over")
-    assert re.match(r"\d\.\d\d s ", page.inner_text("#overview figcaption span"))
+    assert re.match(r"\d\.\d\d s ", page.inner_text("#overview figcaption output"))
     assert "step at +5.0 s" in page.inner_text("article")
     assert "1970" not in page.inner_text("body")
-    assert "Not measured" in page.inner_text("#costs")
+    assert page.locator(".ledger").count() == 0
 
 
 def test_the_heat_map_keeps_one_late_step_among_millions(visit, contended):

@@ -1,6 +1,5 @@
 """Puts a contrast to every rule in the registry, and gathers the answer."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,35 +13,32 @@ from tailcause.analysis.breakdown.series import Series, span_keys
 from tailcause.analysis.compare import (
     Claim,
     Contrast,
-    Focus,
     Losses,
     Order,
-    View,
     core_speed,
     gpu_waits,
     in_line,
     kernels,
     load,
     sites,
+    state_times,
     unknown,
 )
-from tailcause.analysis.compare.growth import Growth
 from tailcause.analysis.compare.losses import Wait, losses
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CAUSES, CauseName
-from tailcause.model.rows import lengths_ns, sums
+from tailcause.model.rows import lengths_ns
 from tailcause.model.servers import are_intervals
 from tailcause.model.sites import STACK, Place
 from tailcause.model.states import State
-from tailcause.model.tables import MS, Floats, Mask
-from tailcause.model.verdicts import Basis, Fact, Part, Slowdown, StateTimes
+from tailcause.model.tables import Floats, Mask
+from tailcause.model.verdicts import Basis, Fact, Part, Slowdown
 
 _RULES = [
     import_module(f"tailcause.analysis.rules.{name}")
     for name in dict.fromkeys(name for entry in CAUSES.values() for name in entry.rules)
 ]
 _OWN_WORK = ("application", "input_pipeline", "larger_input", "cold_start")
-_IN_A_THREAD = (State.HELPER, *(state for state in State if state != State.QUEUED))
 _UNCLEAR = (State.UNSEEN, State.ASLEEP, State.THREAD)  # any cause may hide in these
 
 
@@ -181,22 +177,5 @@ def judge(c: Contrast, method: str | None = None, is_slow: Mask | slice = slice(
         method = {"larger_input": "sizes", "queueing": "queue_times"}.get(first.cause)
     times = c.expected_ns, c.lost_ns - core_ns, is_slow
     found = slowdown(c.slow.series, method or "ledger", [first, *others], *times)
-    return replace(found, ruled_out=ruled_out, states=_state_times(c) if c.slow.tids else None)
-
-
-def _state_times(c: Contrast) -> StateTimes:
-    slow_ms, normal_ms = (
-        {State(state): ms for state, ms in sums(x["state"], x["dur_ns"] / MS).items() if ms > 0}
-        for x in (c.slow.rows, c.reference.rows)
-    )
-    slow, usual = (sums(side.rows["tid"], side.rows["dur_ns"]) for side in c.sides)
-    grown = c.grown(slow, usual)
-    least_ns = T.MINOR_SHARE * sum(grown.values())
-    tids = sorted((t for t in grown if t and grown[t] > least_ns), key=lambda tid: -grown[tid])
-    is_drawn = c.slow.series.is_drawn
-    stacks = c.stacks(Focus(_IN_A_THREAD, View.WAITER)) if is_drawn else Growth({}, {})
-    flames: list[dict[tuple[str, ...], float]] = [defaultdict(float), defaultdict(float)]
-    for flame, amounts in zip(flames, (stacks.slow, stacks.usual), strict=True):
-        for stack, amount in amounts.items():
-            flame[stack.frames if stack else ()] += amount.ns / MS
-    return StateTimes(len(c.slow.spans), slow_ms, normal_ms, tuple(tids[:2]), *flames)
+    states = state_times.of_contrast(c) if c.slow.tids else None
+    return replace(found, ruled_out=ruled_out, states=states)

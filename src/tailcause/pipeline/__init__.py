@@ -18,6 +18,7 @@ from tailcause.model.ranks import Dump, RankTable
 from tailcause.model.result import Result
 from tailcause.model.store import Source
 from tailcause.model.verdicts import JobId, Slowdown
+from tailcause.pipeline import late_profiles
 from tailcause.report.charts import Charts
 from tailcause.report.charts.draw import draw
 from tailcause.report.findings import findings
@@ -52,6 +53,7 @@ def explain(
         for number, source in enumerate(sources)
     ]
     result = engine.analyse(nodes, run)
+    late_profiles.add_to(result, nodes, run)
     if rank_tables:
         found, named = from_files.compare(rank_tables), {one.rank for one in result.late_ranks}
         found.late_ranks = [one for one in found.late_ranks if one.rank not in named]

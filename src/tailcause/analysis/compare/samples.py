@@ -1,7 +1,7 @@
 """The samples and Python stacks that fall in some of a side's time."""
 
 from collections import defaultdict
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from tailcause.analysis.breakdown.series import span_keys
 from tailcause.analysis.breakdown.table import ROWS
+from tailcause.analysis.compare import startup
 from tailcause.analysis.compare.growth import Amount
 from tailcause.analysis.compare.span_set import SpanSet
 from tailcause.analysis.limits import MAX_THREADS
@@ -17,7 +18,7 @@ from tailcause.model import thresholds as T
 from tailcause.model.rows import convert, groups, is_in, joined, lengths_ns, sums
 from tailcause.model.sites import NAME, OBJECT, STACK, Doing, Stack
 from tailcause.model.states import State
-from tailcause.model.tables import BIN_NS, MS, STALL_NS, Activity, Floats, Table
+from tailcause.model.tables import BIN_NS, MS, STALL_NS, Activity, Floats, Ints, Table
 
 _STACK_PERIOD_NS = 40 * MS  # what a stack stands for
 _ROUNDING_SHARE = 1e-6  # what is left where sums of rates should cancel
@@ -31,6 +32,15 @@ class View(Enum):
     WAITER = auto()  # the span's own thread
     HOLDER = auto()  # the thread that had the CPU
     THREAD = auto()  # the threads that the focus names
+
+
+class _Stage(IntEnum):
+    """A stack stands only for time of its own stage. A start-up does nothing twice, so there it
+    stands only for its own moment."""
+
+    WORK = 0
+    IMPORT = 1
+    START_UP = 2
 
 
 class Focus(NamedTuple):
@@ -71,6 +81,7 @@ class Sampled:
     def __init__(self, side: SpanSet, focus: Focus, times: float = 1) -> None:
         self._job, self._times = side.series.job, times if side.detail_share else 0
         self._scope, self.is_running, every = side.scope, focus.is_running, side.rows
+        self._is_start_up = startup.is_start_up(side.sample.spans)
         is_chosen = is_in(every["state"], focus.states)
         if focus.tids and focus.view is not View.THREAD:
             is_chosen &= is_in(every["holder" if focus.view is View.HOLDER else "tid"], focus.tids)
@@ -148,13 +159,41 @@ class Sampled:
         label = self._scope.labels.get((kind, number))
         return label.text if label else ""
 
+    def _stages(self, rows: Table) -> Ints:
+        """Requests may also wait for a new worker's start-up."""
+        is_early = self._is_start_up[rows["span"]] | (rows["activity"] == Activity.STARTING)
+        is_import = rows["thread_state"] == State.IMPORT
+        return np.select([is_early, is_import], [_Stage.START_UP, _Stage.IMPORT], _Stage.WORK)
+
     @cached_property
     def stacks(self) -> dict[Stack | None, Amount]:
         """They add up to its time, with None for those that are not known."""
+        if not (stages := self._stages(self.rows)).any():
+            return self._stacks_in(self._threads, self.ns)
+        found: dict[Stack | None, Amount] = {}
+        for stage, ns in sums(stages, self.rows["dur_ns"]).items():
+            threads = {t: x.compress(self._stages(x) == stage) for t, x in self._threads.items()}
+            own = self._stacks_in(threads, ns, is_scaled=stage != _Stage.START_UP)
+            rest = Amount(max(ns - sum(amount.ns for amount in own.values()), 0), 0)
+            for stack, amount in (*own.items(), (None, rest)):
+                before = found.get(stack, Amount(0, 0))
+                found[stack] = Amount(before.ns + amount.ns, before.samples + amount.samples)
+        return found
+
+    @property
+    def unsampled_imports_ns(self) -> float:
+        rows = self.rows.compress(self.rows["thread_state"] == State.IMPORT)
+        threads = {tid: rows.take(at) for tid, at in groups(rows["tid"]).items()}
+        ns = float(rows["dur_ns"].sum())
+        return ns - sum(x.ns for x in self._stacks_in(threads, ns, is_scaled=False).values())
+
+    def _stacks_in(
+        self, threads: dict[int, Table], ns: float, *, is_scaled: bool = True
+    ) -> dict[Stack | None, Amount]:
         numbers, weights, samples = [np.zeros(0, int)], [np.zeros(0)], 0.0
-        for tid, spent in self._threads.items() if self._times else ():
+        for tid, spent in threads.items() if self._times else ():
             rows = self._scope.activities(tid, Activity.STACK)
-            if not len(rows):
+            if not (len(rows) and len(spent)):
                 continue
             # From when a stack was due until it could be taken, no other Python code ran.
             due_ns = np.minimum(rows["start_ns"] + _STACK_PERIOD_NS, rows["end_ns"] - 1)
@@ -169,7 +208,8 @@ class Sampled:
         for number, weight in by_number.items():
             label = self._scope.labels.get((STACK, number))
             shares[Stack.of(label) if label and label.text else None] += weight / whole
-        return {stack: Amount(self.ns * share, samples * share) for stack, share in shares.items()}
+        ns = ns if is_scaled else min(ns, whole * _STACK_PERIOD_NS)
+        return {stack: Amount(ns * share, samples * share) for stack, share in shares.items()}
 
 
 def _density(rows: Table, start_ns: Table, end_ns: Table) -> Floats:

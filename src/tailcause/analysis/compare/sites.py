@@ -11,6 +11,7 @@ from tailcause.analysis.compare.contrast import Contrast
 from tailcause.analysis.compare.growth import Growth
 from tailcause.analysis.compare.losses import Losses
 from tailcause.analysis.compare.samples import Focus, Seen, View
+from tailcause.analysis.compare.span_set import SpanSet
 from tailcause.analysis.limits import MAX_MAIN_THREADS, MAX_SAMPLED_SPANS
 from tailcause.model import thresholds as T
 from tailcause.model.rows import sums
@@ -86,14 +87,17 @@ def in_helpers(c: Contrast, tids: tuple[int, ...]) -> Place:
     return of(c, max(focuses, key=lambda focus: c.sampled(focus)[0].ns - c.sampled(focus)[1].ns))
 
 
-def in_loader(c: Contrast) -> Place | None:
+def loading(side: SpanSet) -> Focus:
     """What ran while a batch was awaited: in the workers, if there are any. It needs no probes."""
-    pids = np.unique(c.scope.job_activities(Activity.STACK, c.slow.window)["pid"]).tolist()
-    tasks = filter(None, map(c.scope.task, pids))
-    workers = tuple(task.pid for task in tasks if task.parent_pid in c.slow.pids)  # no feeders
+    pids = np.unique(side.scope.job_activities(Activity.STACK, side.window)["pid"]).tolist()
+    tasks = filter(None, map(side.scope.task, pids))
+    workers = tuple(task.pid for task in tasks if task.parent_pid in side.pids)  # no feeders
     view = View.THREAD if workers else View.WAITER
-    focus = Focus(tuple(State), view, workers[:MAX_MAIN_THREADS], activity=Activity.LOADING)
-    return Place(stack=found) if (found := stack(c.stacks(focus))) else None
+    return Focus(tuple(State), view, workers[:MAX_MAIN_THREADS], activity=Activity.LOADING)
+
+
+def in_loader(c: Contrast) -> Place | None:
+    return Place(stack=found) if (found := stack(c.stacks(loading(c.slow)))) else None
 
 
 def of(c: Contrast, focus: Focus) -> Place:

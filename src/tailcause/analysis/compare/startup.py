@@ -9,7 +9,7 @@ from tailcause.analysis.window import Window
 from tailcause.model.rows import is_in
 from tailcause.model.sites import STACK, Stack
 from tailcause.model.states import State
-from tailcause.model.tables import Activity, Call, GpuFunction
+from tailcause.model.tables import Activity, Call, GpuFunction, Mask, Table
 
 COMPILERS = frozenset(
     ("cc", "gcc", "g++", "c++", "cc1", "cc1plus", "as", "ld", "collect2", "clang", "clang++",
@@ -25,10 +25,16 @@ _FRAMES = {
 _IDLE = (State.NETWORK, State.TIMER, State.ASLEEP, State.THREAD, State.STOPPED)
 
 
+def is_start_up(spans: Table) -> Mask:
+    """A start-up is given as a span that ends as its first call begins."""
+    is_before = (spans["end_ns"][:-1] == spans["start_ns"][1:]) & (spans["is_first"][1:] > 0)
+    return np.asarray(np.r_[is_before, False][: len(spans)] & (spans["is_first"] > 0))
+
+
 def phases(side: SpanSet, usual_ns: float) -> dict[str, float]:
-    """A span that ends as the next begins is the start-up. A wait in it is for the call to come."""
+    """A wait in the start-up is for the call to come."""
     rows, scope, state = side.rows, side.scope, side.rows["thread_state"]
-    is_start = rows["span"] < len(side.spans) - 1
+    is_start = is_start_up(side.sample.spans)[rows["span"]]
     tasks = filter(None, map(scope.task, np.unique(rows["tid"]).tolist()))
     is_compiler = is_in(rows["tid"], [task.tid for task in tasks if task.comm in COMPILERS])
     is_compiler |= rows["activity"] == Activity.COMPILING

@@ -8,6 +8,8 @@ import numpy as np
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.series import Series, source_name
 from tailcause.analysis.breakdown.sizes import counts_of
+from tailcause.analysis.compare import state_times
+from tailcause.analysis.compare.span_set import SpanSet
 from tailcause.analysis.limits import MAX_PROFILED_NAMES, MAX_PROFILED_RANKS
 from tailcause.analysis.queries.tail import Tail
 from tailcause.analysis.queries.usual import Usual
@@ -15,6 +17,7 @@ from tailcause.model import thresholds as T
 from tailcause.model.columns import as_slice
 from tailcause.model.profiles import QUANTILES, Histogram, Percentiles, SpanProfile
 from tailcause.model.rows import float_lengths_ns, total_ns
+from tailcause.model.state_times import StateTimes
 from tailcause.model.tables import Floats, Table
 from tailcause.model.verdicts import Slowdown
 
@@ -69,6 +72,13 @@ def of(series: Series, incidents: Sequence[Slowdown], *, reads_ledger: bool) -> 
     if not (reads_ledger and good.has_parts):
         return profile
     usual = Usual(good, percentiles.p50_ns)
+    parts, states = usual.shares(), _states(usual.series) if series.is_drawn else None
     return replace(
-        profile, typical=usual.shares(), phases=usual.phases(), gpu_time=usual.gpu_time()
+        profile, typical=parts, phases=usual.phases(), gpu_time=usual.gpu_time(), states=states
     )
+
+
+def _states(usual: Series) -> StateTimes | None:
+    """Without the slow ones among them."""
+    calm = usual[usual.dur_ns <= (1 + T.NOTABLE_SHARE) * np.median(usual.dur_ns)]
+    return state_times.of_spans(SpanSet.unweighted(calm)) if calm.tids.any() else None

@@ -86,6 +86,12 @@ def _add(result: Result, hang: Hang, ranks: list[Sighting], end_unix: float) -> 
     near = [Fact("ended", ending=x) for x in deaths if abs(hang.since_unix - x.unix) < 2]
     part = replace(hang.part, culprit=culprit, facts=(*hang.part.facts, *near[:1]))
     result.hangs.append(hang := replace(hang, part=part))
+    result.singles = [
+        replace(one, slowdown=_in_hang(one.slowdown, hang, result))
+        if is_during(one.slowdown) and not (hang.has_recovered and one.slowdown.parts)
+        else one
+        for one in result.singles
+    ]
     if hang.has_recovered and during:  # the ledger has said more of it
         return
     first, length_ns = ranks[0], hang.length_ns or 0
@@ -100,6 +106,15 @@ def _add(result: Result, hang: Hang, ranks: list[Sighting], end_unix: float) -> 
         for rank in hang.ranks_at_fault
         if rank not in known
     ]
+
+
+def _in_hang(span: Slowdown, hang: Hang, result: Result) -> Slowdown:
+    """A step that hung is explained by the hang, whichever rank it is of."""
+    like = (x.percentiles for x in result.profiles if (x.job, x.name) == (span.job, span.name))
+    normal_ns = min([span.normal_ns, *(one.p50_ns for one in like if one)])
+    excess_ns = span.end_ns - span.start_ns - normal_ns
+    part = replace(hang.part, excess_ns=min(hang.length_ns or excess_ns, excess_ns))
+    return replace(span, parts=(part,), normal_ns=normal_ns, excess_ns=excess_ns)
 
 
 def _lacks_spans(fact: Fact) -> bool:

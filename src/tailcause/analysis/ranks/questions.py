@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from tailcause.analysis import verdict
 from tailcause.analysis.breakdown.job import Job
+from tailcause.analysis.compare import state_times
 from tailcause.analysis.compare.contrast import Contrast
 from tailcause.analysis.ranks.summary import Steps, jobs
+from tailcause.model.state_times import StateTimes
 from tailcause.model.store import Source
 from tailcause.model.tables import Mask
 from tailcause.model.verdicts import JobId, Part
@@ -25,7 +28,12 @@ class Question:
     usual: JobId | None = None  # the rank to compare with, if this one was late all along
 
 
-def answer(batch: tuple[list[Question], Mapping[int, Source]]) -> dict[int, Part]:
+class Answer(NamedTuple):
+    part: Part
+    states: StateTimes | None
+
+
+def answer(batch: tuple[list[Question], Mapping[int, Source]]) -> dict[int, Answer]:
     """By row. The questions are for one node, and come with the sources that they need."""
 
     @cache
@@ -42,5 +50,7 @@ def answer(batch: tuple[list[Question], Mapping[int, Source]]) -> dict[int, Part
             reference = ranks_on(question.usual.node)[question.usual].series
         # Every rank's step is as long as the slowest's, so the loss is not in the durations.
         c = Contrast(slow, reference if len(reference) else slow, lost_ns=question.excess_ns)
-        answers[question.row] = verdict.explain(c).parts[0]
+        answers[question.row] = Answer(
+            verdict.explain(c).parts[0], state_times.of_contrast(c) if c.slow.tids else None
+        )
     return answers

@@ -10,7 +10,7 @@ import numpy as np
 from tailcause.analysis.limits import MAX_TIMED_RANKS
 from tailcause.analysis.ranks import align, grid, hang, lateness
 from tailcause.analysis.ranks.lateness import Late
-from tailcause.analysis.ranks.questions import Question
+from tailcause.analysis.ranks.questions import Answer, Question
 from tailcause.analysis.ranks.summary import RankSummary
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CAUSES
@@ -92,9 +92,9 @@ class Ranks:
         for late_ns, later_ns in zip(self._late_ns, on_gpu_ns, strict=True):
             np.fmax(late_ns, later_ns, out=late_ns)
 
-    def _add_delays_in_waits(self) -> dict[int, list[Part]]:
+    def _add_delays_in_waits(self) -> dict[int, list[Answer]]:
         suspects = [
-            (row, steps, found.parts[0])
+            (row, steps, Answer(found.parts[0], found.states))
             for row, steps, found in self._incidents
             if found.method == "ledger" and found.parts[0].cause in _IN_WAITS + _ON_HOST
         ]
@@ -108,22 +108,24 @@ class Ranks:
             is_unseen = worst[steps][1] < T.LEADER_SHARE * (part.excess_ns or 0)
             return part.cause in _IN_WAITS or (part.cause in _ON_HOST and is_sure and is_unseen)
 
-        seen = [(row, slice(x.start, x.stop), p) for row, x, p in suspects if is_hidden(p, x)]
+        seen = [
+            (n, slice(x.start, x.stop), why) for n, x, why in suspects if is_hidden(why.part, x)
+        ]
         hits = np.zeros(len(self._harm_ns))
         for _, own in groupby(seen, lambda one: one[0]):
             hits[np.r_[tuple(steps for _, steps, _ in own)]] += 1
         is_few = hits <= 0.5 * len(self._ranks)  # else the fabric is to blame
-        held: dict[int, list[Part]] = {}
-        for row, steps, part in seen:
+        held: dict[int, list[Answer]] = {}
+        for row, steps, why in seen:
             if is_few[steps].mean() > 0.5:
                 self._late_ns[row][steps] = np.fmax(self._late_ns[row][steps], self._harm_ns[steps])
-                held.setdefault(row, []).append(part)
+                held.setdefault(row, []).append(why)
         return held
 
-    def _held_part(self, late: Late) -> Part | None:
-        parts = self._held.get(late.row, [])
-        is_most = sum(part.excess_ns or 0 for part in parts) > 0.5 * late.excess_ns
-        return max(parts, key=lambda part: part.excess_ns or 0) if is_most else None
+    def _held_answer(self, late: Late) -> Answer | None:
+        found = self._held.get(late.row, [])
+        is_most = sum(one.part.excess_ns or 0 for one in found) > 0.5 * late.excess_ns
+        return max(found, key=lambda one: one.part.excess_ns or 0) if is_most else None
 
     def questions(self) -> Iterator[Question]:
         is_calm = self._harm_ns < T.MINOR_SHARE * self._step_ns
@@ -140,24 +142,26 @@ class Ranks:
             )
 
         for late in self._late:
-            if self._held_part(late) is None and late.row not in self._absent:
+            if self._held_answer(late) is None and late.row not in self._absent:
                 yield ask(late.row, late.steps, late.excess_ns, late.is_steady)
         yield from (ask(row, np.zeros(len(is_calm), bool), self._hung_ns) for row in self._absent)
 
-    def result(self, answers: Mapping[int, Part]) -> Result:
+    def result(self, answers: Mapping[int, Answer]) -> Result:
         """To be asked once, as it takes the grid."""
         numbers = np.array([one.rank.rank for one in self._ranks])
         result = Result(slowdowns=self._slowdowns(), remarks=self._remarks)
-        result.grid = RankGrid(numbers, np.arange(len(self._harm_ns)), self._late_ns)
+        result.grid = RankGrid(numbers, self._own_steps(), self._late_ns)
         for row_ns in self._late_ns:
             row_ns /= MS
 
         def name(
-            row: int, excess_ns: float, part: Part, *facts: Fact, is_node: bool = False
+            row: int, excess_ns: float, why: Answer, *facts: Fact, is_node: bool = False
         ) -> None:
-            one, part = self._ranks[row], replace(part, facts=(*facts, *part.facts))
+            one, part = self._ranks[row], replace(why.part, facts=(*facts, *why.part.facts))
             scope: Literal["rank", "node"] = "node" if is_node else "rank"
-            result.late_ranks.append(LateRank(one.rank.rank, one.host, excess_ns, part, scope))
+            result.late_ranks.append(
+                LateRank(one.rank.rank, one.host, excess_ns, part, scope, why.states)
+            )
 
         for row, sign in self._absent.items():
             facts = [Fact("absent", sign=sign)]
@@ -168,10 +172,10 @@ class Ranks:
         stage = _alike([one for one in late if one.is_steady], answers)
         by_design = set(stage)
         for one in (one for one in late if one.row not in by_design):
-            facts, part = [one.fact], self._held_part(one) or answers[one.row]
+            facts, why = [one.fact], self._held_answer(one) or answers[one.row]
             if one.is_node:
                 facts.append(Fact("whole_node", host=self._ranks[one.row].host))
-            name(one.row, one.excess_ns, part, *facts, is_node=one.is_node)
+            name(one.row, one.excess_ns, why, *facts, is_node=one.is_node)
         if self._hung_ns:
             absent = numbers[list(self._absent)].tolist()
             remark = Fact("hung_on" if absent else "hung", ns=self._hung_ns, ranks=absent)
@@ -180,6 +184,15 @@ class Ranks:
         if stage:
             result.remarks.append(Fact("stage", ranks=numbers[stage].tolist()))
         return result
+
+    def _own_steps(self) -> Ints:
+        """The job's own number for each column, where it has one."""
+        known = (
+            one.first_step - int(self._numbers(row)[0])
+            for row, one in enumerate(self._ranks)
+            if one.first_step is not None
+        )
+        return np.arange(len(self._harm_ns)) + next(known, 0)
 
     def _slowdowns(self) -> list[Slowdown]:
         """Every rank's own, with the time that it waited for another marked as `peer`."""
@@ -216,9 +229,9 @@ def _steps(found: Slowdown, edges_ns: Ints, numbers: Ints) -> range:
     return range(int(numbers[min(first, len(numbers) - 1)]), int(numbers[: last + 1][-1]) + 1)
 
 
-def _alike(steady: list[Late], answers: Mapping[int, Part]) -> list[int]:
+def _alike(steady: list[Late], answers: Mapping[int, Answer]) -> list[int]:
     """Several ranks whose own code takes equally longer are taken for a group."""
-    own = [o for o in steady if o.row in answers and answers[o.row].cause == "application"]
+    own = [o for o in steady if o.row in answers and answers[o.row].part.cause == "application"]
     levels_ns = [one.excess_ns / one.steps.sum() for one in own]
     is_group = len(own) > 1 and max(levels_ns) < (1 + T.NOTABLE_SHARE) * min(levels_ns)
     return [one.row for one in own] if is_group and not all(one.is_node for one in own) else []

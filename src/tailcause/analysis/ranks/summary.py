@@ -65,6 +65,7 @@ class RankSummary:
     last_wall_ns: int
     ending: Ending
     slowdowns: tuple[Slowdown, ...]
+    first_step: int | None  # by the job's own count, if that goes up by one with each
 
 
 def jobs(host: Job) -> dict[Rank, Job]:
@@ -204,6 +205,7 @@ def summarise(job: Job, rank: Rank, slowdowns: tuple[Slowdown, ...]) -> RankSumm
         return None
     own_ns, exposed_ns, gpu_waits_ns = steps.times_ns(steps.series)
     on_gpu_ns = lengths_ns(steps.series.spans) - exposed_ns if np.nansum(exposed_ns) else None
+    own = steps.marked["step"]
     return RankSummary(
         rank=rank,
         job=job.id,
@@ -216,4 +218,5 @@ def summarise(job: Job, rank: Rank, slowdowns: tuple[Slowdown, ...]) -> RankSumm
         last_wall_ns=int(steps.marked["end_ns"][-1] + clock["wall_ns"] - clock["t_ns"]),
         ending=steps.ending(),
         slowdowns=slowdowns,
+        first_step=int(own[0]) - 1 if own[0] and (np.diff(own) == 1).all() else None,
     )

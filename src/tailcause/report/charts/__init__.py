@@ -45,6 +45,7 @@ class Charts:
     host: str
     edges_s: Floats
     latencies: tuple[Envelope, ...] = ()  # titled by the spans' name, costliest first
+    failures: tuple[Envelope, ...] = ()  # one, if any span failed
     memories: tuple[Envelope, ...] = ()
     signals: tuple[Envelope, ...] = ()
     threads: tuple[ThreadStates, ...] = ()

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from tailcause.analysis.breakdown import open_spans
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.overlays import cut
 from tailcause.analysis.breakdown.series import by_name
@@ -46,6 +47,7 @@ def draw(job: Job, slowdowns: Sequence[Slowdown]) -> Charts:
         host=job.outline.host,
         edges_s=edges_ns / SECOND + offset_s,
         latencies=_latencies(series, slowdowns, edges_ns),
+        failures=_failures(job, list(series.values()), edges_ns),
         memories=tuple(memories(job, edges_ns)),
         signals=tuple(evidence[:_MAX_SIGNALS]),
         threads=tuple(_thread(job, *one, last_ns) for one in shares[:_MAX_THREADS]),
@@ -90,6 +92,22 @@ def _latencies(
             start_ns, unit = end_ns - SECOND, "ms, an interval's mean"
         found.append(Envelope(name, unit, *extremes(edges_ns, start_ns, end_ns, dur_ms)))
     return tuple(found)
+
+
+def _failures(job: Job, series: list[Table], edges_ns: Ints) -> tuple[Envelope, ...]:
+    """By when they began, as one that is never answered has no end of its own."""
+    failed_ns = [spans["start_ns"][spans["failed"] > 0] for spans in series]
+    if not sum(map(len, failed_ns)):
+        return ()
+    # The last requests into a hang are too young to count as failed, and that is no recovery.
+    if len(stuck := open_spans.overdue(job.outline)) and stuck["failed"].any():
+        open_ns = open_spans.silent(job.outline)["start_ns"]
+        failed_ns.append(open_ns[open_ns > stuck["start_ns"][stuck["failed"] > 0].max()])
+    step_ns = max(SECOND, int(edges_ns[-1] - edges_ns[0]) // _BINS)
+    start_ns = np.arange(edges_ns[0], edges_ns[-1] + 1, step_ns)
+    counts = np.histogram(np.concatenate(failed_ns), np.r_[start_ns, start_ns[-1] + step_ns])[0]
+    per_s = extremes(edges_ns, start_ns, start_ns + step_ns, counts * (SECOND / step_ns))
+    return (Envelope("Failed or unanswered", "a second", *per_s),)
 
 
 def _recorded(

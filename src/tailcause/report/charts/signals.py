@@ -71,7 +71,7 @@ def memories(job: Job, edges_ns: Ints) -> Iterator[Envelope]:
     rows = rows.compress(rows["pid"] == rows["pid"][rows["bytes"].argmax()]) if len(rows) else rows
     for kind, own in split(rows, "kind").items():
         if kind in _HELD and (kind == Held.PROCESS or own["bytes"].max() > _LEAST_BYTES):
-            t_ns, title = own["t_ns"], f"{_HELD[Held(kind)]} (limit {size(own['limit_bytes'][-1])})"
+            t_ns, title = own["t_ns"], f"{_HELD[Held(kind)]}, of {size(own['limit_bytes'][-1])}"
             until_ns = np.r_[t_ns[1:], t_ns[-1] + SECOND]
             yield Envelope(title, "MB", *extremes(edges_ns, t_ns, until_ns, own["bytes"] / 1e6))
 

@@ -1,7 +1,8 @@
 // Charts that share one time axis. Names only ever reach the page as text.
 
 const FONT = "12px system-ui, sans-serif";
-const GUTTER_PX = 52, AXIS_PX = 24, LANE_PX = 38, LABELS_PX = 18, MIN_VIEW_S = 0.05, MAX_NUMBERS = 20;
+const GUTTER_PX = 52, AXIS_PX = 24, LANE_PX = 38, RIGHT_PX = 28, MIN_VIEW_S = 0.05;
+const NUMBER_PX = 24, ROW_PX = 19, MAX_ROWS = 3, MAX_NUMBERS = 20;
 const TICKS_S = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900,
   1800, 3600, 7200, 21600, 43200, 86400, 604800];
 
@@ -33,30 +34,46 @@ function binsIn(edges, [from, to]) {
 class Stack {
   constructor(root, onPick) {
     Object.assign(this, { root, onPick, plots: [], box: root.querySelector(".charts") });
-    for (const button of root.querySelectorAll("[data-zoom]")) {
-      button.onclick = () => {
-        if (button.dataset.zoom === "reset") return this.zoom(this.home);
-        const [from, to] = this.view, half = ((to - from) * button.dataset.zoom) / 2;
-        this.zoom([(from + to) / 2 - half, (from + to) / 2 + half]);
-      };
-    }
+    const acts = {
+      earlier: () => this.pan(-0.5), later: () => this.pan(0.5),
+      in: () => this.scale(0.5), out: () => this.scale(2), reset: () => this.zoom(this.home),
+    };
+    for (const button of root.querySelectorAll("[data-view]")) button.onclick = acts[button.dataset.view];
   }
 
   clear(edges, home) {
     for (const plot of this.plots.splice(0)) plot.destroy();
     this.box.replaceChildren();
-    Object.assign(this, { edges, home });
-    if (edges) this.zoom(home);
+    Object.assign(this, { edges, home, pointed: null });
+    if (!edges) return;
+    // A hang may last beyond the last span.
+    this.limits = [Math.min(edges[0], home[0]), Math.max(edges.at(-1), home[1])];
+    this.zoom(home);
   }
 
+  // A view that would pass an end is moved back, and keeps its length.
   zoom([from, to]) {
-    if (to - from < MIN_VIEW_S) [from, to] = [(from + to - MIN_VIEW_S) / 2, (from + to + MIN_VIEW_S) / 2];
-    // A hang may last beyond the last span.
-    const first = this.edges[0], last = Math.max(this.edges.at(-1), this.home[1]);
-    this.view = [Math.max(from, first), Math.min(to, last)];
+    const [first, last] = this.limits, length = Math.min(Math.max(to - from, MIN_VIEW_S), last - first);
+    const start = Math.max(Math.min((from + to - length) / 2, last - length), first);
+    this.view = [start, start + length];
     this.bins = binsIn(this.edges, this.view);
-    this.root.dataset.view = this.view.join(" ");
-    for (const plot of this.plots) plot.setScale("x", { min: this.view[0], max: this.view[1] });
+    for (const plot of this.plots) plot.batch(() => plot.setScale("x", { min: this.view[0], max: this.view[1] }));
+    this.point(this.pointed);
+  }
+
+  scale(times, around) {
+    const middle = around ?? (this.view[0] + this.view[1]) / 2;
+    this.zoom(this.view.map((t) => middle + (t - middle) * times));
+  }
+
+  pan(share, [from, to] = this.view) {
+    this.zoom([from + share * (to - from), to + share * (to - from)]);
+  }
+
+  // Every chart gives its value at that time, or none for null.
+  point(t) {
+    this.pointed = t !== null && t >= this.view[0] && t <= this.view[1] ? t : null;
+    for (const plot of this.plots) plot.setCursor({ left: this.pointed === null ? -10 : plot.valToPos(t, "x"), top: 1 });
   }
 
   // Every bin gets a pixel or more, so a spike stays visible however far out the view is.
@@ -69,7 +86,7 @@ class Stack {
 
   envelope({ title, unit, low, high }, marks, { height, isLatency = false, mayBeLog = false }) {
     const seen = high.filter((value) => value > 0).sort((a, b) => a - b);
-    const isLog = mayBeLog && seen.at(-1) > 40 * seen[seen.length >> 1];
+    const isLog = mayBeLog && seen.at(-1) > 40 * seen[seen.length >> 4];
     const least = isLog ? 10 ** Math.floor(Math.log10(seen[0])) : 0;
     const paths = (plot) => {
       const stroke = new Path2D(), fill = new Path2D();
@@ -95,14 +112,16 @@ class Stack {
       : `${low[bin] < high[bin] ? `${brief(low[bin])} to ` : ""}${brief(high[bin])} ${unit}`;
     const heading = `${isLatency ? "Latency of " : ""}${title} (${unit}${isLog ? ", log scale" : ""})`;
     this.add(heading, height, marks, read, {
-      values: high, paths, isNumbered: isLatency, scale: { range, distr: isLog ? 3 : 1 },
+      values: high, paths, isNumbered: isLatency && this.onPick, scale: { range, distr: isLog ? 3 : 1 },
     });
   }
 
   // One labelled lane for each state, which needs no colours to be told apart.
   states({ comm, tid, lanes }, marks) {
     const near = binsIn(this.edges, this.home);
-    const shown = lanes.filter(([, shares]) => near.some((bin) => shares[bin] >= 10));
+    const inMark = binsIn(this.edges, marks[0].at);
+    const mean = (shares, bins) => bins.reduce((sum, bin) => sum + shares[bin], 0) / bins.length;
+    const shown = lanes.filter(([, shares]) => [near, inMark].some((bins) => mean(shares, bins) >= 2));
     const draw = (plot) => {
       const { ctx, bbox } = plot, px = uPlot.pxRatio, step = bbox.height / shown.length;
       shown.forEach(([text, shares], lane) => {
@@ -125,14 +144,18 @@ class Stack {
     };
     if (!shown.length) return;
     this.add(`Thread ${comm} (${tid}): share of time in each state`, shown.length * LANE_PX, marks, read, {
-      values: shown[0][1], paths: () => null, scale: { range: [0, 1] }, draw,
+      values: shown.at(-1)[1], paths: () => null, scale: { range: [0, 1] }, draw,
     });
   }
 
   add(title, height, marks, read, { values, paths, scale, draw, isNumbered }) {
     const figure = element(this.box, "figure"), caption = element(figure, "figcaption");
-    element(caption, "b", title);
-    const readout = element(caption, "span"), top = isNumbered ? LABELS_PX : 6;
+    const heading = element(caption, "b");
+    for (const piece of title.split(/(?<=\/)/)) heading.append(piece, document.createElement("wbr"));
+    figure.ariaLabel = title;
+    figure.className = "timeline";
+    const readout = element(caption, "output"), strip = element(figure, "div"), top = 6;
+    strip.className = "numbers";
     const axis = { font: FONT, stroke: colour("soft"), ticks: { show: false }, grid: { stroke: colour("rule"), width: 1 } };
     const painter = (paint) => (plot) => {
       plot.ctx.save();
@@ -140,16 +163,12 @@ class Stack {
       paint(plot);
       plot.ctx.restore();
     };
-    const markAt = (plot, left) => marks.find(({ at, number }) =>
-      number && left >= plot.valToPos(at[0], "x") - 4 && left <= plot.valToPos(at[1], "x") + 4);
     const plot = new uPlot({
-      width: this.box.clientWidth, height: height + top + AXIS_PX, padding: [top, 28, 0, 0],
+      width: this.box.clientWidth, height: height + top + AXIS_PX, padding: [top, RIGHT_PX, 0, 0],
       legend: { show: false },
-      cursor: {
-        y: false, points: { show: false }, drag: { setScale: false, dist: 4 },
-        sync: { key: this.root.id, filters: { pub: (type) => type === "mousemove" || type === "mouseleave" } },
-        bind: { dblclick: () => () => this.zoom(this.home) },
-      },
+      // The library follows only a mouse, so the gestures are our own.
+      cursor: { y: false, points: { show: false }, drag: { click: () => {} }, bind: Object.fromEntries(
+        ["mousedown", "mouseup", "mousemove", "mouseenter", "mouseleave", "dblclick"].map((name) => [name, () => null])) },
       scales: { x: { time: false, min: this.view[0], max: this.view[1] }, y: scale },
       series: [{}, { paths, stroke: colour("line"), fill: colour("band"), width: 1, points: { show: false } }],
       axes: [
@@ -159,47 +178,58 @@ class Stack {
           values: (_, ticks) => ticks.map((value) => (draw || value === null ? "" : brief(value))) },
       ],
       hooks: {
-        drawClear: [painter((plot) => this.shade(plot, marks, isNumbered))],
-        draw: draw ? [painter(draw)] : [],
-        setSelect: [(plot) => {
-          const { left, width } = plot.select;
-          if (width > 0) this.zoom([plot.posToVal(left, "x"), plot.posToVal(left + width, "x")]);
-          plot.setSelect({ left: 0, width: 0 }, false);
-        }],
+        drawClear: [painter((plot) => this.shade(plot, marks))],
+        draw: [...(draw ? [painter(draw)] : []), (plot) => isNumbered && this.number(plot, marks, strip)],
+        setScale: [({ scales: { x } }) => { figure.dataset.shown = `${x.min} ${x.max}`; }],
         setCursor: [(plot) => {
-          const { left } = plot.cursor, t = plot.posToVal(left, "x"), mark = markAt(plot, left);
+          const t = this.pointed, mark = t !== null && this.onPick && markAt(plot, marks, plot.cursor.left);
           const bin = this.edges.findLastIndex((edge) => edge <= t);
-          const about = mark && this.onPick ? ` · incident ${mark.number}: ${mark.text}` : "";
-          readout.textContent = left >= 0 ? `${clockText(t, 2)} · ${read(bin)}${about}` : "";
+          const about = mark ? ` · incident ${mark.number}: ${mark.text}` : "";
+          readout.textContent = t === null ? "" : `${clockText(t, 2)} · ${read(bin)}${about}`;
           plot.over.style.cursor = about ? "pointer" : "";
         }],
       },
     }, [this.edges, [...values, null]], figure);
-    plot.over.onclick = ({ offsetX }) => {
-      const mark = markAt(plot, offsetX);
-      if (mark) this.onPick?.(mark.number);
-    };
+    followPointer(this, plot, figure, marks);
+    followKeys(this, plot, figure, marks, values);
     this.plots.push(plot);
   }
 
-  // Marks come worst first, so the worst get their numbers where there is no room for all.
-  shade(plot, marks, isNumbered) {
-    const { ctx, bbox } = plot, px = uPlot.pxRatio, taken = [];
-    const inView = marks.filter(({ at }) => at[1] >= this.view[0] && at[0] <= this.view[1]);
-    for (const [place, { at, number }] of inView.entries()) {
+  inView(marks) {
+    return marks.filter(({ at }) => at[1] >= this.view[0] && at[0] <= this.view[1]);
+  }
+
+  // All are filled at once, or the incidents of many ranks would add up to a wall of colour.
+  shade(plot, marks) {
+    const { ctx, bbox } = plot, px = uPlot.pxRatio, area = new Path2D();
+    ctx.fillStyle = colour("mark");
+    for (const { at } of this.inView(marks)) {
       const left = Math.max(plot.valToPos(at[0], "x", true), bbox.left);
       const right = Math.min(plot.valToPos(at[1], "x", true), bbox.left + bbox.width);
-      const width = Math.max(right - left, 2 * px), middle = left + width / 2;
-      ctx.fillStyle = colour("shade");
-      ctx.fillRect(left, bbox.top, width, bbox.height);
-      ctx.fillStyle = colour("mark");
-      ctx.fillRect(left, bbox.top - 3 * px, width, 3 * px);
-      const hasRoom = taken.every((other) => Math.abs(other - middle) > 26 * px);
-      if (isNumbered && number && place < MAX_NUMBERS && hasRoom) {
-        taken.push(middle);
-        ctx.textAlign = "center";
-        ctx.fillText(number, middle, bbox.top - 6 * px);
-      }
+      area.rect(left, bbox.top, Math.max(right - left, 2 * px), bbox.height);
+      ctx.fillRect(left, bbox.top - 3 * px, Math.max(right - left, 2 * px), 3 * px);
     }
+    ctx.fillStyle = colour("shade");
+    ctx.fill(area);
+  }
+
+  // A link as long as each incident, in rows where they overlap. The worst get the room.
+  number(plot, marks, strip) {
+    const rows = [], whole = plot.bbox.width / uPlot.pxRatio;
+    strip.replaceChildren();
+    for (const { at, number, text } of this.inView(marks).filter((mark) => mark.number).slice(0, MAX_NUMBERS)) {
+      const [from, to] = at.map((t) => Math.min(Math.max(plot.valToPos(t, "x"), 0), whole));
+      const width = Math.max(to - from, NUMBER_PX), left = GUTTER_PX + (from + to - width) / 2;
+      let row = rows.findIndex((taken) => taken.every(([a, b]) => b <= left || a >= left + width));
+      if (row < 0 && rows.length === MAX_ROWS) continue;
+      if (row < 0) row = rows.push([]) - 1;
+      rows[row].push([left, left + width]);
+      const link = Object.assign(element(strip, "a", number), {
+        href: `#incident-${number}`, title: `Incident ${number}: ${text}`, tabIndex: -1, draggable: false,
+      });
+      Object.assign(link.style, { left: `${left}px`, width: `${width}px`, bottom: `${row * ROW_PX}px` });
+    }
+    // It never shrinks, so that the chart stays under the pointer.
+    strip.style.height = `${Math.max(rows.length * ROW_PX, strip.clientHeight)}px`;
   }
 }

@@ -10,7 +10,7 @@ import numpy as np
 from tailcause.model.findings import Incident
 from tailcause.model.tables import Ints, Table
 from tailcause.report.charts import Charts, Envelope
-from tailcause.report.html.words import blame
+from tailcause.report.html.words import label
 from tailcause.report.page import plain
 from tailcause.report.phrases import STATE_TEXT
 
@@ -46,9 +46,10 @@ def data(
             causes = [
                 c for c in one.causes if c.excess_ms is None or c.excess_ms > one.excess_ms / 7
             ]
+            rank = "" if one.rank is None else f", rank {one.rank}"
             mark |= {
                 "number": number,
-                "text": plain(blame(one.causes[0])) if one.causes else "",
+                "text": plain(label(one) + rank),
                 "causes": [cause.cause for cause in causes],
                 "tids": ledger.tids if ledger else (),
             }
@@ -67,7 +68,8 @@ def _home(incident: Incident, jobs: Sequence[Charts]) -> int | None:
 
 def _columns(drawn: Charts) -> int:
     states = sum(len(thread.shares) for thread in drawn.threads)
-    return 2 * (1 + len(drawn.latencies) + len(drawn.memories) + len(drawn.signals)) + states
+    envelopes = drawn.latencies, drawn.failures, drawn.memories, drawn.signals
+    return 2 * (1 + sum(map(len, envelopes))) + states
 
 
 def _numbers(drawn: Charts, budget: float, origin_s: float) -> dict[str, Any]:
@@ -87,6 +89,7 @@ def _numbers(drawn: Charts, budget: float, origin_s: float) -> dict[str, Any]:
         "is_cut": is_cut,
         "edges": np.round(drawn.edges_s[np.r_[firsts, bins]] - origin_s, 3).tolist(),
         "latencies": [_envelope(one, firsts) for one in drawn.latencies],
+        "failures": [_envelope(one, firsts) for one in drawn.failures],
         "memories": [_envelope(one, firsts) for one in drawn.memories],
         "signals": [_envelope(one, firsts) for one in drawn.signals],
         "threads": [

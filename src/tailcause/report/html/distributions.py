@@ -5,15 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tailcause.model import thresholds as T
 from tailcause.model.findings import Findings, Profile, SlowSpan
 from tailcause.model.profiles import Difference, SpanProfile
 from tailcause.model.result import Result
 from tailcause.model.units import duration
 from tailcause.report import profiles
 from tailcause.report.findings import slow_span
-from tailcause.report.html import ledgers
+from tailcause.report.html import flames, ledgers
+from tailcause.report.html.flames import Flames
 
 _MAX_PROFILES, _MAX_SINGLES, _TICKS = 6, 100, 5
+_MAX_RANKS, _MAX_FLAMES = 16, 20
 
 
 @dataclass(frozen=True)
@@ -26,25 +29,52 @@ class Chart:
     marks: list[tuple[float, int, str]]  # a single span's place, number and title
 
 
-def shown(findings: Findings, result: Result) -> list[tuple[Profile, Chart | None]]:
+@dataclass(frozen=True)
+class Card:
+    profile: Profile
+    chart: Chart | None
+    flames: Flames | None
+
+
+@dataclass(frozen=True)
+class SpanCard:
+    span: SlowSpan
+    rows: list[ledgers.Row]
+    flames: Flames | None
+
+
+def shown(findings: Findings, result: Result) -> list[tuple[Card, list[Card]]]:
+    """For each name, the profile that stands for it, and every rank's with the stragglers first."""
     data = dict(zip(map(id, findings.profiles), result.profiles, strict=False))
-    found = []
-    for profile in profiles.costliest(findings.profiles)[:_MAX_PROFILES]:
-        own = data.get(id(profile))
+    late = [one.rank for one in findings.stragglers]
+
+    def card(profile: Profile) -> Card:
+        if (own := data.get(id(profile))) is None:
+            return Card(profile, None, None)
         marks = [
             (one.slowdown.worst_ns, number)
             for number, one in enumerate(result.singles[:_MAX_SINGLES], 1)
-            if own and (one.slowdown.job, one.slowdown.name) == (own.job, own.name)
+            if (one.slowdown.job, one.slowdown.name) == (own.job, own.name)
         ]
-        found.append((profile, _chart(own, [own], marks) if own else None))
+        stacks = flames.of_spans(own.states, "A usual span") if own.states else None
+        return Card(profile, _chart(own, [own], marks), stacks)
+
+    def ranks_like(first: Profile) -> list[Card]:
+        same = [x for x in findings.profiles if x.name == first.name and x.rank is not None]
+        same.sort(key=lambda one: (one.rank not in late, not one.typical, one.rank))
+        return list(map(card, same[:_MAX_RANKS])) if first.rank is not None and same[1:] else []
+
+    firsts = profiles.costliest(findings.profiles)[:_MAX_PROFILES]
+    return [(card(first), ranks_like(first)) for first in firsts]
+
+
+def singles(result: Result) -> list[SpanCard]:
+    found = []
+    for number, one in enumerate(result.singles[:_MAX_SINGLES]):
+        times = one.slowdown.states
+        stacks = flames.of_spans(times, "This span") if times and number < _MAX_FLAMES else None
+        found.append(SpanCard(slow_span(one), ledgers.rows(times) if times else [], stacks))
     return found
-
-
-def singles(result: Result) -> list[tuple[SlowSpan, list[ledgers.Row]]]:
-    return [
-        (slow_span(one), ledgers.rows(one.slowdown.states) if one.slowdown.states else [])
-        for one in result.singles[:_MAX_SINGLES]
-    ]
 
 
 def side_by_side(found: Difference) -> list[Chart | None]:
@@ -55,7 +85,7 @@ def side_by_side(found: Difference) -> list[Chart | None]:
 def _chart(
     profile: SpanProfile, on_axis: Sequence[SpanProfile], marks: list[tuple[float, int]]
 ) -> Chart | None:
-    if profile.histogram is None or profile.percentiles is None:
+    if profile.histogram is None or profile.percentiles is None or profile.count < T.MIN_SPANS:
         return None
     every = np.concatenate([one.histogram.edges_ns for one in on_axis if one.histogram])
     low, high = np.log([every.min(), every.max()])

@@ -56,11 +56,28 @@ function drawHeat({ ranks, steps, late_ms, top_ms, knee_ms, stragglers }) {
     write(text, left + share * keyPx, keyY + 21, align);
   }
 
-  canvas.onpointermove = ({ offsetX, offsetY }) => {
-    const row = Math.floor((offsetY - top) / rowPx);
-    const column = Math.floor(((offsetX - left) / width) * steps.length), value = late_ms[row]?.[column];
+  const readout = document.getElementById("heat-value"), box = document.getElementById("heat-cell");
+  let row = 0, column = 0;
+  const read = (toRow, toColumn) => {
+    const value = late_ms[toRow]?.[toColumn];
     if (value === undefined) return;
-    document.getElementById("heat-value").textContent =
+    [row, column] = [toRow, toColumn];
+    Object.assign(box.style, {
+      left: `${x(column)}px`, top: `${y(row)}px`, width: `${x(column + 1) - x(column)}px`, height: `${rowPx}px`,
+    });
+    box.hidden = false;
+    readout.textContent =
       `Rank ${span(ranks[row])}, step ${span(steps[column])}: ${value === null ? "not seen" : `${brief(value)} ms late`}`;
   };
+  canvas.onpointermove = canvas.onpointerdown = ({ offsetX, offsetY }) =>
+    read(Math.floor((offsetY - top) / rowPx), Math.floor(((offsetX - left) / width) * steps.length));
+  const toLatest = () => {
+    const most = late_ms.map((cells) => Math.max(...cells)), at = most.indexOf(Math.max(...most));
+    read(at, Math.max(late_ms[at].indexOf(most[at]), 0));
+  };
+  readByKeys(canvas, readout, "The arrow keys move from cell to cell.", {
+    ArrowLeft: () => read(row, column - 1), ArrowRight: () => read(row, column + 1),
+    ArrowUp: () => read(row - 1, column), ArrowDown: () => read(row + 1, column),
+    Home: () => read(row, 0), End: () => read(row, steps.length - 1),
+  }, toLatest);
 }

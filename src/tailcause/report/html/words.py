@@ -1,14 +1,12 @@
 """The findings in plain words."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 from tailcause.model.causes import CAUSES, CauseName
-from tailcause.model.findings import Cause, Findings, Straggler
-from tailcause.model.tables import MS
-from tailcause.model.units import counted, duration
-from tailcause.report import decay, profiles
-from tailcause.report.summary import Cost, is_urgent, named, tally, who_was_late
+from tailcause.model.findings import Cause, Incident, Profile, Straggler
+from tailcause.model.kinds import Interval
+from tailcause.model.tables import MS, SECOND
+from tailcause.model.units import counted, duration, long_duration
+from tailcause.report import profiles
+from tailcause.report.summary import are_serial, is_urgent, named
 
 METHODS = {
     "ledger": "Measured from where the job's own threads spent their time.",
@@ -22,19 +20,15 @@ METHODS = {
     "exit": "A process of the server crashed.",
     "hang": "The job stopped making progress.",
 }
-
-
-@dataclass(frozen=True)
-class Verdict:
-    headline: str
-    summary: str
-    evidence: Sequence[str] = ()
-    advice: str = ""
-    is_steady: bool = False
+_KINDS = {"hang": "hang", "exit": "crash", "event": "fault", "failures": "failures"}
 
 
 def ms(value_ms: float) -> str:
     return duration(value_ms * MS) if abs(value_ms) >= 0.001 else "0 ms"
+
+
+def seconds(value_s: float) -> str:
+    return long_duration(value_s * SECOND)
 
 
 def cause_text(name: CauseName) -> str:
@@ -48,57 +42,44 @@ def blame(cause: Cause | Straggler) -> str:
     return f"{what} from {named(cause.culprit)}"
 
 
+def interval(range_ms: Interval | None) -> str:
+    return profiles.between(range_ms) if range_ms else "-"
+
+
+def usual_parts(profile: Profile) -> str:
+    parts = (f"{profiles.ms(one.ms)} {profiles.title(one.part)}" for one in profile.typical[:3])
+    return ", ".join(parts) or profiles.figures(profile).replace("   ", " · ")
+
+
 def capital(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def verdict(findings: Findings, costs: Sequence[Cost]) -> Verdict:
-    if (hangs := decay.worst_hangs(findings)) and not hangs[0].recovered:
-        hang = hangs[0]
-        return Verdict(decay.hang_headline(hang), tally(findings), hang.evidence, hang.advice, True)
-    for ending in (one for one in findings.endings if one.out_of_memory):
-        return Verdict(
-            "The job ran out of memory.", tally(findings), [ending._text], is_steady=True
-        )
-    if findings.stragglers:
-        worst, *others = findings.stragglers
-        why = "" if worst.cause == "unknown" else f", because of {blame(worst)}"
-        more = f"{counted(len(others), 'other rank')} also ran late. " if others else ""
-        headline = f"{who_was_late(worst)} made the others wait {ms(worst.excess_ms)}{why}."
-        return Verdict(headline, more + tally(findings), worst.evidence, worst.advice)
-    for trend, _ in decay.leading_trends(findings.trends) if not costs else ():
-        return Verdict(decay.trend_headline(trend), tally(findings), is_steady=True)
-    if steady := profiles.steady_loss(findings):
-        evidence = filter(None, [profiles.part_words(steady[1])])
-        return Verdict(profiles.headline(*steady), tally(findings), [*evidence], is_steady=True)
-    if not costs and findings.remarks:
-        return Verdict("No one rank or stretch of time stands out.", tally(findings))
-    if not costs:
-        what = "time" if findings.intervals else "spans"
-        return Verdict(f"No stretch of {what} was slower than usual.", tally(findings))
-    top = costs[0]
-    return Verdict(_headline(top, costs), tally(findings), top.example.evidence, top.example.advice)
+def share(cause: Cause, total_ms: float) -> str:
+    return f"{(cause.excess_ms or 0) / max(total_ms, 0.1):.0%}"
 
 
-def _headline(top: Cost, costs: Sequence[Cost]) -> str:
-    cause, total_ms = top.example, sum(cost.excess_ms for cost in costs)
-    if top.incidents and is_urgent(first := top.incidents[0]):
-        where = "" if first.rank is None else f" at rank {first.rank}"
-        where += f" on {first.host}" if first.host else ""
-        if first.method == "exit":
-            return f"A process of the server crashed{where}."
-        if first.method == "failures":
-            return f"A run of {first.failed_spans:,} requests failed{where}."
-        if first.method == "event":
-            return f"{capital(blame(cause))} was reported{where}."
-        why = "" if cause.cause == "unknown" else f", because of {blame(cause)}"
-        return f"The job hung{where}{why}."
-    lost = f"the {ms(total_ms)} lost"
-    amount = f"{ms(top.excess_ms)} of {lost}" if top.excess_ms < 0.995 * total_ms else lost
-    if cause.cause == "unknown":
-        return f"The evidence does not explain {amount}."
-    if not top.is_measured:
-        return f"{capital(blame(cause))} may explain {amount}, going by correlation alone."
-    if top.excess_ms < total_ms / 2:
-        return f"The largest cause was {blame(cause)}: {amount}."
-    return f"{capital(blame(cause))} caused {amount}."
+def summed(incident: Incident) -> str:
+    """A warning, where the evidence may give more time than passed."""
+    if are_serial([incident]) or incident.causes[0].excess_ms is None:
+        return ""
+    noun = incident.counted or incident._noun
+    return f"These times are summed over {noun}s that waited side by side."
+
+
+def label(incident: Incident) -> str:
+    """Its cause, or failing that, what happened."""
+    cause = incident.causes[0]
+    is_unknown = cause.cause == "unknown" and is_urgent(incident)
+    return f"{_KINDS[incident.method]}, cause unknown" if is_unknown else blame(cause)
+
+
+def extent(incident: Incident) -> list[str]:
+    """How long it lasted, and how many it hit."""
+    length = seconds(incident.end - incident.start)
+    if incident.failed_spans:
+        return [length, f"{incident.failed_spans:,} failed"]
+    if is_urgent(incident):
+        kind = _KINDS[incident.method]
+        return [length, kind] if incident.method == "hang" else [kind]
+    return [length, counted(incident.slow_spans, incident.counted or incident._noun)]
