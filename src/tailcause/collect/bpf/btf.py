@@ -161,7 +161,7 @@ def of_kernel() -> Btf:
             data = mmap.mmap(-1, _KERNELS.stat().st_size, mmap.MAP_PRIVATE)
             file.readinto(data)
         return Btf(data)
-    except OSError:
+    except (OSError, ValueError):  # absent, or hidden behind an empty file
         raise BpfError(
             f"there is no {_KERNELS}; mount /sys, or use a kernel built with CONFIG_DEBUG_INFO_BTF"
         ) from None

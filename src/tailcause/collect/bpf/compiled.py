@@ -106,15 +106,13 @@ class Compiled:
 
     def maps(self, btf_fd: int) -> dict[str, Definition]:
         """Each section of variables is also a map, of one element."""
-        found: dict[str, Definition] = {}
-        for section in self._data_sections():
-            if section.name == _MAPS:
-                variables = (self.btf[variable] for variable, *_ in self.btf.items(section))
-                found |= {one.name: self._definition(one, btf_fd) for one in variables}
-            elif section.name != "license":
-                flags = _IS_READ_ONLY if is_constant(section.name) else 0
-                size_bytes = len(self._contents[section.name])
-                found[section.name] = Definition(_ARRAY, 4, size_bytes, 1, flags)
+        [section] = (one for one in self._data_sections() if one.name == _MAPS)
+        variables = (self.btf[variable] for variable, *_ in self.btf.items(section))
+        found = {one.name: self._definition(one, btf_fd) for one in variables}
+        for name, contents in self._contents.items():
+            if name.startswith((".rodata", ".data", ".bss")):
+                flags = _IS_READ_ONLY if is_constant(name) else 0
+                found[name] = Definition(_ARRAY, 4, len(contents), 1, flags)
         return found
 
     def variables(self, section: str) -> bytes:
