@@ -47,7 +47,8 @@ _WITHOUT_PROBES = (
 )
 _WITHOUT_SCHEDULER = (
     "Waits are sampled from /proc instead. Not measured: who woke a thread, network traffic and "
-    "queues, memory reclaim, lock holders and other users' disk traffic"
+    "queues, memory reclaim, lock holders, other users' disk traffic, and time without a CPU "
+    "inside a CUDA wait, which counts as GPU time"
 )
 _OVER_BUDGET = (
     "stacks, samples and network use were given up for part of the time, to stay within "
