@@ -40,8 +40,8 @@ wheel: .venv/for-releases
 	$(BIN)/python -m build --outdir dist
 
 wheel-arm64: .venv/for-releases
-	rm -f dist/arm64/*.whl
-	TAILCAUSE_MACHINE=aarch64 $(BIN)/python -m build --wheel --outdir dist/arm64
+	rm -rf dist/arm64
+	TAILCAUSE_MACHINE=aarch64 $(BIN)/python -m build --outdir dist/arm64
 
 kernels-arm64: wheel-arm64 system
 	$(BIN)/python tests/kernels/boot.py --arm64 dist/arm64/*.whl $(or $(KERNELS),6.12)
