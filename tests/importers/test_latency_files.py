@@ -62,6 +62,11 @@ def test_a_total_closes_a_table_but_may_be_a_name_further_up(tmp_path):
     assert read(tmp_path, "name,latency_ms\ntotal,1\nb,2\n").names == ["total", "b"]
 
 
+def test_a_table_below_a_title_is_not_taken_for_lines_with_steps(tmp_path):
+    rows = "".join(f"2027-01-15 08:00:{n}0Z,250,step {n}\n" for n in range(6))
+    assert times_ms(read(tmp_path, f"Run 4\nstart,duration_ms,name\n{rows}"))[0] == (0, 250)
+
+
 def test_operations_are_names(tmp_path):
     assert read(tmp_path, "operation,latency_ms\nget,1\nput,90\n").names == ["get", "put"]
 

@@ -83,7 +83,7 @@ def are_missing(column: Column) -> Mask:
     if is_number(column):
         return np.asarray(~np.isfinite(array(column)))
     found = mask(column.is_null())
-    if pa.types.is_timestamp(column.type):
+    if pa.types.is_timestamp(column.type) or column.null_count == len(column):
         return found
     column = column if is_text(column) else text(column)
     rows = np.flatnonzero(mask(pc.less_equal(pc.binary_length(column), _MISSING_BYTES)))
@@ -96,7 +96,7 @@ def are_missing(column: Column) -> Mask:
 def numbers(sheet: Sheet, name: str, column: Column | None = None) -> Floats:
     """NaN where a cell is missing. `column` stands in for the sheet's, less its units."""
     column = sheet[name] if column is None else column
-    if is_number(column):
+    if is_number(column) or pa.types.is_null(column.type):
         found = column.cast(pa.float64(), safe=False)
     elif not is_text(column) or (found := cast(column, pa.float64())) is None:
         column = pc.if_else(are_missing(column := text(column)), None, column)

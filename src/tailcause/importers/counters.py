@@ -7,6 +7,7 @@ import numpy as np
 from tailcause.importers import cells
 from tailcause.importers.sheet import Sheet
 from tailcause.model import units
+from tailcause.model.columns import lean
 from tailcause.model.tables import SECOND, Floats, Ints, Mask, Table
 
 _STOP_TIMES, _STOP_NS, _MAX_TOLD = 10, 60 * SECOND, 5
@@ -47,12 +48,14 @@ class Counter:
             before.append(0 if is_new else before[-1] + steps)
             program.append(numbers.setdefault(total, len(numbers)) if is_new else program[-1])
         lengths = np.diff(np.r_[0, rows, len(step)])
-        of_rows = np.repeat(before, lengths), np.repeat(np.array(program, np.uint32), lengths)
+        of_rows = (lean(np.repeat(x, lengths)) for x in (before, np.array(program, np.uint32)))
         return Counter(step, float(usual), is_first, is_restart, is_mark, *of_rows)
 
     @property
     def strides(self) -> Floats:
-        return np.where(self.is_first, 0, np.diff(self.step, prepend=0))
+        found = np.diff(self.step, prepend=0)
+        found[self.is_first] = 0
+        return found
 
     def since_last_line(self) -> Floats:
         """How many steps a mean is of. Where lines are missing, that is the usual interval."""
@@ -68,9 +71,10 @@ class Counter:
         """A try also ends where the log is silent for far longer than its steps took."""
         step, found, is_stop, idle_ns = self.step, [], self.is_restart, np.zeros(len(self.step))
         if end_ns is not None:
-            apart_ns = np.diff(end_ns, prepend=end_ns[0])
-            idle_ns = apart_ns - np.nan_to_num(dur_ns)
-            is_silent = idle_ns > max(_STOP_TIMES * np.median(apart_ns), _STOP_NS)
+            np.subtract(end_ns[1:], end_ns[:-1], out=idle_ns[1:])
+            most_ns = max(_STOP_TIMES * np.median(idle_ns[:: len(step) // 10_000 + 1]), _STOP_NS)
+            np.subtract(idle_ns, dur_ns, out=idle_ns, where=np.isfinite(dur_ns))
+            is_silent = idle_ns > most_ns
             is_stop = is_stop | (is_silent & ~self.is_first)
         rows = np.flatnonzero(is_stop & ~np.roll(self.is_mark, 1))
         for row in rows[:_MAX_TOLD]:
@@ -90,4 +94,6 @@ class Counter:
 
 def _totals(sheet: Sheet, rows: Ints) -> Floats:
     """How many steps those rows say that there are in all, or 0."""
-    return np.asarray(np.nan_to_num(cells.numbers(sheet, "of")[rows]) if len(rows) else [], float)
+    if "of" not in sheet.columns:
+        return np.zeros(len(rows))
+    return np.asarray(np.nan_to_num(cells.numbers(sheet, "of")[rows]))

@@ -13,6 +13,7 @@ from dateutil import parser
 from tailcause.importers import cells
 from tailcause.importers.sheet import Column, Sheet
 from tailcause.importers.values import Hints
+from tailcause.model.columns import blockwise
 from tailcause.model.tables import MS, SECOND, Ints
 
 _UNIX_SECONDS = (6e8, 8e9)  # 1989 to 2223: narrow enough to tell s from ms, us and ns
@@ -66,8 +67,10 @@ def unix_ns(sheet: Sheet, name: str, hints: Hints) -> Ints:
         )
     if pa.types.is_integer(sheet[name].type):
         return np.asarray(cells.array(sheet[name]).astype(np.int64) * unit_ns)
-    whole = values.astype(np.int64)
-    return np.asarray(whole * unit_ns + np.rint((values - whole) * unit_ns).astype(np.int64))
+    return blockwise(
+        lambda x: x.astype(np.int64) * unit_ns + np.rint(np.modf(x)[0] * unit_ns).astype(np.int64),
+        values,
+    )
 
 
 def are_whole_seconds(t_ns: Ints) -> bool:

@@ -60,6 +60,11 @@ def widest_line(head: str) -> list[str]:
     return next((row for row in rows if 2 * sum(map(bool, row)) > width), [])  # not a title
 
 
+def has_rows(text: str, header: Header) -> bool:
+    """Whether the line below is as wide, and so this is no stray line of a log."""
+    return len(header.cells) == len(_line_at(text, header.end, header.delimiter)[0]) > 1
+
+
 def are_headings(names: list[str]) -> bool:
     """Few of them hold a number."""
     numbers = sum(bool(re.search(r"(^|_)\d+(_\d|$)", name)) for name in names)

@@ -150,10 +150,14 @@ def _text(file: raw.File, head: str, hints: Hints) -> Opened:
         with suppress(InputError):  # the odd line of JSON in some other log
             text = "\n".join([*lines, ""])
             return _json(file.path, text, file.blocks(), hints, is_first_block=False)
-    if opened := text_logs.with_steps(file, head, hints) or (sure and table(sure)):
+    likely = sure or header(is_lenient=True)
+    is_table = likely and delimited.has_rows(head, likely)
+    if not is_table and (opened := text_logs.with_steps(file, head, hints)):
         return opened
+    if sure:
+        return table(sure)
     summaries.check(file.path, head, file.blocks(), hints)
-    if likely := header(is_lenient=True):
+    if likely:
         refusals.check_kind(file.path, head)
         return table(likely)
     # A job may print much before its first step.

@@ -17,8 +17,9 @@ from tailcause.importers.refusals import no_rows
 from tailcause.importers.roles import ROLES
 from tailcause.importers.sheet import Sheet
 from tailcause.importers.values import Hints
+from tailcause.model.columns import LONG_ROWS, Columns, as_slice, blockwise, lean
 from tailcause.model.errors import InputError
-from tailcause.model.rows import lengths_ns
+from tailcause.model.rows import lengths_ns, table
 from tailcause.model.tables import SECOND, SPANS, Floats, Ints, Mask, SpanSource, Table
 
 _SAME_LINE_NS, _DAY_NS = 5 * SECOND, 86400 * SECOND
@@ -58,7 +59,12 @@ def _read(layout: Layout, hints: Hints, sheet: Sheet) -> LatencyLog:
     counter = Counter.of(sheet, roles)
     end_ns = dates.unix_ns(sheet, roles["end"], hints) if "end" in roles else None
     if role in ("end", "elapsed"):
-        counts, dur_ns = _between(counter, _clock_ns(sheet, roles, role, unit, hints), role)
+        t_ns = (
+            _clock_ns(sheet, roles, role, unit, hints)
+            if role != "end" or end_ns is None
+            else end_ns
+        )
+        counts, dur_ns = _between(counter, t_ns, role)
     else:
         is_sample = layout.is_sampled or cells.mask(sheet["is_sample"].is_valid()).mean() > 0.5
         counts = np.ones(len(sheet)) if is_sample else counter.since_last_line()
@@ -105,7 +111,8 @@ def _of_training(sheet: Sheet) -> Sheet:
     losses = (x for x in sheet.columns if "loss" in x and not re.search("val|test", x))
     has_loss = np.zeros(len(sheet), bool)
     for name in losses:  # a loss of NaN is still a step's
-        has_loss |= cells.mask(pc.not_equal(cells.text(sheet[name]), ""))
+        is_text = cells.is_text(column := sheet[name])
+        has_loss |= cells.mask(pc.not_equal(column, "") if is_text else column.is_valid())
     if 2 * has_loss.sum() > len(sheet):
         is_other |= ~has_loss & cells.are_missing(sheet["begins"])
     return sheet if is_other.all() else sheet.without(is_other, "of validation or other work")
@@ -162,10 +169,9 @@ def _between(counter: Counter, t_ns: Ints, role: str) -> tuple[Floats, Floats]:
     """The steps and the time since the row before, or NaN."""
     counts, dur_ns = counter.strides, np.diff(t_ns, prepend=t_ns[0]).astype(float)
     dur_ns[counter.is_first | (dur_ns < 0)] = np.nan
-    if np.isfinite(dur_ns).any():
+    if (is_jump := counts > 10 * counter.usual).any() and np.isfinite(dur_ns).any():
         usual_ns = np.nanmedian(dur_ns / counts.clip(1))
-        # A job that resumes skips to its step.
-        dur_ns[(counts > 10 * counter.usual) & (dur_ns < 0.2 * counts * usual_ns)] = np.nan
+        dur_ns[is_jump & (dur_ns < 0.2 * counts * usual_ns)] = np.nan  # it resumed at that step
     if role == "elapsed" and t_ns[0] < _DAY_NS and 0 < counter.step[0] <= counter.usual:
         counts[0], dur_ns[0] = counter.step[0], t_ns[0] or np.nan
     return counts, dur_ns
@@ -181,17 +187,27 @@ def _stated_ns(sheet: Sheet, name: str, role: str, unit: str | None, counts: Flo
 def _spans(
     kept: Sheet, counter: Counter, counts: Floats, dur_ns: Floats, end_ns: Ints | None, hints: Hints
 ) -> Table:
-    is_step = np.isfinite(dur_ns)
-    if not (np.nansum(dur_ns) < 1e18 and counter.step.max() + counter.before.max() < 1e15):
+    if not (
+        dur_ns.sum(where=np.isfinite(dur_ns)) < 1e18
+        and counter.step.max() + counter.before.max() < 1e15
+    ):
         raise InputError(f"{kept.path} adds up to decades; check its unit, or give --unit.")
-    spans = np.zeros(len(kept), _ROWS)
     if end_ns is None:  # steps with no line take up room too
         each_ns = np.nan_to_num(dur_ns / counts.clip(1))
         unlogged_ns = (counter.strides - counts).clip(0) * np.minimum(each_ns, np.roll(each_ns, 1))
         end_ns = np.cumsum(np.nan_to_num(dur_ns) + unlogged_ns).clip(0, 2e18).astype(np.int64)
         end_ns += hints.start_ns or 0
-    spans["end_ns"] = end_ns[is_step]
-    spans["start_ns"] = spans["end_ns"] - dur_ns[is_step].astype(np.int64)
-    spans["size"], spans["name"] = counts[is_step], counter.program[is_step]
-    spans["step"], spans["source"] = (counter.step + counter.before + 1)[is_step], SpanSource.LINE
-    return spans
+    rows = as_slice(np.isfinite(dur_ns))
+    build = Columns.table if len(kept) >= LONG_ROWS else table
+    return build(
+        _ROWS,
+        len(kept),
+        size=lean(counts[rows]),
+        step=blockwise(
+            lambda a, b: (a + b + 1).astype(int), counter.step[rows], counter.before[rows]
+        ),
+        start_ns=blockwise(lambda a, b: a - b.astype(int), end_ns[rows], dur_ns[rows]),
+        end_ns=end_ns[rows],
+        name=counter.program[rows],
+        source=SpanSource.LINE,
+    )
