@@ -34,7 +34,7 @@ class Told(NamedTuple):
 def told(recording: Path, case: Case) -> Told:
     """Of several ranks, the one that has most of the part."""
     profiles, found = tailcause.diagnose(recording).profiles, []
-    most = max(profiles, key=lambda one: one.count * (one.p50_ms or 0))
+    most = max(profiles, key=lambda one: one.count)
     for profile in (one for one in profiles if one.name == most.name):
         if case.figure == "p50":
             found += [(x.ms, x) for x in profile.typical if x.part == case.part]

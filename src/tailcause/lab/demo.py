@@ -91,5 +91,10 @@ def _show_gain(page: Page) -> None:
     before, after = _profile(_PAUSE_MS), _profile(0)
     page.line((f"$ tailcause run -- python {_PROGRAM.name}", "bold"), "    # a server, unedited")
     profiles.show(page, before)
-    page.line(f"With that line taken out, the median was {profiles.ms(after.p50_ms)}.")
+    measured = f"With that line taken out, the median was {profiles.ms(after.p50_ms)}"
+    predicted = next((x.without_range_ms for x in before.typical if x.part == "sleep"), None)
+    if predicted and after.p50_ms:
+        is_inside = predicted[0] <= after.p50_ms <= predicted[1]
+        measured += ", as predicted" if is_inside else ", which is outside the prediction"
+    page.line(f"{measured}.")
     page.line()

@@ -38,6 +38,10 @@ class Prediction(NamedTuple):
     ns: float
     range_ns: Interval
 
+    def is_below(self, ns: float) -> bool:
+        """Both the likeliest figure and the interval's middle."""
+        return max(self.ns, sum(self.range_ns) / 2) < ns
+
 
 @dataclass(frozen=True)
 class Share:

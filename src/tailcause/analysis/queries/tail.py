@@ -164,11 +164,11 @@ class Tail:
                 others[where] = _others_share(parts, gone)
         size_ns = self._for_size_ns(known) * any(one.where == _CALM for one in same)
         who = {one.part.culprit.process_comm for one in same if one.part.culprit}
-        found = tails.without(cause, who, others[self._owner[known]], size_ns)
-        if found is None or found.ns * self._each > (1 - T.NOISE_SHARE) * self._usual.p99_ns:
+        if not (found := tails.without(cause, who, others[self._owner[known]], size_ns)):
             return None
-        low_ns, high_ns = (ns * self._each for ns in found.range_ns)
-        return Prediction(found.ns * self._each, (low_ns, high_ns))
+        ns, low_ns, high_ns = (x * self._each for x in (found.ns, *found.range_ns))
+        found = Prediction(ns, (low_ns, high_ns))
+        return found if found.is_below((1 - T.NOISE_SHARE) * self._usual.p99_ns) else None
 
 
 def _part(cause: CauseName, basis: Basis, fact: Fact, advice: Fact | None = None) -> Part:

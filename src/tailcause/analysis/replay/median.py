@@ -57,7 +57,7 @@ class Medians:
         low_ns, high_ns = spread.interval(replays_ns, 0.5)
         # The replay's own error may belong to the part, or to the rest.
         range_ns = low_ns * times * min(error_times, 1), high_ns * times * max(error_times, 1)
-        return Prediction(ns, range_ns)
+        return found if (found := Prediction(ns, range_ns)).is_below(self._p50_ns) else None
 
     def _is_gained(self, part: str) -> bool:
         seen = self._stretch.seen
