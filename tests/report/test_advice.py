@@ -8,7 +8,7 @@ import tailcause
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.compare import lifetimes
 from tailcause.model.causes import CAUSES
-from tailcause.model.notes import Exit, Settings
+from tailcause.model.notes import Exit, Rank, Settings
 from tailcause.model.signals import Signal
 from tailcause.model.sites import Place
 from tailcause.model.states import State
@@ -95,3 +95,12 @@ def test_the_limit_on_a_workers_requests_is_quoted(settings, words):
             )
         story.sink.note(Exit(story.now_ns, pid, 0))
     assert words in say(lifetimes.advice(Job(story.telemetry(), JobId())))
+
+
+def test_no_one_is_told_to_stop_another_rank():
+    story = Story()
+    for rank, pid in enumerate((JOB, NEIGHBOUR)):
+        story.sink.note(Rank(pid, rank, 2))
+    story.steps(300, WORK, (State.RUNNABLE, 20, NEIGHBOUR))
+    (profile,) = diagnosed(story.telemetry()).profiles
+    assert profile.typical[0].advice.startswith("the ranks share CPUs")

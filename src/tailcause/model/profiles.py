@@ -38,9 +38,9 @@ class Prediction(NamedTuple):
     ns: float
     range_ns: Interval
 
-    def is_below(self, ns: float) -> bool:
-        """Both the likeliest figure and the interval's middle."""
-        return max(self.ns, sum(self.range_ns) / 2) < ns
+    def is_gain(self, now_ns: float) -> bool:
+        """An interval that holds today's figure says nothing."""
+        return max(self.ns, self.range_ns[1]) < now_ns
 
 
 @dataclass(frozen=True)

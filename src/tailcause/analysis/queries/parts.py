@@ -51,6 +51,8 @@ class Claimed(NamedTuple):
         return Claimed([grant.claim for grant in verdict.grants(c, lost)], lost)
 
     def advice(self, c: Contrast, part: str) -> Fact | None:
+        if part in ("network", "peer") and c.slow.series.job.id.rank is not None:
+            return Fact("try_slowest_rank")
         if part != "queueing":
             own = (claim for claim in self.claims if claim.cause == part)
             largest = max(own, key=lambda claim: claim.losses.ns, default=None)

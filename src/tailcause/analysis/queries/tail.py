@@ -168,7 +168,7 @@ class Tail:
             return None
         ns, low_ns, high_ns = (x * self._each for x in (found.ns, *found.range_ns))
         found = Prediction(ns, (low_ns, high_ns))
-        return found if found.is_below((1 - T.NOISE_SHARE) * self._usual.p99_ns) else None
+        return found if found.is_gain(self._usual.p99_ns) else None
 
 
 def _part(cause: CauseName, basis: Basis, fact: Fact, advice: Fact | None = None) -> Part:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tailcause.model import thresholds as T
-from tailcause.model.profiles import Share, SpanProfile
+from tailcause.model.profiles import Prediction, Share, SpanProfile
 from tailcause.model.tables import Floats, Phase
 from tailcause.model.verdicts import JobId
 
@@ -40,7 +40,7 @@ def _replayed(share: Share, ranks: list[SpanProfile]) -> Share:
     own_ns = np.array([_without_ns(one, share.part) for one in ranks]) - waits_ns[:, None]
     # The rank that comes last waits only for the collective itself.
     ns, low_ns, high_ns = (own_ns.max(axis=0) + waits_ns.min()).tolist()
-    if ns > (1 - T.NOISE_SHARE) * min(map(_p50_ns, ranks)):
+    if not Prediction(ns, (low_ns, high_ns)).is_gain(min(map(_p50_ns, ranks))):
         return share
     return replace(share, p50_without_ns=ns, without_range_ns=(low_ns, high_ns))
 

@@ -9,7 +9,6 @@ import numpy as np
 from tailcause.analysis.breakdown.series import Series
 from tailcause.analysis.replay import device, spread
 from tailcause.analysis.replay.stretch import Stretch
-from tailcause.model import thresholds as T
 from tailcause.model.kinds import Interval
 from tailcause.model.profiles import Prediction
 from tailcause.model.rows import is_in
@@ -52,12 +51,10 @@ class Medians:
         replays_ns = list(self._replays_ns(part, ~is_gone))
         times = self._p50_ns / float(np.median(stretch.dur_ns[stretch.own]))
         ns = float(np.median(replays_ns[0])) * times * error_times
-        if ns > (1 - T.NOISE_SHARE / 2) * self._p50_ns:
-            return None
         low_ns, high_ns = spread.interval(replays_ns, 0.5)
         # The replay's own error may belong to the part, or to the rest.
         range_ns = low_ns * times * min(error_times, 1), high_ns * times * max(error_times, 1)
-        return found if (found := Prediction(ns, range_ns)).is_below(self._p50_ns) else None
+        return found if (found := Prediction(ns, range_ns)).is_gain(self._p50_ns) else None
 
     def _is_gained(self, part: str) -> bool:
         seen = self._stretch.seen

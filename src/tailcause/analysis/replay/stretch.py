@@ -10,7 +10,7 @@ import numpy as np
 
 from tailcause.analysis.breakdown.series import Series, span_keys
 from tailcause.analysis.breakdown.span_sources import around
-from tailcause.analysis.compare import gpu_phases
+from tailcause.analysis.compare import gpu_phases, kin
 from tailcause.analysis.compare.span_set import SpanSet
 from tailcause.analysis.compare.usage import SLICE_NS
 from tailcause.analysis.limits import MAX_SAMPLED_SPANS, MAX_THREADS, MAX_USUAL_SPANS
@@ -167,7 +167,11 @@ class Stretch:
         rows, scope = self.rows, self.seen.scope
         is_waiting = rows["thread_state"] == State.RUNNABLE
         holders = np.unique(rows["holder"][is_waiting]).tolist()
-        own = [tid for tid in holders if scope.pids_of([tid]) & scope.own_pids]
+        own = [
+            task.tid
+            for task in filter(None, map(scope.task, holders))
+            if task.pid in scope.own_pids or kin.is_of_ranks(self.series.job, task)
+        ]
         return np.asarray(is_waiting & ~is_in(rows["holder"], own))
 
     def least_ns(self) -> Floats:

@@ -13,6 +13,7 @@ from tailcause.analysis.compare import (
     Usage,
     core_speed,
     gpu_waits,
+    kin,
     load,
     unknown,
 )
@@ -66,6 +67,10 @@ def _contention(c: Contrast, lost: Losses) -> Iterator[Claim]:
 
 def _away(c: Contrast, who: Suspect) -> Fact:
     """Off every CPU that the job ran on, or it would be in the way again."""
+    if kin.is_of_ranks(job := c.slow.series.job, who.task):
+        return Fact("try_cpus_for_ranks")
+    if kin.has_same_owner(job, who.task):
+        return Fact("try_cpus_for_both", who=who)
     cpus = sorted(cpu for cpu, share in c.scope.cpus.items() if share > T.NOISE_SHARE)
     if not (free := sorted(set(range(c.scope.host_cpus)) - c.scope.cpus.keys())):
         return Fact("try_stopping", who=who)

@@ -26,6 +26,9 @@ ENTRIES: dict[CauseName, Entry] = {
             "try_moving": "move {who.task.process_comm} off CPU {cpus:cpus} (taskset -acp "
             "{free:cpus} {who.task.pid}), or stop it",
             "try_moving_all": "move {who} off CPU {cpus:cpus} (taskset, or a cpuset), or stop it",
+            "try_cpus_for_ranks": "the ranks share CPUs: allow the job more, or bind each rank to "
+            "its own (--cpus-per-task, --bind-to, taskset)",
+            "try_cpus_for_both": "allow more CPUs, as the job shares its own with {who}",
             "try_stopping": "stop {who}, lower its priority (renice), or run it on another host",
         },
     ),

@@ -36,6 +36,8 @@ ENTRIES: dict[CauseName, Entry] = {
             "try_partner": "see why {who} was late",
             "try_awaited": "find what should end that wait, and record it too",
             "rank_wait": "it waited for rank {rank} on {host}",
+            "try_slowest_rank": "speed up the rank that waits least; if all wait alike, it is the "
+            "network or a service",
             "try_rank": "see why rank {rank} was late",
         },
     ),
