@@ -1,17 +1,18 @@
 """Reads the compiled probes, and links each program with the functions and maps that it uses."""
 
 import struct
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from elftools.elf.elffile import ELFFile
 
 from tailcause.collect.bpf.btf import Btf, Kind, Type
 from tailcause.collect.bpf.fields import INSTRUCTION, Fields, Question, Use
 from tailcause.collect.bpf.maps import Definition
+from tailcause.model.tables import Table
 
 _SHARED, _MAPS = ".text", ".maps"
 _CALL = b"\x85\x10"  # of one of our own functions
@@ -70,19 +71,18 @@ class Compiled:
         }
         self._types, self._lines, self._uses = map(self._notes, range(3))
 
-    def _notes(self, table: int) -> dict[_Place, list[tuple[int, ...]]]:
-        """One of the tables in .BTF.ext, by the instruction that each record is about."""
-        data, found = self._contents[".BTF.ext"], defaultdict(list)
+    def _notes(self, table: int) -> dict[str, Table]:
+        """One of the tables in .BTF.ext, by section. Each row begins with its instruction."""
+        data, found = self._contents[".BTF.ext"], {}
         [header_bytes] = struct.unpack_from("4xI", data)
         start, size_bytes = struct.unpack_from("II", data, 8 + 8 * table)
-        words = memoryview(data)[header_bytes + start :][:size_bytes].cast("I").tolist()
-        length, at = words[0] // 4, 1
+        words = np.frombuffer(data, "u4", size_bytes // 4, header_bytes + start)
+        length, at = int(words[0]) // 4, 1
         while at < len(words):
-            section, end = self.btf.text(words[at]), at + 2 + words[at + 1] * length
-            for record in range(at + 2, end, length):
-                found[section, words[record]].append(tuple(words[record + 1 : record + length]))
-            at = end
-        return dict(found)
+            name, count = words[at : at + 2].tolist()
+            found[self.btf.text(name)] = words[at + 2 :][: count * length].reshape(count, length)
+            at += 2 + count * length
+        return found
 
     def _data_sections(self) -> Iterator[Type]:
         return (one for one in self.btf if one.kind == Kind.SECTION)
@@ -137,16 +137,15 @@ class Compiled:
         linked, functions = Linked(), [self._programs[name]]
         code, starts, calls = linked.code, dict[_Symbol, int](), dict[int, _Symbol]()
         for function in functions:  # which grows meanwhile
-            starts[function], moved = len(code), len(code) - function.at
+            starts[function] = start = len(code)
             code += self._contents[function.section][function.at :][: function.size_bytes]
-            for at in range(starts[function], len(code), _WORD):
-                place = function.section, at - moved
-                for record in self._types.get(place, ()):
-                    linked.functions += struct.pack("2I", at // _WORD, *record)
-                for record in self._lines.get(place, ())[:1]:
-                    linked.lines += struct.pack("4I", at // _WORD, *record)
-                for type_id, path, question in self._uses.get(place, ()):
-                    fields.correct(code, at, Use(type_id, self.btf.text(path), Question(question)))
+            linked.functions += _about(function, self._types, start).tobytes()
+            linked.lines += _about(function, self._lines, start).tobytes()
+            for index, type_id, path, asked in _about(function, self._uses, start).tolist():
+                use = Use(type_id, self.btf.text(path), Question(asked))
+                fields.correct(code, index * _WORD, use)
+            for at in range(start, len(code), _WORD):
+                place = function.section, function.at + at - start
                 if code.startswith(_CALL, at):
                     calls[at] = self._callee(place, INSTRUCTION.unpack_from(code, at)[3])
                     if calls[at] not in functions:
@@ -161,6 +160,14 @@ class Compiled:
         """The distance is from a symbol if the call has one, and else from the call."""
         start = self._references[place].at if place in self._references else place[1]
         return self._functions[_SHARED, start + (distance + 1) * _WORD]
+
+
+def _about(function: _Symbol, notes: dict[str, Table], start: int) -> Table:
+    """A function's rows, with the numbers that its instructions have once it begins at `start`."""
+    rows = notes.get(function.section, np.zeros((0, 4), "u4"))
+    rows = rows[(rows[:, 0] >= function.at) & (rows[:, 0] < function.at + function.size_bytes)]
+    rows[:, 0] = (rows[:, 0] - function.at + start) // _WORD
+    return rows
 
 
 def is_constant(section: str) -> bool:
