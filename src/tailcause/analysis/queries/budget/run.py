@@ -42,6 +42,7 @@ class Run:
             self._start_ns = min(self._start_ns, self._launch_ns())
             exits = (x.t_ns for x in self._seen.all(Exit) if x.pid == spans["pid"][-1])
             self._end_ns = max(self._last_ns, next(exits, int(self._seen["clock"]["t_ns"][-1])))
+        self._done = np.r_[0, np.cumsum(sizes.counts_of(spans))]  # steps, before each row
         self.wall_ns = float(self._end_ns - self._start_ns)
         marks = self._marks()
         self.loading = marks.compress(marks["kind"] == Activity.LOADING)
@@ -144,7 +145,7 @@ class Run:
 
     def phases(self) -> Iterator[tuple[Item, int]]:
         """Each with the steps from one to the next. One may be saved within the other."""
-        told, done = _window(), np.r_[0, np.cumsum(sizes.counts_of(self.steps.spans))]
+        told, done = _window(), self._done
         for part, rows in self._phases.items():
             own = Window.of(rows)
             ns = own.length_ns - told.overlap_ns(*own.intervals()).sum()
@@ -159,7 +160,10 @@ class Run:
         inner_ns, last_ns = self._between_ns[:-1], float(self._between_ns[-1])
         rows = np.flatnonzero(inner_ns > T.MINOR_SHARE * inner_ns.max())
         place = self._place(rows) if inner_ns.sum() > T.NOISE_SHARE * self.wall_ns else None
-        yield Item("between_steps", float(inner_ns.sum()), len(rows) or None, place), 0
+        apart = np.diff(self._done[self._following[rows]])
+        is_even = len(apart) > 1 and np.ptp(apart) <= 1 < apart[0]
+        facts = (Tip("every", every=int(np.median(apart))),) if is_even else ()
+        yield Item("between_steps", float(inner_ns.sum()), len(rows) or None, place, facts), 0
         is_long = last_ns > T.NOTABLE_SHARE * self.wall_ns
         place = self._place(np.array([len(inner_ns)])) if is_long else None
         yield Item("between_steps", last_ns, None, place, (Tip("after_last", ns=last_ns),)), 0
