@@ -11,11 +11,12 @@ from generated import Delay, GeneratedJob
 from made_up import JOB, WORK, WORKER, Story
 from made_up_server import Server
 from made_up_stacks import add_stacks
-from support import TAILCAUSE, cli
+from support import TAILCAUSE
 
 from tailcause import pipeline
 from tailcause.analysis.node import Options
 from tailcause.analysis.queries.singles import Wanted
+from tailcause.importers.values import Hints
 from tailcause.model.frames import describe
 from tailcause.model.notes import Label, Position, Task
 from tailcause.model.rows import convert, table
@@ -24,6 +25,8 @@ from tailcause.model.states import State
 from tailcause.model.tables import ACTIVITIES, MS, SECOND, SPANS, Activity
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.waits import Wait
+from tailcause.pipeline import runs
+from tailcause.report import html
 
 FORWARD = "forward (model.py:3)"
 
@@ -202,8 +205,8 @@ def test_a_comparison_leads_with_new_failures(visit, tmp_path, before, words):
         (tmp_path / f"{name}.csv").write_text(
             "name,duration_ms,status\n" + "".join([*others, *rows])
         )
-    cli("compare", tmp_path / "a.csv", tmp_path / "b.csv", "--html", page := tmp_path / "c.html")
-    tab = visit(page.read_text())
+    found = runs.compare(tmp_path / "a.csv", tmp_path / "b.csv", Hints())
+    tab = visit(html.render_comparison(found.comparison, found.differences, ("a", "b")))
     assert tab.text("h1") == words
     assert tab.text("h2").startswith("get")
     assert "may or may not" not in tab.text("body")

@@ -34,11 +34,17 @@ def test_the_first_screen_has_the_worst_incidents_cause_and_advice(visit, found)
     assert worst.excess_ms < sum(one.excess_ms for one in others)
     tab = visit(found)
     assert re.fullmatch("Disk .* caused the worst slowdown.", headlines(tab)[-1])
-    assert tab.each("header .try", "one.innerText")[-1] == f"Try: {worst.causes[0].advice}"
+    assert tab.text("header .try").count(worst.causes[0].advice) == 1
     tab.click("nav a:nth-child(3)")
     tab.click("header .point a")
     tab.wait_for("!document.querySelector('#incident-1.closed')")
     assert worst.id in tab.text("article")
+
+
+def test_an_incident_of_an_undated_log_is_named_by_its_rows(visit, found):
+    undated = replace(found.findings.incidents[0], _rows="rows 401 to 470")
+    tab = visit(html.render(replace(found.findings, incidents=(undated,)), [], None))
+    assert all("rows 401 to 470" in tab.text(part) for part in ("header", "nav", "article"))
 
 
 def test_the_headline_is_the_worst_news(found):

@@ -1,7 +1,7 @@
 """The first screen: what is urgent, then the whole run, then the worst incident."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from signal import SIGINT, SIGTERM
 
 from tailcause.model.findings import Ending, Findings, Incident
@@ -10,7 +10,7 @@ from tailcause.report import decay, lead, profiles, summary, terminal
 from tailcause.report.html.times import Times
 from tailcause.report.html.words import blame, capital, ms, summed
 
-_MAX_EVIDENCE, _MAX_ENDINGS = 4, 4
+_MAX_ENDINGS = 4
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,19 @@ def points(findings: Findings, times: Times) -> list[Point]:
     if replaced := _endings(findings, times, have_failed=False):
         found.append(Point("Some of the job's processes ended.", replaced))
     if found:
-        return found
+        return list(_with_advice_once(found))
     if findings.remarks:
         return [Point("No one rank or stretch of time stands out.")]
     return [
         Point(f"No stretch of {'time' if findings.intervals else 'spans'} was slower than usual.")
     ]
+
+
+def _with_advice_once(found: list[Point]) -> Iterator[Point]:
+    given: set[str] = set()
+    for point in found:
+        yield replace(point, advice=[text for text in point.advice if text not in given])
+        given.update(point.advice)
 
 
 def _stops(findings: Findings, times: Times) -> Iterator[Point]:
@@ -97,9 +104,9 @@ def _straggler(findings: Findings) -> Iterator[Point]:
             [
                 f"{counted(len(others), 'other rank')} also ran late."
                 if others
-                else "No other rank ran late."
+                else "No other rank stands out."
             ],
-            worst.evidence[:_MAX_EVIDENCE],
+            worst.evidence,
             list(filter(None, [worst.advice])),
             link=("ranks", "See the ranks"),
         )
@@ -159,11 +166,12 @@ def _slowdown(number: int, incident: Incident, times: Times, *, is_alone: bool) 
 
 def _of_incident(headline: str, number: int, incident: Incident, times: Times) -> Point:
     cause, name = incident.causes[0], summary.shown_name(incident.name)
-    where = filter(None, (name, terminal.steps_of(incident), f"at {times.at(incident.start)}"))
+    steps = "" if incident._rows else terminal.steps_of(incident)
+    where = filter(None, (name, steps, f"at {times.of(incident)}"))
     return Point(
         headline,
         [": ".join(filter(None, (", ".join(where), terminal.size_of(incident)))) + "."],
-        cause.evidence[:_MAX_EVIDENCE],
+        cause.evidence,
         list(filter(None, [cause.advice])),
         note=summed(incident),
         link=(f"incident-{number}", f"Open incident {number}"),

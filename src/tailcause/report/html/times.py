@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from tailcause.model.findings import Findings
+from tailcause.model.findings import Findings, Incident
 from tailcause.model.units import RELATIVE_BELOW_S
 from tailcause.report.charts import Charts
 from tailcause.report.terminal import when
@@ -25,6 +25,10 @@ class Times:
             self.origin_s = self._first.replace(hour=0, minute=0, second=0).timestamp() // 1
             end = f"{last:%H:%M:%S}" if last.date() == self._first.date() else f"{last:%F %T}"
             self.period = f"spans from {self._first:%F %T} to {end} {last:%Z}"
+
+    def of(self, incident: Incident) -> str:
+        """A log with no times has only rows."""
+        return incident._rows or self.at(incident.start)
 
     def at(self, unix_s: float) -> str:
         if unix_s < RELATIVE_BELOW_S:
