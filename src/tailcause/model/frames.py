@@ -19,6 +19,8 @@ def ownership(file: str) -> int:
         return -1
     if any(part in file for part in _INSTALLED) or (file[:1] == "<" and " generated " in file):
         return 1
+    if file.startswith("<eval_with_key>") or "/torchinductor_" in file:  # torch.compile wrote it
+        return 1
     return 0 if "/lib/python3" in file or "/lib64/python3" in file or file[:2] == "<f" else 2
 
 

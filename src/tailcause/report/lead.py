@@ -40,6 +40,8 @@ def budget_of(findings: Findings) -> Budget | None:
     def waited_s(budget: Budget) -> float:
         return sum(part.seconds for part in budget.parts if part.part == "communication")
 
+    if any(not hang.recovered for hang in findings.hangs):  # which is all that matters then
+        return None
     known = [
         one
         for one in findings.budgets

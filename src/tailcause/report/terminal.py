@@ -286,6 +286,11 @@ def show_incident(page: Page, incident: Incident, *, with_host: bool = False) ->
         (shown_name(incident.name), "bold"),
         *(f"  {d}" for d in details if d),
     )
+    if not are_serial([incident]) and incident.causes[0].excess_ms:
+        page.line(
+            (f"times below are summed over those {incident.counted or incident._noun}s", "dim"),
+            indent=3,
+        )
     for cause in incident.causes:
         _show_cause(
             page,
