@@ -5,41 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from tailcause.analysis.breakdown import open_spans as open_spans
 from tailcause.analysis.breakdown import sizes
 from tailcause.analysis.breakdown.series import Series, span_keys
-from tailcause.analysis.compare import Contrast as Contrast
-from tailcause.analysis.compare import sites as sites
-from tailcause.analysis.compare import startup as startup
-from tailcause.analysis.compare.losses import losses as losses
-from tailcause.analysis.compare.span_set import SpanSet as SpanSet
-from tailcause.analysis.limits import READ_BLOCK_NS as READ_BLOCK_NS
-from tailcause.analysis.queries.budget import plans as plans
 from tailcause.analysis.queries.budget.advice import Adviser
-from tailcause.analysis.queries.budget.plans import PHASES as PHASES
 from tailcause.analysis.queries.budget.plans import Plan
 from tailcause.analysis.queries.budget.run import Run
 from tailcause.analysis.queries.budget.steps import Steps
-from tailcause.analysis.window import Window as Window
 from tailcause.model import thresholds as T
 from tailcause.model.budgets import Budget, Item, Tip
-from tailcause.model.notes import DROPPED as DROPPED
-from tailcause.model.notes import Exit as Exit
-from tailcause.model.notes import Loss as Loss
-from tailcause.model.notes import Position as Position
-from tailcause.model.rows import by_end as by_end
-from tailcause.model.rows import convert as convert
 from tailcause.model.rows import is_in
-from tailcause.model.rows import joined as joined
-from tailcause.model.rows import lengths_ns as lengths_ns
-from tailcause.model.rows import table as table
-from tailcause.model.sites import Place as Place
 from tailcause.model.store import EARLIEST_NS, LATEST_NS
 from tailcause.model.tables import ACTIVITIES, Floats, Mask, Table
-from tailcause.model.tables import BIN_NS as BIN_NS
-from tailcause.model.tables import SPANS as SPANS
-from tailcause.model.tables import Activity as Activity
-from tailcause.model.tables import Ints as Ints
 from tailcause.model.verdicts import Slowdown
 
 _MEANT = ("startup", "gpu", "unknown", "communication")  # nothing says how these could be less

@@ -19,7 +19,7 @@ from tailcause.model.budgets import Item, Tip
 from tailcause.model.notes import DROPPED, Exit, Loss, Position
 from tailcause.model.rows import by_end, convert, is_in, joined, lengths_ns, table
 from tailcause.model.sites import Place
-from tailcause.model.tables import ACTIVITIES, BIN_NS, SPANS, Activity, Fetched, Ints, Table
+from tailcause.model.tables import ACTIVITIES, BIN_NS, SPANS, SUMMED, Activity, Fetched, Ints, Table
 
 
 class Run:
@@ -52,7 +52,7 @@ class Run:
         self._cold_ns = self._take_cold(marks.compress(marks["kind"] == Activity.COMPILING))
         start_ns, end_ns = _window(*every).intervals()
         self._gaps = table(
-            SPANS,
+            SUMMED,
             len(start_ns) + 1,
             start_ns=np.r_[self._start_ns, end_ns],
             end_ns=np.r_[start_ns, self._end_ns],
