@@ -19,3 +19,4 @@ MAX_CELLS, MAX_SAMPLED_CELLS, BLOCK_CELLS = 200_000_000, 1_000_000, 250_000  # r
 MAX_TIMED_RANKS = 500  # these give the median step of many more
 MAX_ENDINGS = 200  # of one job
 BOOTSTRAP_DRAWS = 1000
+MAX_BUDGET_STEPS = 2_000_000  # a budget takes about 100 bytes for each

@@ -7,6 +7,7 @@ import numpy as np
 
 from tailcause.analysis.breakdown import sizes
 from tailcause.analysis.breakdown.series import Series, span_keys
+from tailcause.analysis.limits import MAX_BUDGET_STEPS
 from tailcause.analysis.queries.budget.advice import Adviser
 from tailcause.analysis.queries.budget.plans import Plan
 from tailcause.analysis.queries.budget.run import Run
@@ -31,12 +32,13 @@ def during(
 ) -> list[Budget]:
     """For a part of the run, it reaches from the first whole step in that to the last."""
     if (since_ns, until_ns) == (EARLIEST_NS, LATEST_NS):
-        return [_of(Run(steps, named, is_whole=True), planned, incidents)]
+        fits = len(steps) <= MAX_BUDGET_STEPS
+        return [_of(Run(steps, named, is_whole=True), planned, incidents)] if fits else []
 
     def are_inside(spans: Table) -> Mask:
         return np.asarray((spans["start_ns"] >= since_ns) & (spans["end_ns"] <= until_ns))
 
-    if (is_inside := are_inside(steps.spans)).sum() < T.MIN_SPANS:
+    if not T.MIN_SPANS <= (is_inside := are_inside(steps.spans)).sum() <= MAX_BUDGET_STEPS:
         return []
     named = {name: spans.compress(are_inside(spans)) for name, spans in named.items()}
     planned = [

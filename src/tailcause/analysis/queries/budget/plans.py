@@ -10,7 +10,7 @@ from tailcause.analysis.breakdown import sizes
 from tailcause.analysis.breakdown.job import Job
 from tailcause.analysis.breakdown.series import Series, span_keys
 from tailcause.analysis.compare import Contrast
-from tailcause.analysis.limits import MAX_USUAL_SPANS, READ_BLOCK_NS
+from tailcause.analysis.limits import MAX_BUDGET_STEPS, MAX_USUAL_SPANS, READ_BLOCK_NS
 from tailcause.model import thresholds as T
 from tailcause.model.rows import is_in
 from tailcause.model.sites import Place
@@ -54,6 +54,7 @@ def steps_name(job: Job, named: dict[str, Table]) -> str | None:
     name = max(names, key=lambda x: (x == TRAIN_STEP, len(named[x])), default=None)
     if name is None or len(spans := named[name]) < T.MIN_SPANS or spans["count"].any():
         return None
+    spans = spans[:MAX_BUDGET_STEPS]
     middle_ns = spans["start_ns"][:-1] // 2 + spans["end_ns"][:-1] // 2
     return name if np.mean(spans["start_ns"][1:] < middle_ns) < T.NOISE_SHARE else None
 
@@ -98,6 +99,8 @@ def routine(
 
 def of(steps: Series) -> list[Plan]:
     """A neighbour keeps to the clock, if to anything. Only the job keeps to its count of steps."""
+    if len(steps) > MAX_BUDGET_STEPS:
+        return []
     counts = sizes.counts_of(steps.spans)
     numbers = steps.spans["step"] if steps.spans["step"].all() else np.cumsum(counts)
     usual_ns = np.median(steps.dur_ns / counts) * counts
