@@ -6,6 +6,7 @@ from itertools import chain, combinations
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from tailcause.importers import (
     gpu_log,
@@ -62,6 +63,7 @@ def read(
         found.samples.append(sample)
     if found._collectives:
         tables.append(nccl_inspector.join(found._collectives))
+    pa.default_memory_pool().release_unused()  # or the diagnosis adds to what the blocks took
     return replace(found, logs=_apart(found.logs), _ranked=[], _collectives=[])
 
 

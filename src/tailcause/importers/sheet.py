@@ -185,7 +185,7 @@ def joined(
     every = dict.fromkeys(name for one in parts for name in one.columns)
     return replace(
         parts[-1],
-        columns={name: cache(partial(_chained, parts, name)) for name in every},
+        columns=given((name, _chained(parts, name)) for name in every),
         lines=np.concatenate([one.lines for one in parts]),
         skipped=tuple(skip for one in parts for skip in one.skipped),
     )
@@ -200,7 +200,8 @@ def _chained(parts: list[Sheet], name: str) -> Column:
     for one in columns:
         one = pa.nulls(len(one)) if pa.types.is_nested(one.type) and one.type != kind else one
         chunks += getattr(one := one.cast(kind, safe=False), "chunks", [one])
-    return pa.chunked_array(chunks, kind)
+    found = pa.chunked_array(chunks, kind)
+    return found.combine_chunks() if pa.types.is_primitive(kind) else found  # NumPy needs no copy
 
 
 def check_chosen(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from tailcause.importers import cells, dates, durations, meanings, timing
@@ -30,6 +31,7 @@ _ROWS = np.dtype([(name, SPANS[name]) for name in _FIELDS], align=True)
 def gather(layout: Layout, blocks: Iterable[Sheet], hints: Hints) -> LatencyLog:
     own = {*map(sheets.heading, hints.columns.values()), *layout.headings}
     sheet = sheets.joined(blocks, lambda name: name in own or meanings.is_wanted(name), cells.typed)
+    pa.default_memory_pool().release_unused()  # what the blocks took
     sheets.check_chosen(sheet.path, sheet.columns, hints.columns, ROLES)
     return sheets.whole_or_cut(sheet, partial(_read, layout, hints))
 
