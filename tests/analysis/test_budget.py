@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from made_up import JOB, WORKER, Story, diagnosed
 
+import tailcause
 from tailcause import pipeline
 from tailcause.analysis.node import Options
 from tailcause.analysis.queries.budget.ranks import without_planned_lateness
@@ -237,3 +238,25 @@ def test_a_rank_that_evaluates_alone_is_no_straggler(others_ns, late_ns, stays):
     result = Result(budgets=budgets, late_ranks=[LateRank(0, "node", late_ns, part)])
     without_planned_lateness(result, {one.job for one in budgets})
     assert (len(result.late_ranks), len(result.budgets[0].items[0].facts)) == (stays, 1 - stays)
+
+
+def logged(tmp_path, numbers, line):
+    (path := tmp_path / "train.log").write_text("".join(map(line, numbers)))
+    findings = tailcause.diagnose(path)
+    return findings, {part.part: part for part in findings.budgets[0].parts}
+
+
+def test_a_log_says_what_its_long_steps_hold(tmp_path):
+    def line(n):
+        before, ms = ("validation loss: 4.9\n", 8900) if n % 50 == 0 else ("", 900 + n % 7)
+        return f"{before}step {n} | loss: 5.1 | lr 3e-04 | dt: {ms}.00ms | tok/sec: 1\n"
+
+    findings, parts = logged(tmp_path, range(300), line)
+    assert (parts["evaluation"].count, findings.incidents) == (6, ())
+    assert parts["evaluation"].seconds == pytest.approx(48, 0.01)
+
+
+def test_steps_that_a_log_leaves_out_are_still_steps(tmp_path):
+    line = "iter {}: loss 2.5, time 100.00ms, mfu 3%\n".format
+    findings, parts = logged(tmp_path, range(0, 500, 10), line)
+    assert (findings.budgets[0].steps, list(parts)) == (491, ["unknown"])

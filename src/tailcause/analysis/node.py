@@ -33,6 +33,7 @@ from tailcause.analysis.ranks import hung, summary
 from tailcause.analysis.ranks.summary import RankSummary
 from tailcause.model import routes
 from tailcause.model import thresholds as T
+from tailcause.model.budgets import phase_in
 from tailcause.model.clock import ALL_TIME, Period
 from tailcause.model.coverage import Topic
 from tailcause.model.errors import InputError
@@ -250,7 +251,7 @@ def _job(job: Job, options: Options) -> Result:
     if job.id.rank is None and not is_hung and len(overdue := open_spans.overdue(shown.outline)):
         name = seen.label("span", int(overdue["name"][0]))
         result.remarks.append(Fact("never_ended", name=name, ns=lengths_ns(overdue)[0]))
-    if names := [name for name in sparse if not (steps_name and plans.is_phase(name))]:
+    if names := [name for name in sparse if not (steps_name and phase_in(name))]:
         blind.append(Fact("sparse", least=T.MIN_SPANS, names=names))
     result.unobserved = [(fact, seen.host) for fact in (*_blind_spots(job), *blind)]
     result.jobs, result.is_simulated = [job.id], seen.is_simulated

@@ -42,7 +42,7 @@ def sheets(path: Path, blocks: Iterable[str], needed: str) -> Iterator[Sheet]:
     for block in blocks:
         lines, others = list[int](), 0
         found: dict[str, dict[int, str]] = defaultdict(dict)
-        for number, text in enumerate(text_rows.plain(block).split("\n"), line):
+        for number, text in enumerate(texts := text_rows.plain(block).split("\n"), line):
             if is_wanted(text) and (row := _fields(text[:_MAX_LINE_CHARS])):
                 for name, value in row.items():
                     found[name][len(lines)] = value
@@ -50,6 +50,9 @@ def sheets(path: Path, blocks: Iterable[str], needed: str) -> Iterator[Sheet]:
             elif text.strip():
                 others += 1
         columns = {name: cache(partial(_column, found[name], len(lines))) for name in found}
+        columns[text_rows.FOLLOWS] = cache(
+            partial(text_rows.announced, texts, [n - line for n in lines])
+        )
         skipped = (Skip("of other text", others, line),) if others else ()
         yield Sheet(path, columns, np.array(lines, np.int64), skipped)
         line += block.count("\n")

@@ -1,6 +1,6 @@
 """A file's spans, whatever its layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,7 @@ class LatencyLog:
     place: str = ""  # what finds a span: its "step" or "epoch", or with no dates its "row"
     tool: str = ""  # the layout, unless the log is home-made
     loading_ns: Ints | None = None  # how long each span waited for its data
+    announced: dict[Activity, Ints] = field(default_factory=dict)  # the spans that follow each
 
     @property
     def has_steps(self) -> bool:
@@ -49,13 +50,17 @@ class LatencyLog:
         is_inside, spans = self._placed(clock_samples)
         return np.asarray(convert(spans, IDS, id=self.ids)[is_inside & (self.ids != b"")])
 
-    def loading(self) -> Table:
+    def activities(self) -> Table:
         """A step's wait for its data is its first part."""
-        if self.loading_ns is None:
-            return table(ACTIVITIES, 0)
-        start_ns = np.asarray(self.spans["start_ns"])
-        edges = {"start_ns": start_ns, "end_ns": start_ns + self.loading_ns}
-        return table(ACTIVITIES, len(start_ns), kind=Activity.LOADING, **edges)
+        start_ns, end_ns = self.spans["start_ns"], self.spans["end_ns"]
+        found = [
+            table(ACTIVITIES, len(rows), kind=kind, start_ns=start_ns[rows], end_ns=end_ns[rows])
+            for kind, rows in self.announced.items()
+        ]
+        if self.loading_ns is not None:
+            edges = {"start_ns": start_ns, "end_ns": start_ns + self.loading_ns}
+            found.append(table(ACTIVITIES, len(start_ns), kind=Activity.LOADING, **edges))
+        return np.concatenate([table(ACTIVITIES, 0), *found])
 
     def _placed(self, clock_samples: Table) -> tuple[Mask, Table]:
         """A given duration holds even if the wall clock stepped."""

@@ -37,7 +37,7 @@ _HEADINGS = {
 }
 STATED = ("duration", "interval", "rate", "elapsed")
 TIMING = (*STATED, "time", "end")
-_ASIDE = re.compile(r"of|begins|aside|rank|mode|split|phase|is_sample|\w*loss\w*")
+_ASIDE = re.compile(r"of|begins|aside|rank|mode|split|phase|is_sample|follows|\w*loss\w*")
 
 
 def is_wanted(name: str) -> bool:

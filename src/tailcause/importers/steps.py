@@ -17,7 +17,9 @@ from tailcause.importers.log import LatencyLog
 from tailcause.importers.refusals import no_rows
 from tailcause.importers.roles import ROLES
 from tailcause.importers.sheet import Sheet
+from tailcause.importers.text_rows import FOLLOWS
 from tailcause.importers.values import Hints
+from tailcause.model.budgets import ANNOUNCED
 from tailcause.model.columns import LONG_ROWS, Columns, as_slice, blockwise, lean
 from tailcause.model.errors import InputError
 from tailcause.model.rows import lengths_ns, table
@@ -101,6 +103,13 @@ def _read(layout: Layout, hints: Hints, sheet: Sheet) -> LatencyLog:
         place=noun,
         tool=layout.title,
         loading_ns=loading_ns,
+        announced={
+            kind: np.flatnonzero(
+                cells.mask(pc.equal(cells.text(kept[FOLLOWS]), name).fill_null(False))
+            )
+            for name, kind in ANNOUNCED.items()
+            if FOLLOWS in kept.columns
+        },
     )
 
 

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
-from itertools import compress
+from itertools import compress, pairwise
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from tailcause.importers.sheet import CUT, Column, Sheet, Skip
+from tailcause.model.budgets import phase_in
 
+FOLLOWS = "follows"
 _COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033|#033|\^\[|\u241b)\[[\d;]{0,30}m")
 _MAX_LINE_CHARS = 20_000  # twice what proxies take by default; a pattern's work is bounded by it
 
@@ -44,12 +46,20 @@ def sheets(
         ]
         found = list(filter(None, matches))
         columns = {name: cache(partial(_group, found, name)) for name in first.groupindex}
+        columns[FOLLOWS] = cache(partial(announced, texts, np.flatnonzero(is_row).tolist()))
         for pattern in more:
             search = cache(partial(_search, pattern, list(compress(texts, matches))))
             for name in pattern.groupindex:
                 columns[name] = cache(partial(lambda get, x: _group(get(), x), search, name))
         yield Sheet(path, columns, np.flatnonzero(is_row) + line, tuple(skipped))
         line += len(texts) - 1
+
+
+def announced(texts: list[str], rows: list[int]) -> Column:
+    """For each row, the first evaluation or checkpoint that the other lines before it tell of."""
+    gaps = (texts[before + 1 : at] for before, at in pairwise([-1, *rows]))
+    found = (next(filter(None, map(phase_in, gap)), None) if gap else None for gap in gaps)
+    return pa.array(list(found), pa.string())
 
 
 def _lines(text: str) -> list[str]:

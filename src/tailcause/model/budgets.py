@@ -1,10 +1,23 @@
 """Where a training job's whole time went, as data."""
 
+import re
 from dataclasses import dataclass
 
 from tailcause.model.kinds import Interval
 from tailcause.model.sites import Place
+from tailcause.model.tables import Activity
 from tailcause.model.verdicts import Fact, JobId, Part
+
+# By the words of a span's name, a function or a line of a log.
+PHASES = {
+    "checkpoint": re.compile(r"checkpoint|ckpt|(?<![a-z])sav(e|ing)", re.IGNORECASE),
+    "evaluation": re.compile(r"(?<![a-z])(eval|val(id|(?![a-z]))|estimate_loss)", re.IGNORECASE),
+}
+ANNOUNCED = {"evaluation": Activity.EVALUATING, "checkpoint": Activity.SAVING}
+
+
+def phase_in(text: str) -> str | None:
+    return next((name for name, words in PHASES.items() if words.search(text)), None)
 
 
 class Tip(Fact):

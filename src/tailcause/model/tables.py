@@ -75,6 +75,9 @@ class Activity(IntEnum):
     WAITING = (
         13  # a request was in line; the label, of kind "stack", of what, where, and its holder
     )
+    # A logged step, before which the log told of one of these.
+    EVALUATING = 14
+    SAVING = 15
 
 
 class Fetched(IntEnum):

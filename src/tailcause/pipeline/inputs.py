@@ -204,7 +204,7 @@ def _from_logs(
     tables = {"spans": joined(parts), "ids": ids}
     if not len(host["clock"]):  # a recording says better where the time went
         tables["activities"] = np.concatenate(
-            [log.loading() for log in logs] or [host["activities"]]
+            [log.activities() for log in logs] or [host["activities"]]
         )
     for log in logs:
         if log.kernels is not None and len(logs) == 1 and not len(host["clock"]):

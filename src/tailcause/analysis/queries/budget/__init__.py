@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from tailcause.analysis.breakdown import sizes
 from tailcause.analysis.breakdown.series import Series, span_keys
 from tailcause.analysis.limits import MAX_BUDGET_STEPS
 from tailcause.analysis.queries.budget.advice import Adviser
@@ -95,7 +94,7 @@ def _of(run: Run, planned: Sequence[Plan], incidents: Sequence[Slowdown]) -> Bud
         name=steps.name,
         wall_ns=run.wall_ns,
         items=tuple(items),
-        steps=int(sizes.counts_of(steps.spans).sum()),
+        steps=run.count,
         last_step=last - 1 if last else None,
         samples=samples,
         is_gpu_timed=bool(shown and shown.contrast.slow.is_gpu_timed),

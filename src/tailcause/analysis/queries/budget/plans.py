@@ -12,16 +12,13 @@ from tailcause.analysis.breakdown.series import Series, span_keys
 from tailcause.analysis.compare import Contrast
 from tailcause.analysis.limits import MAX_BUDGET_STEPS, MAX_USUAL_SPANS, READ_BLOCK_NS
 from tailcause.model import thresholds as T
+from tailcause.model.budgets import ANNOUNCED, phase_in
 from tailcause.model.rows import is_in
 from tailcause.model.sites import Place
 from tailcause.model.tables import Floats, Ints, SpanSource, Table
 from tailcause.model.verdicts import Slowdown
 
 TRAIN_STEP = "train_step"
-PHASES = {
-    "checkpoint": re.compile(r"checkpoint|ckpt|(?<![a-z])save", re.IGNORECASE),
-    "evaluation": re.compile(r"(?<![a-z])(eval|val(id|(?![a-z]))|estimate_loss)", re.IGNORECASE),
-}
 _STEPS = re.compile(r"(?<![a-z])(step|iter)|train", re.IGNORECASE)
 _SERVING = re.compile(r"infer|engine|decode|prefill", re.IGNORECASE)
 _OWN_WORK, _OWN_WAITS = ("application", "unknown"), ("input_pipeline", "peer")
@@ -48,7 +45,7 @@ def steps_name(job: Job, named: dict[str, Table]) -> str | None:
             not len(job.users_requests)
             and len(spans)
             and (spans["source"][0] == SpanSource.LINE or _STEPS.search(name))
-            and not any(one.search(name) for one in (_SERVING, *PHASES.values()))
+            and not (_SERVING.search(name) or phase_in(name))
         )
     ]
     name = max(names, key=lambda x: (x == TRAIN_STEP, len(named[x])), default=None)
@@ -79,17 +76,13 @@ def without_startup(steps: Series, found: list[Slowdown]) -> list[Slowdown]:
     ]
 
 
-def is_phase(name: str) -> bool:
-    return any(words.search(name) for words in PHASES.values())
-
-
 def routine(
     steps: Series | None, named: dict[str, Table], plans: list[Plan], incidents: list[Slowdown]
 ) -> Ints:
     """The keys of the spans that are long by plan, and in no incident."""
     if steps is None:
         return np.zeros(0, np.int64)
-    long = [spans for name, spans in named.items() if is_phase(name)]
+    long = [spans for name, spans in named.items() if phase_in(name)]
     long += [steps.spans[plan.rows] for plan in plans]
     if steps.name == TRAIN_STEP:
         long.append(steps.spans.compress(steps.spans["is_first"] > 0))
@@ -152,6 +145,10 @@ def _period(numbers: Ints, left_ns: Floats, least_ns: Floats) -> tuple[int, Ints
 
 def _judged(steps: Series, plan: Plan, calm: Ints) -> Plan | None:
     """Garbage collection also keeps to a count, and nobody planned it."""
+    marks, starts_ns = steps.job.outline["activities"], steps.spans["start_ns"][plan.rows]
+    for phase, kind in ANNOUNCED.items():
+        if is_in(starts_ns, marks["start_ns"][marks["kind"] == kind]).mean() > T.DOMINANT_SHARE:
+            return replace(plan, part=phase)
     if not steps.has_parts:
         return replace(plan, part="between_steps")
     own = near_longest(steps[plan.rows])
@@ -162,8 +159,7 @@ def _judged(steps: Series, plan: Plan, calm: Ints) -> Plan | None:
         return plan if first and first.cause in _OWN_WAITS else None
     frames = " ".join(first.place.frames) if first.place else ""
     functions = " ".join(re.findall(r"(\w+) \(", frames))
-    part = next((name for name, words in PHASES.items() if words.search(functions)), None)
-    return replace(plan, part=part or "between_steps", place=first.place)
+    return replace(plan, part=phase_in(functions) or "between_steps", place=first.place)
 
 
 def near_longest(series: Series) -> Series:

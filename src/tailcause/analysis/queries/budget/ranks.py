@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from tailcause.analysis.queries.budget.plans import PHASES
 from tailcause.model import thresholds as T
-from tailcause.model.budgets import Budget, Tip
+from tailcause.model.budgets import PHASES, Budget, Tip
 from tailcause.model.result import Result
 from tailcause.model.verdicts import JobId
 

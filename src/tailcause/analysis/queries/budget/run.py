@@ -12,10 +12,9 @@ from tailcause.analysis.compare.losses import losses
 from tailcause.analysis.compare.span_set import SpanSet
 from tailcause.analysis.limits import READ_BLOCK_NS
 from tailcause.analysis.queries.budget import plans
-from tailcause.analysis.queries.budget.plans import PHASES
 from tailcause.analysis.window import Window
 from tailcause.model import thresholds as T
-from tailcause.model.budgets import Item, Tip
+from tailcause.model.budgets import PHASES, Item, Tip
 from tailcause.model.notes import DROPPED, Exit, Loss, Position
 from tailcause.model.rows import by_end, convert, is_in, joined, lengths_ns, table
 from tailcause.model.sites import Place
@@ -42,7 +41,11 @@ class Run:
             self._start_ns = min(self._start_ns, self._launch_ns())
             exits = (x.t_ns for x in self._seen.all(Exit) if x.pid == spans["pid"][-1])
             self._end_ns = max(self._last_ns, next(exits, int(self._seen["clock"]["t_ns"][-1])))
-        self._done = np.r_[0, np.cumsum(sizes.counts_of(spans))]  # steps, before each row
+        counts = sizes.counts_of(spans)
+        # A log may time only one step in every few.
+        unlogged = (np.r_[0, np.diff(spans["step"]) * (spans["step"][:-1] > 0)] - counts).clip(0)
+        self._done = np.r_[0, np.cumsum(counts + unlogged)]  # steps, before each row
+        self.count = int(self._done[-1])
         self.wall_ns = float(self._end_ns - self._start_ns)
         marks = self._marks()
         self.loading = marks.compress(marks["kind"] == Activity.LOADING)
@@ -62,7 +65,8 @@ class Run:
         is_again = np.r_[False, np.diff(spans["step"]) < 0] & (spans["step"] > 0)
         self._is_start = is_again | (spans["is_first"] > 0)
         self._is_startup = np.r_[self._is_start, False][following]
-        self._is_unseen = self._is_lost() & ~self._is_startup
+        is_skip = np.r_[unlogged > 0, False][following]
+        self._is_unseen = (self._is_lost() | is_skip) & ~self._is_startup
         self.unseen_ns = float(lengths_ns(self._gaps)[self._is_unseen].sum())
         is_between = ~self._is_startup & ~self._is_unseen
         loading_ns = _window(self.loading).shares(self._gaps) * lengths_ns(self._gaps) * is_between
