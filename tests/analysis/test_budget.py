@@ -10,6 +10,7 @@ from made_up import JOB, WORKER, Story, diagnosed
 import tailcause
 from tailcause import pipeline
 from tailcause.analysis.node import Options
+from tailcause.analysis.queries.budget import intervals
 from tailcause.analysis.queries.budget.ranks import without_planned_lateness
 from tailcause.analysis.queries.singles import Wanted
 from tailcause.model.budgets import Budget, Item
@@ -260,3 +261,30 @@ def test_steps_that_a_log_leaves_out_are_still_steps(tmp_path):
     line = "iter {}: loss 2.5, time 100.00ms, mfu 3%\n".format
     findings, parts = logged(tmp_path, range(0, 500, 10), line)
     assert (findings.budgets[0].steps, list(parts)) == (491, ["unknown"])
+
+
+def lightning(interval, epochs=1, batches=120):
+    return {"val_check_interval": interval, "check_val_every_n_epoch": epochs, "batches": batches}
+
+
+@pytest.mark.parametrize(
+    ("settings", "times", "changes"),
+    [
+        (lightning(0.25), 4, {"val_check_interval": "1.0"}),
+        (lightning(0.4), 2, {"val_check_interval": "0.8"}),
+        (lightning(1.0), 6, {"check_val_every_n_epoch": "6"}),
+        (lightning(30), 4, {"val_check_interval": "120"}),
+        (lightning(120), 6, {"check_val_every_n_epoch": "6"}),
+        (lightning(120, None), 6, {"val_check_interval": "720"}),
+        (lightning(30, batches="inf"), 6, {"val_check_interval": "180"}),
+        ({"eval_steps": 10, "save_steps": 20}, 6, {"eval_steps": "60"}),
+        (
+            {"eval_steps": 10, "save_steps": 20, "load_best_model_at_end": True},
+            6,
+            {"eval_steps": "60", "save_steps": "60"},
+        ),
+    ],
+)
+def test_a_longer_interval_is_one_that_the_trainer_accepts(settings, times, changes):
+    found = intervals.longer({k: str(v) for k, v in settings.items()}, "evaluation", 6)
+    assert (found[0], {name: new for name, _, new in found[1]}) == (times, changes)

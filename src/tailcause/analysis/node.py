@@ -217,13 +217,16 @@ def _job(job: Job, options: Options) -> Result:
             result.profiles.append(profiles.figures(job, name, spans))
     rare = sparse | {f"{name} (failed)": spans for name, spans in failed.items()}
     if steps is not None:
-        result.slowdowns = budget.with_guards(steps, plans.without_startup(steps, result.slowdowns))
+        result.slowdowns = budget.advised(steps, plans.without_startup(steps, result.slowdowns))
         if options.has_profiles and deep:
             result.budgets += budget.during(
                 steps, named, planned, result.slowdowns, since_ns, until_ns
             )
     routine = plans.routine(steps, named, planned, result.slowdowns)
     result.singles += singles.explain(job, every, rare, routine, options.wanted, since_ns, until_ns)
+    if steps is not None:
+        told = budget.advised(steps, [one.slowdown for one in result.singles])
+        result.singles = [replace(x, slowdown=y) for x, y in zip(result.singles, told, strict=True)]
     result.slowdowns = reporting.told_once(result.slowdowns, named)
     result.slowdowns += gpu_faults.events(job, result.slowdowns)
     result.endings = endings.of(job)

@@ -32,6 +32,11 @@ class Format(str, Enum):
     parquet = "parquet"
 
 
+def _count(text: str) -> int:
+    """As it is printed, with commas."""
+    return int(text.replace(",", ""))
+
+
 def diagnose(
     recordings: Annotated[
         list[Path] | None,
@@ -63,7 +68,10 @@ def diagnose(
         str | None, Option("--id", metavar="ID", help="Also explain the span with that id.")
     ] = None,
     step: Annotated[
-        int | None, Option(metavar="N", help="Also explain the step with the job's own number N.")
+        int | None,
+        Option(
+            metavar="N", parser=_count, help="Also explain the step with the job's own number N."
+        ),
     ] = None,
     since: Since = None,
     until: Until = None,

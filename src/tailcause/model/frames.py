@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 MAX_FRAME_CHARS, MAX_FRAMES = 120, 32
 _OURS = "/tailcause/instrument/"
+_INLINE = ("<listcomp>", "<dictcomp>", "<setcomp>")  # which take their function's name
 _INSTALLED = ("/site-packages/", "/dist-packages/")
 
 
@@ -36,6 +37,9 @@ def describe(
     frames = [frame for frame in frames if ownership(frame[1]) >= 0]
     if not frames:
         return "", ""
+    for at in range(len(frames) - 2, -1, -1):
+        if frames[at][0] in _INLINE and frames[at][1] == frames[at + 1][1]:
+            frames[at] = (frames[at + 1][0], *frames[at][1:])
     own = max(range(len(frames)), key=lambda at: (ownership(frames[at][1]), -at))
     # The innermost are kept, and the user's own however far out they begin.
     inner = min(own, MAX_FRAMES // 2)

@@ -1,6 +1,6 @@
 """The words of the facts and the advice that quote a job's settings."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from tailcause.model import units
 from tailcause.model.budgets import Tip
@@ -17,18 +17,11 @@ _VERBS = {"evaluation": "evaluate", "checkpoint": "save"}
 
 
 def _less_often(
-    part: str, every: int, times: int, frame: str | None, trainer: Mapping[str, str]
+    part: str, every: int, times: int, frame: str | None, changes: Sequence[tuple[str, str, str]]
 ) -> str:
     verb = _VERBS.get(part) or (f"run {frame}" if frame else "do that work")
-    words = f"{verb} every {every * times:,} steps, not {every:,}"
-    names = {
-        "evaluation": ("eval_steps", "val_check_interval", "check_val_every_n_epoch"),
-        "checkpoint": ("save_steps",),
-    }
-    for name in names.get(part, ()):
-        if (now := trainer.get(name, "")).isdecimal():
-            return f"{words}: {name}={int(now) * times}, not {now}"
-    return words
+    settings = "; ".join(f"{name}={new}, not {now}" for name, now, new in changes)
+    return f"{verb} every {every * times:,} steps, not {every:,}{settings and ': '}{settings}"
 
 
 def _more_workers(count: int, workers: int, needs_lasting: bool, is_iterable: bool) -> str:
@@ -90,6 +83,7 @@ _WORDS: dict[str, Callable[..., str]] = {
     "starting": lambda phase, ns: f"{units.long_duration(ns)} for {_STARTING[phase]}",
     "after_last": lambda ns: f"{units.long_duration(ns)} after the last step",
     "others_wait": lambda: "while the other ranks wait",
+    "starts_once": lambda: "nothing, as a training job starts only once",
     "syncs": lambda frame: f"as every step first waits for the GPU in {frame}",
     "guard_failed": lambda guard: f"the guard that failed: {guard}",
     "less_often": _less_often,

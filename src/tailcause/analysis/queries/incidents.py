@@ -61,9 +61,9 @@ def detected(series: Series) -> Detection:
 
 
 def alone(series: Series, detection: Detection, row: int) -> Slowdown:
-    """One span against its like. It has no parts if it took no longer than those."""
+    """One span against its like. It has no parts if it is within their spread."""
     rows, expected_ns = np.array([row]), detection.expected_ns[row : row + 1]
-    if _lost_ns(series, detection, rows) < T.NOISE_SHARE * expected_ns[0]:
+    if not detection.is_slow[row]:
         return verdict.slowdown(series[rows], "ledger", (), expected_ns, 0)
     found = _explained(series, detection, rows, 0)[0]
     if all(part.cause != "queueing" for part in found.parts):

@@ -1,5 +1,6 @@
 """The job spun, or slept and tried again. That is a wait, for whatever was late."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from tailcause.model.states import State
 from tailcause.model.tables import Call
 from tailcause.model.verdicts import Basis, Fact, Suspect
 
+_OPENMP = re.compile(r"lib[gi]?omp")
 _RUNNING, _YIELDING, _SLEEPING = (Focus((x,)) for x in (State.RUNNING, State.RUNNABLE, State.TIMER))
 
 
@@ -50,10 +52,23 @@ def _spinning(c: Contrast, lost: Losses, ready: Losses) -> Iterator[Claim]:
     if task := _late(c, ready.ns):
         losses = lost.of(State.RUNNING).plus(lost.held(State.RUNNABLE, task.tid))
         yield _for(c, task, losses, facts, place)
+    elif _OPENMP.match(library or ""):
+        yield from _for_own_pool(c, lost.of(State.RUNNING), place)
     elif c.scope.gpus:  # as CUDA's waits do, which another rule may explain
         yield replace(unknown(lost.of(State.RUNNING), *facts, order=Order.UNPLACED), place=place)
     else:
         yield _for_unseen(lost.of(State.RUNNING), facts, place)
+
+
+def _for_own_pool(c: Contrast, losses: Losses, place: Place) -> Iterator[Claim]:
+    """OpenMP's threads spin until the last of them is done, which may have had no CPU."""
+    others = [tid for tid in c.scope.threads(c.slow.pids) if tid not in c.slow.tids]
+    facts, advice = [Fact("openmp_wait")], Fact("try_spare_cpu")
+    claim = Claim("cpu_contention", losses, Basis.MEASURED, facts, Order.SPECIFIC, place=place)
+    yield replace(claim, advice=advice, most_ns=c.growth_in(others)[State.RUNNABLE])
+    yield replace(
+        unknown(losses, Fact("openmp_unseen"), order=Order.UNPLACED, advice=advice), place=place
+    )
 
 
 def _retrying(c: Contrast, sleeps: Losses) -> Iterator[Claim]:

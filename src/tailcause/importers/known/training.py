@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
+import pyarrow.compute as pc
 
 from tailcause.importers import cells
 from tailcause.importers.fields import DATE, RANK
 from tailcause.importers.layout import Layout
 from tailcause.importers.sheet import Sheet
+from tailcause.importers.text_rows import FOLLOWS
 from tailcause.importers.values import Hints
 from tailcause.model import units
 
@@ -30,7 +32,9 @@ def _without_evaluations(sheet: Sheet, _: Hints) -> Sheet:
     if asides := cells.text(sheet["aside"].filter(is_aside)).to_pylist():
         remark = f"The times of steps {units.some(asides, 6)} include an evaluation."
         sheet = replace(sheet, remarks=(remark,))
-    return sheet.without(is_aside, "of other text")
+    is_after = np.r_[False, is_aside[:-1]]
+    follows = pc.if_else(is_after, "evaluation", cells.text(sheet[FOLLOWS]))
+    return sheet.with_columns(follows=follows).without(is_aside, "of other text")
 
 
 ANY_TABLE = Layout("a table of steps", {}, has_steps=True, has_other_text=True)

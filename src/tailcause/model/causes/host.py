@@ -15,6 +15,9 @@ ENTRIES: dict[CauseName, Entry] = {
         is_interference=True,
         phrases={
             "cpu_wait": "{ns:t} waiting for a CPU",
+            "openmp_wait": "{ns:t} spinning until another of its OpenMP threads got a CPU",
+            "openmp_unseen": "{ns:t} spinning until its other OpenMP threads were done",
+            "try_spare_cpu": "leave a CPU free for other work, with a lower OMP_NUM_THREADS",
             "cpu_held": "{ns:t} waiting for CPU {cpus:list}, held by {who}",
             "own_thread": "mostly its thread {thread.comm} (tid {thread.tid})",
             "affinity": "its CPU affinity allows only {allowed} of the host's {cpus} CPUs",

@@ -32,7 +32,7 @@ def during(
     """For a part of the run, it reaches from the first whole step in that to the last."""
     if (since_ns, until_ns) == (EARLIEST_NS, LATEST_NS):
         fits = len(steps) <= MAX_BUDGET_STEPS
-        return [_of(Run(steps, named, is_whole=True), planned, incidents)] if fits else []
+        return [_of(steps, named, planned, incidents, is_whole=True)] if fits else []
 
     def are_inside(spans: Table) -> Mask:
         return np.asarray((spans["start_ns"] >= since_ns) & (spans["end_ns"] <= until_ns))
@@ -45,21 +45,27 @@ def during(
         for x in planned
         if (own := is_inside[x.rows]).any()
     ]
-    return [_of(Run(steps[is_inside], named, is_whole=False), planned, incidents)]
+    return [_of(steps[is_inside], named, planned, incidents, is_whole=False)]
 
 
-def _of(run: Run, planned: Sequence[Plan], incidents: Sequence[Slowdown]) -> Budget:
-    steps = run.steps
+def _of(
+    steps: Series,
+    named: dict[str, Table],
+    planned: Sequence[Plan],
+    incidents: Sequence[Slowdown],
+    *,
+    is_whole: bool,
+) -> Budget:
     extra_ns = np.zeros(len(steps))
     for plan in (plan for plan in planned if plan.part):
         extra_ns[plan.rows] += plan.excess_ns
+    run = Run(steps, named, extra_ns, is_whole=is_whole)
     keys = np.concatenate([np.zeros(0, np.int64), *(one.span_keys for one in incidents)])
     is_odd = is_in(span_keys(steps.spans["start_ns"], steps.spans["end_ns"]), keys)
     for plan in (plan for plan in planned if not plan.part):
         is_odd[plan.rows] = True
     # The rest of a step that holds other work is taken to be like any step.
-    is_plain = (extra_ns == 0) & (run.own_ns >= (1 - T.NOISE_SHARE) * run.steps.dur_ns)
-    own_ns = (run.own_ns - extra_ns).clip(0)
+    is_plain, own_ns = run.is_plain, run.own_ns
     is_odd &= is_plain
     inside = Steps(
         (run.steps[is_plain & ~is_odd], own_ns[~is_odd].sum()),
@@ -101,8 +107,8 @@ def _of(run: Run, planned: Sequence[Plan], incidents: Sequence[Slowdown]) -> Bud
     )
 
 
-def with_guards(steps: Series, found: list[Slowdown]) -> list[Slowdown]:
-    return list(map(Adviser(steps, np.zeros(0, ACTIVITIES)).with_guard, found))
+def advised(steps: Series, found: list[Slowdown]) -> list[Slowdown]:
+    return list(map(Adviser(steps, np.zeros(0, ACTIVITIES)).for_training, found))
 
 
 def _drift_share(each_ns: Floats) -> float:

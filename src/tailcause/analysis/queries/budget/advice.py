@@ -7,7 +7,7 @@ import numpy as np
 
 from tailcause.analysis.breakdown.series import Series
 from tailcause.analysis.compare import Focus, View
-from tailcause.analysis.queries.budget import loader
+from tailcause.analysis.queries.budget import intervals, loader, plans
 from tailcause.analysis.queries.budget.steps import Stretch
 from tailcause.model import thresholds as T
 from tailcause.model.budgets import Item, Tip
@@ -24,6 +24,7 @@ _FOR_CPUS = ("cpu_contention", "cpu_throttling")
 class Adviser:
     def __init__(self, steps: Series, loading: Table) -> None:
         self._seen, self._loading = steps.job.outline, loading
+        self._is_training = steps.name == plans.TRAIN_STEP
         pid = int(steps.spans["pid"][-1])
         own = [one for one in self._seen.all(Settings) if one.pid in (pid, 0)]
         self._settings = {one.of: one.values for one in own}
@@ -33,16 +34,13 @@ class Adviser:
 
     def less_often(self, item: Item, every: int, steps_ns: float) -> Item:
         """So that it takes about a tenth of what the steps do, and still comes twice."""
-        if (count := item.count or 0) < 2 or not every:
+        if (count := item.count or 0) < 2 * 2 or not every:
             return item
-        times = min(max(ceil(item.ns / steps_ns / T.CLOSE_SHARE), 2), max(count // 2, 2))
+        times = min(max(ceil(item.ns / steps_ns / T.CLOSE_SHARE), 2), count // 2)
+        times, changes = intervals.longer(self._settings.get("trainer", {}), item.part, times)
+        frame = item.place and item.place.frame
         advice = Tip(
-            "less_often",
-            part=item.part,
-            every=every,
-            times=times,
-            frame=item.place and item.place.frame,
-            trainer=self._settings.get("trainer", {}),
+            "less_often", part=item.part, every=every, times=times, frame=frame, changes=changes
         )
         # The last may come with the end of the run, whatever the setting.
         left, each_ns = count // times, item.ns / count
@@ -70,11 +68,13 @@ class Adviser:
             return item
         return replace(item, verdict=found)
 
-    def with_guard(self, found: Slowdown) -> Slowdown:
-        """Says why `torch.compile` compiled again."""
+    def for_training(self, found: Slowdown) -> Slowdown:
+        """Says why `torch.compile` compiled again, and that a start-up is no trouble."""
         guards = [x.values.get("guard", "") for x in self._guards if x.t_ns <= found.end_ns]
 
         def told(part: Part) -> Part:
+            if self._is_training and any(fact.key == "first_call" for fact in part.facts):
+                return replace(part, advice=Tip("starts_once"))
             if not guards or all(fact.key != "compiling_again" for fact in part.facts):
                 return part
             facts = (*part.facts, Tip("guard_failed", guard=guards[-1]))

@@ -78,8 +78,9 @@ def advised(
     most_ns = as_is_ns - took_ns(count)
     # Each batch is then also handed from one process to another.
     fewest_ns = as_is_ns - times_ns[count] - (0 if workers else MS * len(firsts))
-    if fewest_ns < T.MINOR_SHARE * waited_ns:
-        is_full = least_ns * slower >= times_ns[count]
+    is_crowded = stretch.by_part_ns.get("cpu_contention", 0) > T.MINOR_SHARE * stretch.ns
+    if fewest_ns < T.MINOR_SHARE * waited_ns or is_crowded:
+        is_full = is_crowded or least_ns * slower >= times_ns[count]
         tip = Tip("load_less", frame=frame, workers=workers, cpus=cpus if is_full else None)
         return replace(item, advice=tip)
     tip = Tip(

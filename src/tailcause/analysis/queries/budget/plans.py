@@ -56,24 +56,29 @@ def steps_name(job: Job, named: dict[str, Table]) -> str | None:
     return name if np.mean(spans["start_ns"][1:] < middle_ns) < T.NOISE_SHARE else None
 
 
+def firsts(steps: Series) -> Ints:
+    """The rows of each process's first step. A log's is step 0 or 1."""
+    rows, first = np.flatnonzero(steps.spans["is_first"]), steps.spans[0]
+    is_logged = first["source"] == SpanSource.LINE and first["step"] in (1, 2)
+    return np.union1d(rows, np.zeros(int(is_logged), int))
+
+
 def without_startup(steps: Series, found: list[Slowdown]) -> list[Slowdown]:
     """A training job starts once, and its first evaluation is part of that."""
-    if "train" not in steps.name.lower():  # other steps may be a service's, which starts often
-        return found
-    firsts = np.flatnonzero(steps.spans["is_first"])
-    early = (firsts[:, None] + np.arange(T.MIN_SPANS)).ravel().clip(max=len(steps) - 1)
-    spans = steps.job.outline["spans"]
-    cold = np.r_[np.asarray(spans.compress(spans["is_first"] > 0)), np.asarray(steps.spans[early])]
-    keys = span_keys(cold["start_ns"], cold["end_ns"])
-    return [
-        one
-        for one in found
-        if not (
-            one.parts[0].cause == "cold_start"
-            and len(one.span_keys)
-            and is_in(one.span_keys, keys).all()
-        )
-    ]
+    if "train" not in steps.name.lower() and steps.spans["source"][0] != SpanSource.LINE:
+        return found  # other steps may be a service's, which starts often
+    rows, spans = firsts(steps), steps.job.outline["spans"]
+    early = (rows[:, None] + np.arange(T.MIN_SPANS)).ravel().clip(max=len(steps) - 1)
+    first, cold = (
+        np.concatenate([span_keys(x["start_ns"], x["end_ns"]) for x in tables])
+        for tables in ([steps.spans[rows]], [steps.spans[early], spans[spans["is_first"] > 0]])
+    )
+
+    def is_start_up(one: Slowdown) -> bool:
+        keys = {"cold_start": cold, "unknown": first}.get(one.parts[0].cause, first[:0])
+        return bool(len(one.span_keys) and is_in(one.span_keys, keys).all())
+
+    return [one for one in found if not is_start_up(one)]
 
 
 def routine(

@@ -18,11 +18,23 @@ from tailcause.model.budgets import PHASES, Item, Tip
 from tailcause.model.notes import DROPPED, Exit, Loss, Position
 from tailcause.model.rows import by_end, convert, is_in, joined, lengths_ns, table
 from tailcause.model.sites import Place
-from tailcause.model.tables import ACTIVITIES, BIN_NS, SPANS, SUMMED, Activity, Fetched, Ints, Table
+from tailcause.model.tables import (
+    ACTIVITIES,
+    BIN_NS,
+    SPANS,
+    SUMMED,
+    Activity,
+    Fetched,
+    Floats,
+    Ints,
+    Table,
+)
 
 
 class Run:
-    def __init__(self, steps: Series, named: dict[str, Table], *, is_whole: bool) -> None:
+    def __init__(
+        self, steps: Series, named: dict[str, Table], planned_ns: Floats, *, is_whole: bool
+    ) -> None:
         self.steps, self._seen, spans = (
             replace(steps, slowed_ns=None),
             steps.job.outline,
@@ -52,6 +64,8 @@ class Run:
         self._aside = _window(*self._phases.values())
         self.loading = self.loading.compress(self._aside.shares(self.loading) < 0.5)
         self.own_ns = steps.dur_ns - self._aside.overlap_ns(spans["start_ns"], spans["end_ns"])
+        self.is_plain = (planned_ns == 0) & (self.own_ns >= (1 - T.NOISE_SHARE) * steps.dur_ns)
+        self.own_ns = (self.own_ns - planned_ns).clip(0)
         self._cold_ns = self._take_cold(marks.compress(marks["kind"] == Activity.COMPILING))
         start_ns, end_ns = _window(*every).intervals()
         self._gaps = table(
@@ -98,11 +112,12 @@ class Run:
     def _take_cold(self, compiling: Table) -> float:
         """What a first step took beyond a usual one, and the next few if they compiled."""
         spans = self.steps.spans
-        early = np.flatnonzero(spans["is_first"])[:, None] + np.arange(T.MIN_SPANS)
+        firsts = plans.firsts(self.steps)
+        early = firsts[:, None] + np.arange(T.MIN_SPANS)
         early = np.unique(early.clip(max=len(spans) - 1))
-        own = np.asarray(spans[early])
-        cold = early[(own["is_first"] > 0) | (_window(compiling).shares(own) > 0)]
-        excess_ns = (self.own_ns[cold] - np.median(self.own_ns)).clip(0)
+        own, counts = np.asarray(spans[early]), sizes.counts_of(spans)
+        cold = early[is_in(early, firsts) | (_window(compiling).shares(own) > 0)]
+        excess_ns = (self.own_ns[cold] - np.median(self.own_ns / counts) * counts[cold]).clip(0)
         self.own_ns[cold] -= excess_ns
         return float(excess_ns.sum())
 
@@ -139,7 +154,8 @@ class Run:
         facts = []
         if len(rows) and self.steps.tids.any():
             before, first = self._as_series(rows[:1]), self.steps[self._following[rows[:1]]]
-            both = replace(first, spans=np.r_[before.spans, first.spans], tids=first.tids.repeat(2))
+            spans = np.r_[convert(before.spans, SPANS, is_first=1), first.spans]
+            both = replace(first, spans=spans, tids=first.tids.repeat(2))
             found = startup.phases(SpanSet.unweighted(both), float(np.median(self.own_ns)))
             least_ns = T.MINOR_SHARE * (ns + self._cold_ns)
             facts = [Tip("starting", phase=x, ns=n) for x, n in found.items() if n > least_ns]

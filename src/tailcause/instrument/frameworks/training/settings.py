@@ -43,7 +43,7 @@ def report_threads() -> None:
 
 def report_trainer(trainer: Any) -> None:
     arguments = vars(trainer).get("args")
-    found = _plain(arguments, "eval_steps", "save_steps")
+    found = _plain(arguments, "eval_steps", "save_steps", "load_best_model_at_end")
     for name in ("eval", "save"):
         if getattr(getattr(arguments, f"{name}_strategy", None), "value", None) != "steps":
             found.pop(f"{name}_steps", None)
@@ -52,4 +52,5 @@ def report_trainer(trainer: Any) -> None:
 
 def report_lightning(trainer: Any) -> None:
     found = _plain(trainer, "val_check_interval", "check_val_every_n_epoch")
+    found["batches"] = getattr(trainer, "num_training_batches", "")
     marks.report_settings("trainer", {"name": "Lightning", **found})
