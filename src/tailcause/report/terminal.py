@@ -156,7 +156,7 @@ def _show_span(page: Page, span: SlowSpan) -> None:
     if span.causes:
         page.line(("try: ", "bold"), span.causes[0].advice, indent=3)
     else:
-        page.line("It took no longer than others of its size.", indent=8)
+        page.line("It is within the usual spread of others of its size.", indent=8)
     page.line()
 
 

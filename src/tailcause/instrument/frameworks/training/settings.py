@@ -41,9 +41,10 @@ def report_threads() -> None:
         )
 
 
-def report_trainer(trainer: Any) -> None:
-    arguments = vars(trainer).get("args")
-    found = _plain(arguments, "eval_steps", "save_steps", "load_best_model_at_end")
+def report_trainer(arguments: object, state: object) -> None:
+    """The state has an interval in steps, also where it was given as a share of the run."""
+    found = _plain(state, "eval_steps", "save_steps")
+    found.update(_plain(arguments, "load_best_model_at_end"))
     for name in ("eval", "save"):
         if getattr(getattr(arguments, f"{name}_strategy", None), "value", None) != "steps":
             found.pop(f"{name}_steps", None)

@@ -100,6 +100,7 @@ def _begin_training(
     self: object, args: object = None, state: object = None, *_: object, **__: object
 ) -> bool:
     numbering.steps.resume(getattr(state, "global_step", None))
+    settings.report_trainer(args, state)
     return True
 
 
@@ -109,9 +110,8 @@ def _begin_fitting(self: Any) -> bool:
     return True
 
 
-def _begin_leading(self: object, /, *args: object, **kwargs: object) -> Loop | None:
+def _begin_leading(*args: object, **kwargs: object) -> Loop | None:
     """Trainer knows its steps also where DeepSpeed or another engine steps the optimizer."""
-    settings.report_trainer(self)
     current = this_thread.loop
     if current.is_led:
         return None
