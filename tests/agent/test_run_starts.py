@@ -104,7 +104,7 @@ def test_one_python_that_lost_our_path_is_noticed(is_replaced):
     command = [sys.executable, "-Sc", "import sys; print(flush=True); sys.stdin.read()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=given) as job:
         job.stdout.readline()
-        assert rings._is_python_without_our_path(job.pid) == is_replaced
+        assert rings._is_python_without_hooks(job.pid) == is_replaced
 
 
 def test_output_that_cannot_be_written_is_reported(tmp_path):

@@ -159,7 +159,7 @@ def test_a_loader_gets_as_many_workers_as_its_replay_needs():
     part = loading((State.RUNNING, 50), cpus=8)
     assert part.advice == "give the loader num_workers=3, not 0"
     least_s, most_s = part.saving_range_s
-    assert 8 < least_s < 200 * 0.05 - 0.05 < most_s < 11.5
+    assert 8 < least_s < 200 * (0.05 - 0.0015) < most_s < 11.5
 
 
 def test_more_workers_are_not_advised_where_no_cpu_is_free():

@@ -63,9 +63,7 @@ def test_latency_logs(name):
     assert (profile.p50_ms, profile.max_ms) == pytest.approx((p50_ms, max_ms), rel=0.003)
     incident = max(findings.incidents, key=lambda one: one.slow_spans)
     assert incident.slow_spans == slow
-    assert len(findings.incidents) == {"nanogpt.log": 2, "torchtitan.log": 2}.get(
-        name, 1 + (failed == 14)
-    )
+    assert len(findings.incidents) == 1 + (failed == 14)
     if start_s is not None:
         origin_s = 0 if name.startswith("vllm") else TEN_S
         assert incident.start - origin_s == pytest.approx(

@@ -45,16 +45,20 @@ class EvidenceKind(NamedTuple):
         return 0 if self.basis == Basis.NONE else share(*COUNTS.get(self, (0, 0)))
 
 
-# Right verdicts and all, by basis, probes and dominance. `tailcause lab score` prints them.
-# These are of the real faults of seed 1301.
+# Right verdicts and all, by basis, probes and clearness, as `tailcause lab real` prints them.
+# These are of its seed 3001, with every cause in a healthy run counted as wrong.
 COUNTS: dict[EvidenceKind, tuple[int, int]] = {
-    EvidenceKind(Basis.CONFIRMED, False, False): (13, 13),
-    EvidenceKind(Basis.CONFIRMED, False, True): (84, 85),
-    EvidenceKind(Basis.CONFIRMED, True, False): (23, 24),
-    EvidenceKind(Basis.CONFIRMED, True, True): (150, 150),
-    EvidenceKind(Basis.CORRELATED, False, False): (67, 184),
-    EvidenceKind(Basis.MEASURED, False, False): (7, 7),
-    EvidenceKind(Basis.MEASURED, False, True): (28, 28),
-    EvidenceKind(Basis.MEASURED, True, False): (3, 3),
-    EvidenceKind(Basis.MEASURED, True, True): (53, 53),
+    EvidenceKind(Basis.CONFIRMED, False, False): (7, 12),
+    EvidenceKind(Basis.CONFIRMED, False, True): (32, 37),
+    EvidenceKind(Basis.CONFIRMED, True, False): (17, 19),
+    EvidenceKind(Basis.CONFIRMED, True, True): (74, 76),
+    EvidenceKind(Basis.CORRELATED, False, False): (30, 93),
+    EvidenceKind(Basis.INFERRED, False, False): (0, 4),
+    EvidenceKind(Basis.INFERRED, False, True): (1, 2),
+    EvidenceKind(Basis.INFERRED, True, False): (0, 2),
+    EvidenceKind(Basis.INFERRED, True, True): (1, 2),
+    EvidenceKind(Basis.MEASURED, False, False): (3, 6),
+    EvidenceKind(Basis.MEASURED, False, True): (20, 21),
+    EvidenceKind(Basis.MEASURED, True, False): (2, 3),
+    EvidenceKind(Basis.MEASURED, True, True): (6, 7),
 }

@@ -128,7 +128,9 @@ def _hang(job: Job, rows: Table) -> Slowdown:
             place, advice = replace(place, object=line.what), Fact("try_giving_back", who=who)
         elif holders and holders.values["count"] > 1 and cause == "application":
             advice = Fact("try_fewer", name=holders.values["name"], frame=place.frame)
-        kind = EvidenceKind(Basis.INFERRED if cause == "application" else Basis.MEASURED, True)
+        kind = EvidenceKind(
+            Basis.INFERRED if cause == "application" else Basis.MEASURED, True, True
+        )
         part = Part(cause, None, kind, (), advice=advice, place=place)
     return _outage(job, rows, "hang", replace(part, facts=tuple(facts)))
 

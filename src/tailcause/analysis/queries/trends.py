@@ -125,7 +125,11 @@ def _larger_inputs(early: Series, late: Series) -> Part | None:
         return None
     facts = (Fact("size_grew", first=first, last=last),)
     return Part(
-        "larger_input", None, EvidenceKind(Basis.MEASURED), facts, advice=Fact("try_shuffling")
+        "larger_input",
+        None,
+        EvidenceKind(Basis.MEASURED, is_clear=True),
+        facts,
+        advice=Fact("try_shuffling"),
     )
 
 
@@ -210,7 +214,7 @@ def _memory_trend(
         part = replace(
             part,
             cause="application",
-            kind=EvidenceKind(Basis.INFERRED),
+            kind=EvidenceKind(Basis.INFERRED, is_clear=True),
             advice=Fact("try_keeping_less", names=[one.name for one in found]),
             place=Place(stack=Stack(frames)) if frames else None,
         )

@@ -160,7 +160,7 @@ def verdict(
         cause, (more, advice) = "unknown", _with_no_fault(standing, set(range(size)) - ranks.keys())
         facts += filter(None, [more])
     basis = Basis.NONE if cause == "unknown" else Basis.MEASURED
-    kind, place = EvidenceKind(basis), place_of(odd.waits)
+    kind, place = EvidenceKind(basis, is_clear=True), place_of(odd.waits)
     part = Part(cause, length_ns, kind, tuple(facts), advice=advice, place=place)
     name = next(filter(None, (one.position.name for one in sightings)), "startup")
     ordered = [ranks[rank] for one in groups for rank in one.ranks or ranks]

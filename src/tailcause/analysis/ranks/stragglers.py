@@ -14,6 +14,7 @@ from tailcause.analysis.ranks.questions import Answer, Question
 from tailcause.analysis.ranks.summary import RankSummary
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CAUSES
+from tailcause.model.confidence import is_clear
 from tailcause.model.ranks import RankGrid
 from tailcause.model.result import Result
 from tailcause.model.states import State
@@ -242,9 +243,7 @@ def _as_waiting(found: Slowdown, late: RankSummary, only_waited: bool) -> Slowdo
     waiting = ("peer", "unknown", "application") if only_waited else ("peer", "unknown")
     if not (waited_ns := sum(p.excess_ns or 0 for p in found.parts if p.cause in waiting)):
         return found
-    kind = EvidenceKind(
-        Basis.MEASURED, late.has_probes, waited_ns >= T.DOMINANT_SHARE * found.excess_ns
-    )
+    kind = EvidenceKind(Basis.MEASURED, late.has_probes, is_clear(waited_ns, found.excess_ns))
     fact, advice = (
         Fact(key, rank=late.rank.rank, host=late.host) for key in ("rank_wait", "try_rank")
     )

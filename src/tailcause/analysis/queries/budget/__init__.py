@@ -72,7 +72,7 @@ def _of(
         (run.steps[is_odd], own_ns[is_odd].sum()),
     )
     inside.by_part_ns.update({"input_pipeline": run.loading_in_gaps_ns, "unknown": run.unseen_ns})
-    adviser, items = Adviser(steps, run.loading), list(run.startup())
+    adviser, items = Adviser(steps, run.loading, run.aside_batches), list(run.startup())
     least_ns = T.CLOSE_SHARE * (run.wall_ns - sum(item.ns for item in items))
     for item in _merged(
         adviser.less_often(item, every, own_ns.sum()) if item.ns > least_ns else item

@@ -15,14 +15,15 @@ from tailcause.model.notes import Rank, Settings
 from tailcause.model.signals import Signal
 from tailcause.model.sites import Place, Stack
 from tailcause.model.states import State
-from tailcause.model.tables import Activity, Phase, Table
+from tailcause.model.tables import Activity, Fetched, Phase, Table
 from tailcause.model.verdicts import Part, Slowdown
 
 _FOR_CPUS = ("cpu_contention", "cpu_throttling")
 
 
 class Adviser:
-    def __init__(self, steps: Series, loading: Table) -> None:
+    def __init__(self, steps: Series, loading: Table, aside_batches: int = 0) -> None:
+        self._aside_batches = aside_batches
         self._seen, self._loading = steps.job.outline, loading
         self._is_training = steps.name == plans.TRAIN_STEP
         pid = int(steps.spans["pid"][-1])
@@ -51,7 +52,13 @@ class Adviser:
         frame = item.place and item.place.frame
         if item.part == "input_pipeline":
             settings = self._settings.get("loader", {})
-            return loader.advised(item, stretch, self._loading, settings, self._cpus(stretch))
+            # Trainer gives its evaluations as many workers.
+            is_shared = self._settings.get("trainer", {}).get("name") == "Trainer"
+            batches = max(np.count_nonzero(self._loading["value"] >= Fetched.BATCH), 1)
+            times = 1 + is_shared * self._aside_batches / batches
+            return loader.advised(
+                item, stretch, self._loading, settings, self._cpus(stretch), times
+            )
         if item.part == "cold_start" and self._guards:
             advice = Tip("steady_guard", guard=self._guards[-1].values.get("guard", ""))
             return replace(item, advice=advice, saving_ns=(item.ns, item.ns))

@@ -48,9 +48,15 @@ class Batches:
 
 
 def advised(
-    item: Item, stretch: Stretch, loading: Table, loader: Mapping[str, str], cpus: float
+    item: Item,
+    stretch: Stretch,
+    loading: Table,
+    loader: Mapping[str, str],
+    cpus: float,
+    handed_times: float,
 ) -> Item:
-    """`cpus` are this rank's share of those that it is allowed."""
+    """`cpus` are this rank's share of those that it is allowed. With workers, `handed_times` as many
+    batches as the steps take would come from them."""
     frame, batches = item.place and item.place.frame, Batches(stretch, loading)
     if not loader.get("num_workers", "").isdecimal() or len(batches.wait_ns) < T.MIN_SPANS:
         return replace(item, advice=Tip("load_less", frame=frame))
@@ -75,9 +81,10 @@ def advised(
     enough_ns = (1 + T.NOISE_SHARE) * min(times_ns.values())
     count = min(n for n, ns in times_ns.items() if ns <= enough_ns)
     as_is_ns = took_ns(workers) if workers else batches.ns
-    most_ns = as_is_ns - took_ns(count)
-    # Each batch is then also handed from one process to another.
-    fewest_ns = as_is_ns - times_ns[count] - (0 if workers else MS * len(firsts))
+    # Taking a batch over from another process costs the loop one or two milliseconds.
+    handing_ns = 0 if workers else MS * len(firsts) * handed_times
+    most_ns = as_is_ns - took_ns(count) - handing_ns
+    fewest_ns = as_is_ns - times_ns[count] - 2 * handing_ns
     is_crowded = stretch.by_part_ns.get("cpu_contention", 0) > T.MINOR_SHARE * stretch.ns
     if fewest_ns < T.MINOR_SHARE * waited_ns or is_crowded:
         is_full = is_crowded or least_ns * slower >= times_ns[count]

@@ -62,7 +62,9 @@ class Run:
         marks = self._marks()
         self.loading = marks.compress(marks["kind"] == Activity.LOADING)
         self._aside = _window(*self._phases.values())
-        self.loading = self.loading.compress(self._aside.shares(self.loading) < 0.5)
+        is_aside = self._aside.shares(self.loading) >= 0.5
+        self.aside_batches = int((self.loading["value"][is_aside] >= Fetched.BATCH).sum())
+        self.loading = self.loading.compress(~is_aside)
         self.own_ns = steps.dur_ns - self._aside.overlap_ns(spans["start_ns"], spans["end_ns"])
         self.is_plain = (planned_ns == 0) & (self.own_ns >= (1 - T.NOISE_SHARE) * steps.dur_ns)
         self.own_ns = (self.own_ns - planned_ns).clip(0)
@@ -182,7 +184,7 @@ class Run:
         place = self._place(rows) if inner_ns.sum() > T.NOISE_SHARE * self.wall_ns else None
         apart = np.diff(self._done[self._following[rows]])
         is_even = len(apart) > 1 and np.ptp(apart) <= 1 < apart[0]
-        facts = (Tip("every", every=int(np.median(apart))),) if is_even else ()
+        facts = (Tip("every", every=int(apart.max())),) if is_even else ()
         yield Item("between_steps", float(inner_ns.sum()), len(rows) or None, place, facts), 0
         is_long = last_ns > T.NOTABLE_SHARE * self.wall_ns
         place = self._place(np.array([len(inner_ns)])) if is_long else None
