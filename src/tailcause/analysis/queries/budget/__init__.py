@@ -142,4 +142,4 @@ def _merged(found: Iterable[Item]) -> Iterator[Item]:
         own = [item for item in every if item.part == part]
         ns = sum(item.ns for item in own)
         facts = tuple(x for item in own if item.ns > T.MINOR_SHARE * ns for x in item.facts)
-        yield replace(own[0], ns=ns, facts=facts)
+        yield replace(own[0], ns=ns, facts=tuple(sorted(facts, key=lambda x: x.key != "every")))

@@ -55,8 +55,8 @@ def advised(
     cpus: float,
     handed_times: float,
 ) -> Item:
-    """`cpus` are this rank's share of those that it is allowed. With workers, `handed_times` as many
-    batches as the steps take would come from them."""
+    """`cpus` are this rank's share of those that it is allowed. Workers would give `handed_times`
+    as many batches as the steps take."""
     frame, batches = item.place and item.place.frame, Batches(stretch, loading)
     if not loader.get("num_workers", "").isdecimal() or len(batches.wait_ns) < T.MIN_SPANS:
         return replace(item, advice=Tip("load_less", frame=frame))
