@@ -257,8 +257,10 @@ for batch in torch.utils.data.DataLoader(Images(), num_workers={workers}):
 """)
     cli("run", *flags, "-o", tmp_path / "r", "--", sys.executable, tmp_path / "train.py")
     lines = cli("diagnose", tmp_path / "r").stdout.splitlines()
-    assert "train_step is input-bound" in lines[0], lines
-    assert "(train.py:5)" in lines[3], lines
+    budget = lines[: lines.index("")]
+    assert budget[0].startswith("The job ran"), lines
+    assert any(line.startswith("train_step is input-bound") for line in budget), lines
+    assert any("waiting for data" in line and "(train.py:5)" in line for line in budget), lines
 
 
 def test_the_terminal_fits_one_screen():
