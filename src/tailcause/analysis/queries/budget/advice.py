@@ -54,7 +54,7 @@ class Adviser:
             settings = self._settings.get("loader", {})
             # Trainer gives its evaluations as many workers.
             is_shared = self._settings.get("trainer", {}).get("name") == "Trainer"
-            batches = max(np.count_nonzero(self._loading["value"] >= Fetched.BATCH), 1)
+            batches = int((self._loading["value"] >= Fetched.BATCH).sum()) or 1
             times = 1 + is_shared * self._aside_batches / batches
             return loader.advised(
                 item, stretch, self._loading, settings, self._cpus(stretch), times
