@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from tailcause.analysis.breakdown.timelines import DISPATCH_NS
 from tailcause.analysis.compare import (
     Claim,
     Contrast,
@@ -23,7 +22,6 @@ from tailcause.analysis.compare.scope import involves
 from tailcause.model import thresholds as T
 from tailcause.model.causes import CauseName
 from tailcause.model.coverage import Sensor
-from tailcause.model.rows import lengths_ns
 from tailcause.model.signals import Signal
 from tailcause.model.sites import Doing
 from tailcause.model.states import READY, State
@@ -45,6 +43,7 @@ _TCP_TIMERS: dict[Doing, tuple[CauseName, str, str]] = {
     Doing.DATA_RESENT: ("network_contention", "timed_out", "try_switches"),
     Doing.LATE_ACK: ("network_contention", "late_ack", "try_no_delay"),
 }
+_ON_OPENED = (Doing.ON_SOCKET, *_TCP_TIMERS)
 _WAITED, _congested = Fact("network_wait"), partial(Claim, "network_contention")
 
 
@@ -194,7 +193,7 @@ def _for_clients(c: Contrast, waits: Losses) -> Claim | None:
         return None
     seen = c.sampled(Focus((State.NETWORK,)))[0].samples
     accepted_ns = sum(x.ns for one, x in seen.items() if one.doing == Doing.ON_ACCEPTED)
-    opened_ns = sum(x.ns for one, x in seen.items() if one.doing in (Doing.ON_SOCKET, *_TCP_TIMERS))
+    opened_ns = sum(x.ns for one, x in seen.items() if one.doing in _ON_OPENED)
     if opened_ns >= T.NOISE_SHARE * accepted_ns:
         return None
     if load.shares_threads(c.slow) and c.grown_share("resource", Call.POLL)[State.NETWORK] > 0.5:
@@ -206,7 +205,7 @@ def _late_peer(c: Contrast, waits: Losses, path: list[int]) -> Claim:
     facts = [_WAITED, Fact("clear_path", links=sorted({c.scope.label("link", x) for x in path}))]
     senders = c.excess_by(State.NETWORK, "holder")
     if c.slow.is_event_loop:
-        senders = {pid: ns for pid, ns in senders.items() if not _is_client(c, pid)}
+        senders = {pid: senders[pid] for pid in _dependencies(c) & senders.keys()}
     who = c.suspect(senders)
     if who and who.task.pid not in c.pids(c.slow, State.NETWORK):
         facts.append(Fact("late_sender", who=who))
@@ -216,14 +215,11 @@ def _late_peer(c: Contrast, waits: Losses, path: list[int]) -> Claim:
     return Claim("peer", waits, Basis.INFERRED, facts, Order.FALLBACK)
 
 
-def _is_client(c: Contrast, pid: int) -> bool:
-    """An event loop's waits are also ended by its clients, whose packets start new spans."""
-    rows = c.scope.timeline(*c.slow.tids)
-    is_whole = rows["dur_ns"] == lengths_ns(rows)
-    woken_ns = rows["end_ns"][is_whole & (rows["state"] == State.NETWORK) & (rows["who"] == pid)]
-    starts_ns = np.sort(c.slow.nearby["start_ns"] + c.slow.nearby["queue_ns"])
-    before, after = (np.searchsorted(starts_ns, woken_ns + ns) for ns in (0, DISPATCH_NS))
-    return bool((after > before).sum() >= 0.5 * len(woken_ns))
+def _dependencies(c: Contrast) -> set[int]:
+    """Who answered on a connection that the job opened. An event loop's waits are also ended by
+    its clients."""
+    seen = c.sampled(Focus((State.NETWORK,)))[0].samples
+    return {one.who for one in seen if one.doing in _ON_OPENED}
 
 
 def _was_held_up(c: Contrast, pid: int, late_ns: float) -> bool:
