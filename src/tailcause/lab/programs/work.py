@@ -177,8 +177,8 @@ class Log:
             yield
         self.add(name, start, size)
 
-    def add(self, name: str, start: float, size: float | None = None) -> float:
-        """Logs what has just ended, and returns the time."""
-        end = time.time()
+    def add(self, name: str, start: float, size: float | None = None, end: float = 0) -> float:
+        """Logs what ended at `end`, or just now, and returns that time."""
+        end = end or time.time()
         os.write(self._fd, f"{start:.6f},{end:.6f},{name},{size or ''}\n".encode())
         return end
