@@ -18,7 +18,7 @@ SERVERS = ("uvicorn", "gunicorn", "vllm", "llama_cpp", "caddy")
 LOADS = (1, 1.8, 0.5)  # times the lab's usual rate, which keeps about a quarter of a CPU busy
 
 
-def parts(seed: int, cases: Path | None) -> Iterator[tuple[str, list[str]]]:
+def parts(seed: int, cases: Path | None, minutes: float) -> Iterator[tuple[str, list[str]]]:
     """Each folder, and the command that fills it once the folder is added to its end."""
 
     def lab(words: str) -> list[str]:
@@ -34,7 +34,7 @@ def parts(seed: int, cases: Path | None) -> Iterator[tuple[str, list[str]]]:
     yield "faults/loops", lab("loops --faults 32")
     simulated = "--workload simulated_gpu --trials 3 --pairs 0 --control-minutes 0"
     yield "faults/simulated_gpu", lab(f"run {simulated}")
-    healthy = "real --trials 0 --control-minutes 2.7 --program"
+    healthy = f"real --trials 0 --control-minutes {minutes} --program"
     for load in LOADS:
         for name in SERVERS:
             yield f"healthy/{name}-{load}", lab(f"{healthy} {name} --load {load}")
@@ -52,9 +52,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--cases", type=Path, help="a folder with cases.py, score.py, healthy.py")
     parser.add_argument("--only", default="", help="the parts whose folder begins so")
+    parser.add_argument("--minutes", type=float, default=2.7, help="of each healthy run")
     given = parser.parse_args()
     variables = os.environ | {"TAILCAUSE": TAILCAUSE, "CASES": str(given.cases)}
-    for name, command in parts(given.seed, given.cases):
+    for name, command in parts(given.seed, given.cases, given.minutes):
         folder, unfinished = given.corpus / name, given.corpus / "unfinished"
         if name.startswith(given.only) and not folder.exists():
             print(f"Recording {name}.", flush=True)
