@@ -130,6 +130,7 @@ def test_a_slow_burn_with_no_incident_pages_and_blames_nobody():
     [
         (["--slo", "fast"], '"99% < 500ms"'),
         (["--slo", "100% < 1s"], "under 100%"),
+        (["--slo", "99% < 1s", "--slo", "50% < 9ms"], "--slo was given more than once"),
         (["--webhook", "http://127.0.0.1:99999/s3cret"], "no valid port"),
         (["--webhook-format", "slack"], "add --webhook URL"),
         (["--webhook", "http://127.0.0.1:9", "--webhook-header", "s3cret"], "NAME: VALUE"),
@@ -139,6 +140,11 @@ def test_bad_options_say_what_would_do(flags, message):
     result = cli("watch", *flags)
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
     assert "s3cret" not in result.stderr
+
+
+def test_slo_variable_is_one_objective_despite_its_spaces(monkeypatch):
+    monkeypatch.setenv("TAILCAUSE_SLO", "100% < 1s")
+    assert "--slo is '100% < 1s'" in cli("watch").stderr
 
 
 def test_slack_gets_the_header_and_text_that_mentions_nobody(neighbour):

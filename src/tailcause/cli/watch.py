@@ -28,7 +28,7 @@ from tailcause.cli.options import (
 from tailcause.cli.output import say
 from tailcause.model.errors import InputError
 
-_HEADER_VARIABLE, _CRASHED = "TAILCAUSE_WEBHOOK_HEADER", 3
+_HEADER_VARIABLE, _SLO_VARIABLE, _CRASHED = "TAILCAUSE_WEBHOOK_HEADER", "TAILCAUSE_SLO", 3
 
 
 class WebhookFormat(str, Enum):
@@ -64,7 +64,7 @@ def watch(
         list[str] | None, Option(metavar='"NAME: VALUE"', help="Send it with each post.")
     ] = None,
     slo: Annotated[
-        str | None,
+        list[str] | None,
         Option(metavar='"99% < 500ms"', help="Post only when this objective's budget burns fast."),
     ] = None,
     output: Annotated[
@@ -106,7 +106,7 @@ def watch(
     settings = replace(
         settings,
         shows_metric_names=not anonymous_metrics,
-        objective=None if slo is None else Objective.of(slo),
+        objective=Objective.of(_one_slo(slo)) if slo else None,
         webhook_format=webhook_format.value,
         webhook_headers=_headers(webhook_header or []),
     )
@@ -126,6 +126,15 @@ def watch(
             has_crashed = watcher.watch(targets, settings, screen.publish, say)
     if has_crashed:
         raise Exit(_CRASHED)
+
+
+def _one_slo(texts: list[str]) -> str:
+    """The flag is a list only to catch a second one, so its variable comes split at spaces."""
+    if texts == os.environ.get(_SLO_VARIABLE, "").split():
+        return " ".join(texts)
+    if len(texts) > 1:
+        raise InputError("--slo was given more than once; give one, or run a `watch` for each.")
+    return texts[0]
 
 
 def _headers(texts: list[str]) -> dict[str, str]:
