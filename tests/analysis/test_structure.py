@@ -2,6 +2,7 @@
 
 import ast
 import re
+from inspect import signature
 from string import Formatter
 from typing import get_args
 
@@ -60,7 +61,10 @@ def test_every_phrase_is_used_and_every_fact_fills_its_phrase():
     for call in (call for call in calls if getattr(call.func, "id", "") == "Fact"):
         given = {keyword.arg for keyword in call.keywords} | {"ns"}
         if isinstance(key := call.args[0], ast.Constant) and None not in given:
-            fields = (field for _, field, _, _ in Formatter().parse(PHRASES[key.value]) if field)
+            if callable(phrase := PHRASES[key.value]):
+                signature(phrase).bind(**{keyword.arg: None for keyword in call.keywords})
+                continue
+            fields = (field for _, field, _, _ in Formatter().parse(phrase) if field)
             assert {field.partition(".")[0] for field in fields} <= given, key.value
 
 

@@ -1,5 +1,7 @@
 """Advice quotes the job's own limits, and names a change."""
 
+from inspect import getsource
+
 import numpy as np
 import pytest
 from made_up import JOB, NEIGHBOUR, WORK, Story, diagnosed
@@ -23,7 +25,8 @@ def own_work(*facts, place=None):
 
 
 def test_no_advice_is_only_to_look_or_to_profile():
-    texts = [*PHRASES.values(), *(entry.advice for entry in CAUSES.values())]
+    texts = [getsource(one) if callable(one) else one for one in PHRASES.values()]
+    texts += [entry.advice for entry in CAUSES.values()]
     texts += [text for entry in CAUSES.values() for _, text in entry.site_advice]
     assert [x for x in texts if "look at" in x or "profile the" in x or "doctor" in x] == []
 

@@ -171,20 +171,11 @@ def _job(job: Job, options: Options) -> Result:
         }
     result, blind = Result(*span_sources.totals(shown.outline)), list[Fact]()
     sparse = {name: spans for name, spans in named.items() if len(spans) < T.MIN_SPANS}
-    large, deep, every = large_inputs.by_name(named), profiles.costliest(job, named), []
+    deep, every = profiles.costliest(job, named), []
     steps_name, steps, planned = plans.steps_name(job, named), None, list[plans.Plan]()
-    for name in (
-        name for name in named if name not in sparse or (job.is_traced and len(named[name]))
-    ):
-        series = replace(
-            Series.of(job, name, named[name]),
-            large=large[name],
-            is_drawn=options.has_charts,
-            min_loss_ns=options.min_loss_ms and options.min_loss_ms * MS,
-        )
-        series = core_speed.allowed_for(series)
-        has_trends = not options.tenant and options.method == "auto" and shown is job
-        judged = series
+    has_trends = not options.tenant and options.method == "auto" and shown is job
+    for series in _all_series(job, named, options):
+        name, judged = series.name, series
         if name == steps_name and options.method == "auto":
             steps, planned = series, plans.of(series)
             judged = plans.unplanned(series, planned)
@@ -203,62 +194,88 @@ def _job(job: Job, options: Options) -> Result:
         if options.wanted != Wanted() and name not in sparse:
             every.append(series)
         result.remarks += [] if options.tenant else steady.crowding(series)
-        core_ns = sum(part.ns_of("slow_core") for one in found for part in one.parts)
-        core_ns = core_ns if series.slowed_ns is None else series.slowed_ns.sum(dtype=float)
-        if (share := core_ns / max(total_ns(series.spans), 1)) >= T.NOISE_SHARE:
-            blind.append(Fact("cpu_speed", name=name, ns=core_ns, share=share))
-    profiled = {profile.name for profile in result.profiles}
-    for name, spans in (
-        with_whole_streams(shown, whole if shown is job else by_name(shown)).items()
-        if options.has_profiles
-        else ()
-    ):
-        if len(spans) and name not in profiled:
-            result.profiles.append(profiles.figures(job, name, spans))
-    rare = sparse | {f"{name} (failed)": spans for name, spans in failed.items()}
-    if steps is not None:
-        result.slowdowns = budget.advised(steps, plans.without_startup(steps, result.slowdowns))
+        blind += _slow_core(series, found)
+    if options.has_profiles:
+        _add_other_profiles(result, job, shown, whole)
+    advise = None if steps is None else budget.incident_adviser(steps)
+    if steps is not None and advise:
+        result.slowdowns = list(map(advise, plans.without_startup(steps, result.slowdowns)))
         if options.has_profiles and deep:
             result.budgets += budget.during(
                 steps, named, planned, result.slowdowns, since_ns, until_ns
             )
+    rare = sparse | {f"{name} (failed)": spans for name, spans in failed.items()}
     routine = plans.routine(steps, named, planned, result.slowdowns)
-    result.singles += singles.explain(job, every, rare, routine, options.wanted, since_ns, until_ns)
-    if steps is not None:
-        told = budget.advised(steps, [one.slowdown for one in result.singles])
-        result.singles = [replace(x, slowdown=y) for x, y in zip(result.singles, told, strict=True)]
+    for one in singles.explain(job, every, rare, routine, options.wanted, since_ns, until_ns):
+        advised = advise(one.slowdown) if advise else one.slowdown
+        result.singles.append(replace(one, slowdown=reporting.numbered(advised, named, steps_name)))
     result.slowdowns = reporting.told_once(result.slowdowns, named)
     result.slowdowns += gpu_faults.events(job, result.slowdowns)
-    result.endings = endings.of(job)
-    crashes = list(endings.incidents(job, result.endings))
+    ended = endings.of(job)
+    result.endings = [x for x in ended if since_ns <= x.exit.t_ns <= until_ns]
+    crashes = list(endings.incidents(job, ended))
     found = outages.merged(job, result.slowdowns, crashes, options.explained_until_ns)
-    result.slowdowns = [x for x in found if x.end_ns >= since_ns and x.start_ns <= until_ns]
-    result.slowdowns = [reporting.numbered(x, named, steps_name) for x in result.slowdowns]
-    result.singles = [
-        replace(x, slowdown=reporting.numbered(x.slowdown, named, steps_name))
-        for x in result.singles
+    result.slowdowns = [
+        reporting.numbered(x, named, steps_name)
+        for x in found
+        if x.end_ns >= since_ns and x.start_ns <= until_ns
     ]
-    result.endings = [x for x in result.endings if since_ns <= x.exit.t_ns <= until_ns]
     if (options.has_profiles or options.has_load) and (load := headroom.of(shown, found)):
         result.loads.append(load)
         result.profiles = [
             replace(one, load=load) if _is_of_users(one, whole, job) else one
             for one in result.profiles
         ]
-    is_of_tool = any(label.kind == LOGGED and label.detail for label in seen.labels.values())
-    is_enough = any(len(spans) >= T.MIN_SPANS for spans in whole.values())
-    if not (is_enough or is_of_tool or result.slowdowns or job.is_traced):
+    if not (result.slowdowns or _has_enough_spans(job, whole)):
         result.problems.append(_why_too_few(job))
         return result
-    is_hung = any(one.method == "hang" for one in result.slowdowns)
-    if job.id.rank is None and not is_hung and len(overdue := open_spans.overdue(shown.outline)):
-        name = seen.label("span", int(overdue["name"][0]))
-        result.remarks.append(Fact("never_ended", name=name, ns=lengths_ns(overdue)[0]))
+    if job.id.rank is None and all(one.method != "hang" for one in result.slowdowns):
+        result.remarks += _never_ended(job, shown)
     if names := [name for name in sparse if not (steps_name and phase_in(name))]:
         blind.append(Fact("sparse", least=T.MIN_SPANS, names=names))
     result.unobserved = [(fact, seen.host) for fact in (*_blind_spots(job), *blind)]
     result.jobs, result.is_simulated = [job.id], seen.is_simulated
     return result
+
+
+def _all_series(job: Job, named: dict[str, Table], options: Options) -> Iterator[Series]:
+    """One for each name with enough spans. In a profiler's trace, one span is enough."""
+    large = large_inputs.by_name(named)
+    for name, spans in named.items():
+        if len(spans) >= (1 if job.is_traced else T.MIN_SPANS):
+            series = replace(
+                Series.of(job, name, spans),
+                large=large[name],
+                is_drawn=options.has_charts,
+                min_loss_ns=options.min_loss_ms and options.min_loss_ms * MS,
+            )
+            yield core_speed.allowed_for(series)
+
+
+def _slow_core(series: Series, found: list[Slowdown]) -> Iterator[Fact]:
+    core_ns = sum(part.ns_of("slow_core") for one in found for part in one.parts)
+    core_ns = core_ns if series.slowed_ns is None else series.slowed_ns.sum(dtype=float)
+    if (share := core_ns / max(total_ns(series.spans), 1)) >= T.NOISE_SHARE:
+        yield Fact("cpu_speed", name=series.name, ns=core_ns, share=share)
+
+
+def _add_other_profiles(result: Result, job: Job, shown: Job, whole: dict[str, Table]) -> None:
+    """Counts and percentiles alone, for the names that have no profile yet."""
+    profiled = {profile.name for profile in result.profiles}
+    for name, spans in with_whole_streams(shown, whole if shown is job else by_name(shown)).items():
+        if len(spans) and name not in profiled:
+            result.profiles.append(profiles.figures(job, name, spans))
+
+
+def _has_enough_spans(job: Job, named: dict[str, Table]) -> bool:
+    is_of_tool = any(label.kind == LOGGED and label.detail for label in job.outline.labels.values())
+    return is_of_tool or job.is_traced or any(len(x) >= T.MIN_SPANS for x in named.values())
+
+
+def _never_ended(job: Job, shown: Job) -> Iterator[Fact]:
+    if len(overdue := open_spans.overdue(shown.outline)):
+        name = job.outline.label("span", int(overdue["name"][0]))
+        yield Fact("never_ended", name=name, ns=lengths_ns(overdue)[0])
 
 
 def _are_during(spans: Table, since_ns: int, until_ns: int) -> Mask:

@@ -20,10 +20,6 @@ def phase_in(text: str) -> str | None:
     return next((name for name, words in PHASES.items() if words.search(text)), None)
 
 
-class Tip(Fact):
-    """A fact or a piece of advice that quotes the job's settings. `report.tips` has its words."""
-
-
 @dataclass(frozen=True)
 class Item:
     """A line of a budget. `verdict` is what the rules say of a part that is also a cause."""

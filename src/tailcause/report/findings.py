@@ -40,8 +40,8 @@ from tailcause.model.servers import counted_in
 from tailcause.model.tables import HIDDEN_ID, MS, SECOND, Phase
 from tailcause.model.verdicts import Fact, LateRank, Part, Slowdown
 from tailcause.model.waits import place_of
-from tailcause.report import phrases, sites, tips
-from tailcause.report.phrases import how_it_ended
+from tailcause.report import sites
+from tailcause.report.phrases import how_it_ended, say
 
 # A thousand ranks may each say these with other numbers.
 _REPEATED, _MAX_ALIKE = ("crowded", "cpu_speed", "lost_events"), 4
@@ -69,10 +69,6 @@ def findings(result: Result) -> Findings:
         trends=tuple(map(_trend, result.trends)),
         budgets=tuple(map(_budget, result.budgets)),
     )
-
-
-def say(fact: Fact) -> str:
-    return tips.say(fact) if isinstance(fact, budgets.Tip) else phrases.say(fact)
 
 
 def _budget(found: budgets.Budget) -> Budget:

@@ -14,7 +14,7 @@ from tailcause.model.sites import FRAME_SEPARATOR
 from tailcause.model.states import State
 from tailcause.model.tables import HIDDEN_ID, SECOND, Use
 from tailcause.model.verdicts import Ending, Fact, Suspect
-from tailcause.report import sites, waits
+from tailcause.report import sites, tips, waits
 
 STATE_TEXT = {
     State.RUNNING: "running",
@@ -72,7 +72,9 @@ _SIGNALS = {one.value: one.name for one in Signals}
 _CORRELATES = (
     "by {sigmas:.0f} sigma, and correlates {strength:.2f} with latency at a lag of {lag_ns:t}"
 )
-PHRASES = {key: text for entry in CAUSES.values() for key, text in entry.phrases.items()} | {
+# A phrase is a template, or a function of the fact's values.
+PHRASES: dict[str, str | Callable[..., str]] = {
+    **{key: text for entry in CAUSES.values() for key, text in entry.phrases.items()},
     "text": "{text}",
     # Evidence for any cause
     "changed": "that was set between {after:clock} and {by:clock}",
@@ -176,6 +178,27 @@ PHRASES = {key: text for entry in CAUSES.values() for key, text in entry.phrases
     "try_keeping_less": "keep less in {names:list}: store numbers with .item(), or cap its length",
     "try_detaching": "look for tensors that outlive their step, as in `total += loss` with no "
     ".item() or .detach()",
+    # The budget
+    "every": tips.every,
+    "starting": tips.starting,
+    "after_last": "{ns:long} after the last step",
+    "others_wait": "while the other ranks wait",
+    "starts_once": "nothing, as a training job starts only once",
+    "syncs": "as every step first waits for the GPU in {frame:s}",
+    "guard_failed": "the guard that failed: {guard:s}",
+    "less_often": tips.less_often,
+    "shorten": "shorten {frame:s}, or move it to the background",
+    "more_loader_workers": tips.more_workers,
+    "lasting_workers": "give the loader persistent_workers=True, as each epoch waits for "
+    "{workers:#new worker}",
+    "load_less": tips.load_less,
+    "fewer_threads": tips.fewer_threads,
+    "steady_guard": tips.steady_guard,
+    "no_sleep": "remove the sleep in {frame:s}",
+    "no_sync": tips.no_sync,
+    "pin": "give the loader pin_memory=True, not False, and copy with non_blocking=True",
+    "near_gpu": tips.near_gpu,
+    "feed_gpu": tips.feed_gpu,
     # Remarks
     "never_ended": "A span named {name} had not ended after {ns:t}, when it was last seen.",
     "crowded": "{rank:rank}{name} spends {share:.0%} of its time waiting for a CPU: the job's "
@@ -287,7 +310,8 @@ class _Writer(Formatter):
 
 
 def say(fact: Fact) -> str:
-    return _Writer().format(PHRASES[fact.key], **fact.values)
+    phrase = PHRASES[fact.key]
+    return phrase(**fact.values) if callable(phrase) else _Writer().format(phrase, **fact.values)
 
 
 def how_it_ended(ending: Ending) -> str:

@@ -1,9 +1,8 @@
-"""The words of the facts and the advice that quote a job's settings."""
+"""The entries of `phrases.PHRASES` whose words depend on a job's settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tailcause.model import units
-from tailcause.model.budgets import Tip
 
 _STARTING = {
     "process_start": "set-up",
@@ -16,7 +15,7 @@ _STARTING = {
 _VERBS = {"evaluation": "evaluate", "checkpoint": "save"}
 
 
-def _less_often(
+def less_often(
     part: str, every: int, times: int, frame: str | None, changes: Sequence[tuple[str, str, str]]
 ) -> str:
     verb = _VERBS.get(part) or (f"run {frame}" if frame else "do that work")
@@ -24,7 +23,7 @@ def _less_often(
     return f"{verb} every {every * times:,} steps, not {every:,}{settings and ': '}{settings}"
 
 
-def _more_workers(count: int, workers: int, needs_lasting: bool, is_iterable: bool) -> str:
+def more_workers(count: int, workers: int, needs_lasting: bool, is_iterable: bool) -> str:
     words = f"give the loader num_workers={count}, not {workers}"
     words += ", and persistent_workers=True" if needs_lasting else ""
     if is_iterable and not workers:
@@ -32,7 +31,7 @@ def _more_workers(count: int, workers: int, needs_lasting: bool, is_iterable: bo
     return words
 
 
-def _load_less(frame: str | None, workers: int | None = None, cpus: float | None = None) -> str:
+def load_less(frame: str | None, workers: int | None = None, cpus: float | None = None) -> str:
     words = f"do less for each item in {frame}" if frame else "load less for each batch"
     if cpus:
         return (
@@ -45,9 +44,7 @@ def _cpus(count: float) -> str:
     return f"{count:.3g} CPU{'' if count == 1 else 's'}"
 
 
-def _fewer_threads(
-    count: int, cpus: float, ranks: int, is_quota: bool, is_by_variable: bool
-) -> str:
+def fewer_threads(count: int, cpus: float, ranks: int, is_quota: bool, is_by_variable: bool) -> str:
     wanted = max(int(cpus), 1)
     how = (
         f"set OMP_NUM_THREADS={wanted}"
@@ -59,13 +56,13 @@ def _fewer_threads(
     return f"{how}: PyTorch runs {count} threads, and {whose} has {has}"
 
 
-def _steady_guard(guard: str) -> str:
+def steady_guard(guard: str) -> str:
     if "size mismatch" in guard or ".size()" in guard:
         return f"give the compiled code one shape, by padding or drop_last=True ({guard})"
     return f"pass the compiled code a tensor for what changes, or keep it the same ({guard})"
 
 
-def _no_sync(frame: str, is_pageable: bool) -> str:
+def no_sync(frame: str, is_pageable: bool) -> str:
     pinning = "pin_memory=True (it is False) and " if is_pageable else ""
     return (
         f"do not wait for the GPU in {frame}: read results every 50 steps, and copy batches with "
@@ -73,40 +70,20 @@ def _no_sync(frame: str, is_pageable: bool) -> str:
     )
 
 
-def _near_gpu(allowed: Sequence[str], near: Sequence[str]) -> str:
+def near_gpu(allowed: Sequence[str], near: Sequence[str]) -> str:
     own, wanted = (units.runs(int(x) for x in cpus if x.isdecimal()) for cpus in (allowed, near))
     return f"run the job on its GPU's NUMA node: taskset -c {','.join(wanted)}, not {','.join(own)}"
 
 
-_WORDS: dict[str, Callable[..., str]] = {
-    "every": lambda every: f"every {every:,} steps" if every > 1 else "after every step",
-    "starting": lambda phase, ns: f"{units.long_duration(ns)} for {_STARTING[phase]}",
-    "after_last": lambda ns: f"{units.long_duration(ns)} after the last step",
-    "others_wait": lambda: "while the other ranks wait",
-    "starts_once": lambda: "nothing, as a training job starts only once",
-    "syncs": lambda frame: f"as every step first waits for the GPU in {frame}",
-    "guard_failed": lambda guard: f"the guard that failed: {guard}",
-    "less_often": _less_often,
-    "shorten": lambda frame: f"shorten {frame}, or move it to the background",
-    "more_workers": _more_workers,
-    "lasting_workers": lambda workers: (
-        f"give the loader persistent_workers=True, as each epoch waits for "
-        f"{units.counted(workers, 'new worker')}"
-    ),
-    "load_less": _load_less,
-    "fewer_threads": _fewer_threads,
-    "steady_guard": _steady_guard,
-    "no_sleep": lambda frame: f"remove the sleep in {frame}",
-    "no_sync": _no_sync,
-    "pin": lambda: "give the loader pin_memory=True, not False, and copy with non_blocking=True",
-    "near_gpu": _near_gpu,
-    "feed_gpu": lambda frame: (
-        f"do less in {frame}, as the GPU waits for it"
-        if frame
-        else "use larger batches, or torch.compile, as the GPU waits for the host to launch work"
-    ),
-}
+def every(every: int) -> str:
+    return f"every {every:,} steps" if every > 1 else "after every step"
 
 
-def say(tip: Tip) -> str:
-    return _WORDS[tip.key](**tip.values)
+def starting(phase: str, ns: float) -> str:
+    return f"{units.long_duration(ns)} for {_STARTING[phase]}"
+
+
+def feed_gpu(frame: str | None) -> str:
+    if frame:
+        return f"do less in {frame}, as the GPU waits for it"
+    return "use larger batches, or torch.compile, as the GPU waits for the host to launch work"

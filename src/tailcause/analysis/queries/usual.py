@@ -11,8 +11,8 @@ from tailcause.analysis.compare import Contrast, gpu_phases, kernels
 from tailcause.analysis.limits import MAX_USUAL_SPANS, READ_BLOCK_NS
 from tailcause.analysis.queries import parts
 from tailcause.analysis.queries.parts import LOADER, PARTS
+from tailcause.analysis.replay.excerpt import Excerpt
 from tailcause.analysis.replay.median import Medians
-from tailcause.analysis.replay.stretch import Stretch
 from tailcause.model import thresholds as T
 from tailcause.model.profiles import PhaseShare, Share
 from tailcause.model.rows import is_in, sums
@@ -74,9 +74,9 @@ class Usual:
 
     @cached_property
     def _replay(self) -> tuple[Medians, Ints]:
-        stretch = Stretch(self.series)
-        labels = parts.labelled(self._calm, stretch.rows, self._claimed)
-        return Medians(stretch, self._whole, self._p50_ns), _with_loading(stretch.rows, labels)
+        excerpt = Excerpt(self.series)
+        labels = parts.labelled(self._calm, excerpt.rows, self._claimed)
+        return Medians(excerpt, self._whole, self._p50_ns), _with_loading(excerpt.rows, labels)
 
     def _with_prediction(self, share: Share) -> Share:
         if share.part in _NEEDED:
@@ -144,7 +144,7 @@ def _with_loading(rows: Table, labels: Ints) -> Ints:
 
 
 def _representative(series: Series) -> Series:
-    """The stretch whose median is nearest to that of all, short enough to be read."""
+    """The excerpt whose median is nearest to that of all, short enough to be read."""
     p50_ns, end_ns = np.median(series.dur_ns, overwrite_input=True), series.spans["end_ns"]
     is_kept, dur_ns, kept = series.job.has_detail(series.spans), series.dur_ns, None
     if not is_kept.all() and is_kept.sum() >= T.MIN_SPANS:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tailcause.analysis.compare.span_set import SpanSet
-from tailcause.analysis.replay.stretch import Stretch
+from tailcause.analysis.replay.excerpt import Excerpt
 from tailcause.analysis.window import Window
 from tailcause.model import thresholds as T
 from tailcause.model.rows import is_in
@@ -31,9 +31,9 @@ def is_idle_while_loading(spans: SpanSet) -> bool:
     return bool(np.median(before_ns) < np.median(after_ns))
 
 
-def may_hide(stretch: Stretch) -> Mask:
+def may_hide(excerpt: Excerpt) -> Mask:
     """The rows in which the GPU waited for launches. A host that gains a lead makes those while
     the GPU still works on the step before, unless it waits for the GPU in between."""
-    rows = stretch.rows
+    rows = excerpt.rows
     is_idle = ~is_in(rows["state"], (State.GPU, State.UNSEEN))
     return np.asarray(is_idle & is_in(rows["phase"], KERNEL_PHASES))

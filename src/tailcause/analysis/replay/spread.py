@@ -7,7 +7,7 @@ import numpy as np
 from tailcause.analysis.breakdown.series import Series
 from tailcause.analysis.detect import failures
 from tailcause.analysis.limits import BLOCK_SPANS, BOOTSTRAP_DRAWS, MAX_SAMPLED_SPANS
-from tailcause.analysis.replay.stretch import Stretch
+from tailcause.analysis.replay.excerpt import Excerpt
 from tailcause.model import thresholds as T
 from tailcause.model.kinds import Interval
 from tailcause.model.states import State
@@ -38,10 +38,10 @@ def _of_another_run(dur_ns: Floats, quantile: float) -> list[float]:
     return [*edges_ns.tolist(), own_ns]
 
 
-def core_times(stretch: Stretch, whole: Series) -> Interval:
-    """How much longer the stretch's work would take on the fastest core that the run had, and on
+def core_times(excerpt: Excerpt, whole: Series) -> Interval:
+    """How much longer the excerpt's work would take on the fastest core that the run had, and on
     a slow one. A shared core changes its speed by itself, and with the job's pauses."""
-    rows, marked_ns = stretch.rows, stretch.spans["pace_ns"]
+    rows, marked_ns = excerpt.rows, excerpt.spans["pace_ns"]
     if np.count_nonzero(marked_ns) >= T.MIN_SPANS:
         here_ns, every_ns = marked_ns, np.asarray(whole.spans["pace_ns"][-BLOCK_SPANS:])
     else:

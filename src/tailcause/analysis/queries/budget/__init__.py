@@ -1,6 +1,6 @@
 """The budget: where all of a training job's wall-clock time went."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +12,11 @@ from tailcause.analysis.queries.budget.plans import Plan
 from tailcause.analysis.queries.budget.run import Run
 from tailcause.analysis.queries.budget.steps import Steps
 from tailcause.model import thresholds as T
-from tailcause.model.budgets import Budget, Item, Tip
+from tailcause.model.budgets import Budget, Item
 from tailcause.model.rows import is_in
 from tailcause.model.store import EARLIEST_NS, LATEST_NS
 from tailcause.model.tables import ACTIVITIES, Floats, Mask, Table
-from tailcause.model.verdicts import Slowdown
+from tailcause.model.verdicts import Fact, Slowdown
 
 _MEANT = ("startup", "gpu", "unknown", "communication")  # nothing says how these could be less
 
@@ -80,13 +80,15 @@ def _of(
     ):
         frame = item.place.frame if item.place and item.ns > least_ns else None
         items.append(
-            replace(item, advice=Tip("shorten", frame=frame)) if frame and not item.advice else item
+            replace(item, advice=Fact("shorten", frame=frame))
+            if frame and not item.advice
+            else item
         )
     for part, ns in inside.by_part_ns.items():
-        item, stretch = Item(part, ns), inside.showing(part)
-        if stretch and ns > least_ns / 2 and part not in _MEANT:
-            item = replace(item, place=stretch.place(part))
-            item = adviser.in_steps(item, stretch) if ns > least_ns else item
+        item, block = Item(part, ns), inside.showing(part)
+        if block and ns > least_ns / 2 and part not in _MEANT:
+            item = replace(item, place=block.place(part))
+            item = adviser.in_steps(item, block) if ns > least_ns else item
         items.append(item)
     drift_ns = _drift_share(own_ns[is_plain & ~is_odd]) * own_ns.sum()
     items = sorted(
@@ -107,8 +109,8 @@ def _of(
     )
 
 
-def advised(steps: Series, found: list[Slowdown]) -> list[Slowdown]:
-    return list(map(Adviser(steps, np.zeros(0, ACTIVITIES)).for_training, found))
+def incident_adviser(steps: Series) -> Callable[[Slowdown], Slowdown]:
+    return Adviser(steps, np.zeros(0, ACTIVITIES)).for_training
 
 
 def _drift_share(each_ns: Floats) -> float:
@@ -130,7 +132,7 @@ def _with_doubt(item: Item, drift_ns: float) -> Item:
 
 
 def _planned(plan: Plan) -> tuple[Item, int]:
-    facts = (Tip("every", every=plan.every),)
+    facts = (Fact("every", every=plan.every),)
     ns = float(plan.excess_ns.sum()) if plan.part else 0
     return Item(plan.part or "between_steps", ns, len(plan.rows), plan.place, facts), plan.every
 

@@ -5,22 +5,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from tailcause.analysis.queries.budget.steps import Stretch
+from tailcause.analysis.queries.budget.steps import StepBlock
 from tailcause.analysis.window import Window
 from tailcause.model import thresholds as T
-from tailcause.model.budgets import Item, Tip
+from tailcause.model.budgets import Item
 from tailcause.model.rows import lengths_ns
 from tailcause.model.states import State
 from tailcause.model.tables import MS, Fetched, Floats, Mask, Table
+from tailcause.model.verdicts import Fact
 
 _PREFETCHED = 2  # batches for each worker, by default
 
 
 class Batches:
-    """A stretch's, each with the wait for it and the steps' time up to the next."""
+    """A block's, each with the wait for it and the steps' time up to the next."""
 
-    def __init__(self, stretch: Stretch, loading: Table) -> None:
-        window = stretch.contrast.slow.window
+    def __init__(self, block: StepBlock, loading: Table) -> None:
+        window = block.contrast.slow.window
         is_during = (loading["end_ns"] > window.start_ns) & (loading["start_ns"] < window.end_ns)
         rows = loading.compress(is_during)
         is_batch, is_turn = rows["value"] >= Fetched.BATCH, rows["value"] == Fetched.NO_BATCH
@@ -49,7 +50,7 @@ class Batches:
 
 def advised(
     item: Item,
-    stretch: Stretch,
+    block: StepBlock,
     loading: Table,
     loader: Mapping[str, str],
     cpus: float,
@@ -57,9 +58,9 @@ def advised(
 ) -> Item:
     """`cpus` are this rank's share of those that it is allowed. Workers would give `handed_times`
     as many batches as the steps take."""
-    frame, batches = item.place and item.place.frame, Batches(stretch, loading)
+    frame, batches = item.place and item.place.frame, Batches(block, loading)
     if not loader.get("num_workers", "").isdecimal() or len(batches.wait_ns) < T.MIN_SPANS:
-        return replace(item, advice=Tip("load_less", frame=frame))
+        return replace(item, advice=Fact("load_less", frame=frame))
     workers, waited_ns = int(loader["num_workers"]), batches.wait_ns.sum() + batches.turning_ns
     is_lasting, firsts = loader.get("persistent_workers") == "True", batches.is_first
     # Workers that keep up take no longer for a batch than the steps do for one of each.
@@ -68,9 +69,9 @@ def advised(
     if workers and not is_lasting and starting_ns > T.LEADER_SHARE * waited_ns:
         most_ns = batches.turning_ns + batches.wait_ns[firsts].sum()
         shares = starting_ns / waited_ns, most_ns / waited_ns
-        return _with_saving(item, Tip("lasting_workers", workers=workers), *shares)
+        return _with_saving(item, Fact("lasting_workers", workers=workers), *shares)
     loads_ns = np.full(len(firsts), load_ns) if workers else batches.wait_ns
-    least_ns = _cpu_ns(stretch) * batches.ns / stretch.contrast.slow.sum_ns / cpus
+    least_ns = _cpu_ns(block) * batches.ns / block.contrast.slow.sum_ns / cpus
 
     def took_ns(count: int, slower: float = 1) -> float:
         return max(batches.replayed_ns(loads_ns * slower, count), least_ns * slower)
@@ -85,34 +86,34 @@ def advised(
     handing_ns = 0 if workers else MS * len(firsts) * handed_times
     most_ns = as_is_ns - took_ns(count) - handing_ns
     fewest_ns = as_is_ns - times_ns[count] - 2 * handing_ns
-    is_crowded = stretch.by_part_ns.get("cpu_contention", 0) > T.MINOR_SHARE * stretch.ns
+    is_crowded = block.by_part_ns.get("cpu_contention", 0) > T.MINOR_SHARE * block.ns
     if fewest_ns < T.MINOR_SHARE * waited_ns or is_crowded:
         is_full = is_crowded or least_ns * slower >= times_ns[count]
-        tip = Tip("load_less", frame=frame, workers=workers, cpus=cpus if is_full else None)
+        tip = Fact("load_less", frame=frame, workers=workers, cpus=cpus if is_full else None)
         return replace(item, advice=tip)
-    tip = Tip(
-        "more_workers",
+    tip = Fact(
+        "more_loader_workers",
         count=count,
         workers=workers,
         needs_lasting=not is_lasting and bool(firsts[1:].any()),
         is_iterable=loader.get("is_iterable") == "True",
     )
     is_faithful = abs(as_is_ns - batches.ns) < T.CLOSE_SHARE * batches.ns
-    if not (is_faithful and least_ns) or stretch.steps.job.id.rank is not None:
+    if not (is_faithful and least_ns) or block.steps.job.id.rank is not None:
         return replace(item, advice=tip)
     # On a GPU, only the waits that left it idle can be gained.
-    exposed_ns = stretch.by_part_ns["input_pipeline"] * batches.ns / stretch.ns
+    exposed_ns = block.by_part_ns["input_pipeline"] * batches.ns / block.ns
     return _with_saving(item, tip, fewest_ns / exposed_ns, most_ns / exposed_ns)
 
 
-def _with_saving(item: Item, advice: Tip, least_share: float, most_share: float) -> Item:
+def _with_saving(item: Item, advice: Fact, least_share: float, most_share: float) -> Item:
     saving_ns = item.ns * min(least_share, 1), item.ns * min(most_share, 1)
     return replace(item, advice=advice, saving_ns=saving_ns)
 
 
-def _cpu_ns(stretch: Stretch) -> float:
+def _cpu_ns(block: StepBlock) -> float:
     """Of all the job's threads, during the steps."""
-    side = stretch.contrast.slow
+    side = block.contrast.slow
     running = side.scope.time_in(State.RUNNING, side.scope.threads(side.scope.own_pids))
-    seen = stretch.steps.job.with_waits(side.window)
+    seen = block.steps.job.with_waits(side.window)
     return seen.total(running, "dur_ns") * side.sum_ns / seen.length_ns if seen else 0

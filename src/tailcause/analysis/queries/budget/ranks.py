@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tailcause.model import thresholds as T
-from tailcause.model.budgets import PHASES, Budget, Tip
+from tailcause.model.budgets import PHASES, Budget
 from tailcause.model.result import Result
-from tailcause.model.verdicts import JobId
+from tailcause.model.verdicts import Fact, JobId
 
 
 def without_planned_lateness(result: Result, jobs: set[JobId]) -> None:
@@ -23,7 +23,7 @@ def without_planned_lateness(result: Result, jobs: set[JobId]) -> None:
         if sum(alone_ns.values()) > (1 - T.CLOSE_SHARE) * late[0].excess_ns:
             result.late_ranks = [one for one in result.late_ranks if one is not late[0]]
             items = tuple(
-                replace(item, facts=(*item.facts, Tip("others_wait")))
+                replace(item, facts=(*item.facts, Fact("others_wait")))
                 if alone_ns.get(item.part, 0) > 0.5 * item.ns
                 else item
                 for item in own.items

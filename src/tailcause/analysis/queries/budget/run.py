@@ -14,7 +14,7 @@ from tailcause.analysis.limits import READ_BLOCK_NS
 from tailcause.analysis.queries.budget import plans
 from tailcause.analysis.window import Window
 from tailcause.model import thresholds as T
-from tailcause.model.budgets import PHASES, Item, Tip
+from tailcause.model.budgets import PHASES, Item
 from tailcause.model.notes import DROPPED, Exit, Loss, Position
 from tailcause.model.rows import by_end, convert, is_in, joined, lengths_ns, table
 from tailcause.model.sites import Place
@@ -29,6 +29,7 @@ from tailcause.model.tables import (
     Ints,
     Table,
 )
+from tailcause.model.verdicts import Fact
 
 
 class Run:
@@ -160,7 +161,7 @@ class Run:
             both = replace(first, spans=spans, tids=first.tids.repeat(2))
             found = startup.phases(SpanSet.unweighted(both), float(np.median(self.own_ns)))
             least_ns = T.MINOR_SHARE * (ns + self._cold_ns)
-            facts = [Tip("starting", phase=x, ns=n) for x, n in found.items() if n > least_ns]
+            facts = [Fact("starting", phase=x, ns=n) for x, n in found.items() if n > least_ns]
         yield Item(
             "startup", ns + self._cold_ns, starts if starts > 1 else None, facts=tuple(facts)
         )
@@ -174,7 +175,7 @@ class Run:
             # All that come after one step are one, as are the passes over several sets of data.
             after = np.unique(done[np.searchsorted(self.steps.spans["end_ns"], rows["end_ns"])])
             every = int(np.median(np.diff(after))) if len(after) > 1 else 0
-            facts = (Tip("every", every=every),) if every else ()
+            facts = (Fact("every", every=every),) if every else ()
             yield Item(part, float(ns), len(after), facts=facts), every
             told = own
 
@@ -184,11 +185,11 @@ class Run:
         place = self._place(rows) if inner_ns.sum() > T.NOISE_SHARE * self.wall_ns else None
         apart = np.diff(self._done[self._following[rows]])
         is_even = len(apart) > 1 and np.ptp(apart) <= 1 < apart[0]
-        facts = (Tip("every", every=int(apart.max())),) if is_even else ()
+        facts = (Fact("every", every=int(apart.max())),) if is_even else ()
         yield Item("between_steps", float(inner_ns.sum()), len(rows) or None, place, facts), 0
         is_long = last_ns > T.NOTABLE_SHARE * self.wall_ns
         place = self._place(np.array([len(inner_ns)])) if is_long else None
-        yield Item("between_steps", last_ns, None, place, (Tip("after_last", ns=last_ns),)), 0
+        yield Item("between_steps", last_ns, None, place, (Fact("after_last", ns=last_ns),)), 0
 
     def samples(self) -> int | None:
         """In the batches that the steps took. None unless all of them were counted."""

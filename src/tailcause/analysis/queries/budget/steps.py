@@ -16,7 +16,7 @@ from tailcause.model.tables import Activity, Phase
 from tailcause.model.verdicts import Part
 
 
-class Stretch:
+class StepBlock:
     """Steps whose ledger is read at once."""
 
     def __init__(self, steps: Series) -> None:
@@ -49,12 +49,12 @@ class Stretch:
 
 
 class Steps:
-    """Of a long run, a few stretches that lie evenly in its time stand for all."""
+    """Of a long run, a few blocks that lie evenly in its time stand for all."""
 
     def __init__(self, *kinds: tuple[Series, float]) -> None:
         """Each kind of steps comes with the time that it is to add up to."""
         self.by_part_ns: Counter[str] = Counter()
-        self._best: dict[str, tuple[float, Stretch]] = {}
+        self._best: dict[str, tuple[float, StepBlock]] = {}
         for series, whole_ns in kinds:
             if not (len(series) and series.has_parts):
                 self.by_part_ns.update({"unknown": whole_ns})
@@ -65,15 +65,15 @@ class Steps:
                 marks_ns = (np.arange(T.MIN_REPEATS) + 0.5) / T.MIN_REPEATS * each_ns.sum()
                 each_ns = np.bincount(np.searchsorted(np.cumsum(each_ns), marks_ns))
             for at in np.flatnonzero(each_ns):
-                self._add(Stretch(series[blocks[at]]), whole_ns * each_ns[at] / each_ns.sum())
+                self._add(StepBlock(series[blocks[at]]), whole_ns * each_ns[at] / each_ns.sum())
 
-    def _add(self, stretch: Stretch, whole_ns: float) -> None:
-        for part, ns in stretch.by_part_ns.items():
-            self.by_part_ns.update({part: (ns := ns * whole_ns / stretch.ns)})
-            # Only a stretch with samples can name a line.
-            weight = ns * (stretch.contrast.slow.detail_share + T.NOISE_SHARE)
+    def _add(self, block: StepBlock, whole_ns: float) -> None:
+        for part, ns in block.by_part_ns.items():
+            self.by_part_ns.update({part: (ns := ns * whole_ns / block.ns)})
+            # Only a block with samples can name a line.
+            weight = ns * (block.contrast.slow.detail_share + T.NOISE_SHARE)
             if weight > self._best.get(part, (0,))[0]:
-                self._best[part] = weight, stretch
+                self._best[part] = weight, block
 
-    def showing(self, part: str) -> Stretch | None:
+    def showing(self, part: str) -> StepBlock | None:
         return self._best[part][1] if part in self._best else None

@@ -1,4 +1,4 @@
-"""A stretch of a run, taken apart so that it can be run again with other times."""
+"""An excerpt of a run, taken apart so that it can be run again with other times."""
 
 from bisect import bisect_left
 from dataclasses import replace
@@ -32,7 +32,7 @@ class Needs(NamedTuple):
     shared_ns: Floats
 
 
-class Stretch:
+class Excerpt:
     """Its spans are the series' and, for requests, those of other routes among them. They are in
     the order in which they came, and `own` has the place of each of the series'."""
 
