@@ -49,7 +49,7 @@ def applied(advice: str) -> dict[str, str]:
         found[EVERY[often[1]]] = often[2].replace(",", "")
     if read := re.search(r"read results every (\d+) steps", advice):
         found["read_every"] = read[1]
-    fixed = {"remove the sleep": {"sleep_ms": "0"}, "a tensor for": {"tensor_scale": "1"}}
+    fixed = {"remove the sleep": {"sleep_ms": "0"}, "as a tensor": {"tensor_scale": "1"}}
     return found | next((options for words, options in fixed.items() if words in advice), {})
 
 

@@ -172,7 +172,7 @@ def test_a_reader_does_not_miss_that_a_segment_was_dropped_after_it_began(tmp_pa
     opened = folder.open_recording([whole])
     for name in ("levels", "ledger"):
         (whole / f"000001.{name}.arrows").unlink()
-    with pytest.raises(InputError, match="while it was read; try again"):
+    with pytest.raises(InputError, match="while it was being read; try again"):
         opened.read(["ledger"])
     assert len(folder.open_recording([whole]).read(["ledger"])["ledger"])
 

@@ -65,7 +65,7 @@ def played(tmp_path_factory):
         watched = rig.start([sys.executable, str(JOB), "hold"], **where)
         seen["unrecorded"] = cli("status", "--pid", watched.await_ready().pid, "--json")
         jobs["locked"].await_ready()
-        wait_for(lambda: "stood still" in jobs["locked"].errors.read_text())
+        wait_for(lambda: "made no progress" in jobs["locked"].errors.read_text())
         seen["status"] = now.of_folder(folder / "locked", time.time()).to_dict()
         for name in ("locked", *WORKING):
             assert jobs[name].popen.wait(60) == 0
@@ -93,7 +93,8 @@ def test_a_stall_is_told_once_with_the_locks_holder_and_so_is_its_end(played):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WORKING)
 def test_long_work_between_steps_is_no_hang(played, name):
-    assert "stood still" not in played[1][name]
+    assert "made no progress" not in played[1][name]
+    assert "The job stalled" not in played[1][name]
     assert tailcause.diagnose(played[0] / name).hangs == ()
 
 

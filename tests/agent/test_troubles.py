@@ -52,9 +52,14 @@ def test_a_wait_is_followed_to_what_it_waits_for(ebpf, tmp_path, name, cause, wo
     [
         ("errors", True, "failures", r"\d\d ended in an error"),
         ("timeouts", False, "failures", "clients gave up"),
-        ("deadlock", True, "hang", "a thread stood in deadlock" + OWN),
+        ("deadlock", True, "hang", "a thread was stuck in deadlock" + OWN),
         ("killed_worker", True, "exit", "SIGKILL"),
-        ("held_slots", True, "hang", "in line for an asyncio.Semaphore(.|\n)*have GET /hold give"),
+        (
+            "held_slots",
+            True,
+            "hang",
+            "queued for an asyncio.Semaphore(.|\n)*make GET /hold release",
+        ),
         ("closed_port", False, "failures", r"\d\d+ could not connect"),
     ],
 )

@@ -164,7 +164,7 @@ def test_a_loader_gets_as_many_workers_as_its_replay_needs():
 
 def test_more_workers_are_not_advised_where_no_cpu_is_free():
     part = loading((State.RUNNING, 50), cpus=1)
-    assert "allow more than 1 CPU" in part.advice
+    assert "give the job more than 1 CPU" in part.advice
     assert part.saving_range_s is None
     assert "num_workers=3" in loading((State.TIMER, 50), cpus=1).advice
 
@@ -208,7 +208,7 @@ def test_a_recompilation_names_its_guard():
     job.train(1, (State.RUNNING, 3000)).mark(Activity.COMPILING, start_ns)
     parts, findings = job.train(200).parts()
     cause = findings.incidents[0].causes[0]
-    assert f"the guard that failed: {guard}" in cause.evidence
+    assert f"the torch.compile guard that failed: {guard}" in cause.evidence
     assert "drop_last=True" in cause.advice
     assert parts["cold_start"].advice == cause.advice
 

@@ -184,11 +184,13 @@ def test_time_that_was_not_seen_is_unknown_and_rules_nothing_out():
 
 def test_lost_events_lower_confidence_and_are_reported():
     story = episode([WORK], [WORK, (State.RUNNABLE, 20, NEIGHBOUR)])
-    story.sink.note(Loss(5 * SECOND, 6 * SECOND, "ledger rows", 212))
+    story.sink.note(Loss(5 * SECOND, 6 * SECOND, "thread wait records", 212))
     result = pipeline.explain([story.telemetry()]).result
     assert result.slowdowns[0].parts[0].confidence < 0.9
     assert result.slowdowns[0].ruled_out == ()
-    assert result.unobserved == [(Fact("lost_events", what="ledger rows", count=212), "node")]
+    assert result.unobserved == [
+        (Fact("lost_events", what="thread wait records", count=212), "node")
+    ]
 
 
 def test_each_span_name_has_its_own_baseline():

@@ -78,7 +78,7 @@ def test_calls_with_no_period_give_no_steps_and_say_so():
     story, chance = Caller(), np.random.default_rng(1)
     for function in chance.choice([F.STREAM_WAIT, F.EVENT_WAIT, F.COPY_OUT], 2000):
         story.calls((function, *np.exp(chance.uniform(-2, 3, 2)), 0))
-    with pytest.raises(InputError, match="no period"):
+    with pytest.raises(InputError, match="no regular pattern"):
         diagnosed(story.telemetry())
 
 
@@ -99,7 +99,7 @@ def engine(has_sizes, slow=range(0), stall=None):
 def test_a_servers_prompts_and_idle_time_are_no_incidents(has_sizes):
     healthy = engine(has_sizes)
     assert (healthy.incidents, healthy.spans) == ((), pytest.approx(60 * 31, rel=0.01))
-    assert any("size was not seen" in text for text in healthy.unobserved) != has_sizes
+    assert any("batch sizes are unknown" in text for text in healthy.unobserved) != has_sizes
     assert [x.causes[0].cause for x in engine(has_sizes, stall=State.DISK).incidents] == [
         "io_pressure"
     ]

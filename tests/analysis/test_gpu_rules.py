@@ -50,8 +50,8 @@ def on_gpu(usual, changed, slow_ms=40, story=None, gpus=1):
         ({}, {"reasons": 0x2}, "a clock setting", Basis.CONFIRMED),
         ({"reasons": 0x2}, {}, "a clock setting", Basis.INFERRED),
         ({"reasons": 0x4}, {"reasons": 0x10}, "its sync boost group", Basis.CONFIRMED),
-        ({}, {}, "no stated reason", Basis.INFERRED),
-        ({"reasons": None}, {}, "no stated reason", Basis.INFERRED),
+        ({}, {}, "an unreported limit", Basis.INFERRED),
+        ({"reasons": None}, {}, "an unreported limit", Basis.INFERRED),
         ({"reasons": 0x4}, {"limit": 250}, "power", Basis.CONFIRMED),
     ],
 )

@@ -65,7 +65,7 @@ GONE = {"t_ns": (NOW_S - 20) * SECOND}
             (),
             "some entered",
         ),
-        (waiting(range(4), "gpu"), (), "wait alike"),
+        (waiting(range(4), "gpu"), (), "waiting in the same place"),
         ([at(0, "gpu", group(50, step=49)), *waiting([1, 2, 3], "gpu")], (0,), "never entered"),
         ([at(0, "gpu", group(51, step=50)), *waiting([1, 2, 3], "gpu", 54)], (), "for the GPU"),
         ([at(0, "other", group(50)), at(1, "lock", group(50)), *waiting([2, 3])], (1,), "a lock"),
@@ -83,7 +83,7 @@ def test_the_rank_at_fault(positions, at_fault, words):
     assert hang.ranks_at_fault == at_fault
     assert words in " ".join(hang.evidence)
     assert not at_fault or hang.groups[0].ranks == at_fault
-    assert ("network between" in hang.advice) == (words == "wait alike")
+    assert ("network between" in hang.advice) == (words == "waiting in the same place")
 
 
 def test_waits_are_followed_across_groups():
@@ -111,7 +111,7 @@ def test_ranks_that_wait_for_one_that_works_do_not_hang():
 def test_ranks_may_wait_long_for_one_that_is_not_recorded():
     assert hangs(*waiting([1, 2, 3], still_s=130)) == []
     (hang,) = hangs(*waiting([1, 2, 3], still_s=400))
-    assert (hang.ranks_at_fault, hang.evidence[-1]) == ((), "nothing is known of rank 0")
+    assert (hang.ranks_at_fault, hang.evidence[-1]) == ((), "there is no data for rank 0")
 
 
 def test_a_brief_standstill_counts_only_if_the_job_is_killed_in_it():

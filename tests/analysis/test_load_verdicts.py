@@ -272,7 +272,7 @@ def test_the_agent_counts_the_same_work_once():
 @pytest.mark.parametrize(
     ("has", "blind", "step"),
     [
-        ({}, None, "--latency"),
+        ({}, None, "`tailcause diagnose REC LOG`"),
         ({"launcher": ["run"]}, None, "--step-pattern"),
         ({"launcher": ["run"], "framework": ["JAX"]}, None, "--step-pattern"),
         ({"framework": ["JAX"], "port": ["29500"]}, Topic.SOCKETS, "`tailcause run -- COMMAND`"),
@@ -282,7 +282,7 @@ def test_the_agent_counts_the_same_work_once():
         ({"port": ["80"]}, None, "port 80; record while"),
         ({"port": ["80"]}, Topic.SOCKETS, "its own step"),
         ({"port": ["80"], "interpreter": ["Python"]}, Topic.SOCKETS, "needs no root"),
-        ({"launcher": ["run"]}, Topic.SOCKETS, "the hooks saw no request"),
+        ({"launcher": ["run"]}, Topic.SOCKETS, "tailcause saw no request"),
         ({"port": ["80"]}, Topic.MULTIPLEXED, "its own step"),
         ({"launcher": ["run"]}, Topic.HOOKS, "its own step"),
     ],

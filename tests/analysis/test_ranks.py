@@ -150,7 +150,7 @@ def test_nodes_that_start_late_lose_steps_or_are_missing_leave_the_rest_diagnose
     assert named(findings) == [(2, "cpu_contention", "rank")]
     assert findings.stragglers[0].excess_ms == pytest.approx(1500, rel=0.06)
     notes = "\n".join(findings.unobserved)
-    assert "no steps were recorded of ranks 6-7" in notes
+    assert "no steps were recorded for ranks 6-7" in notes
     assert "was cut off, so its last seconds may be missing (on node005)" in notes
     assert "node007.rec is not a recording" in notes
 

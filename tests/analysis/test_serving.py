@@ -58,7 +58,7 @@ def test_a_neighbour_is_found_among_chance_queues():
 def test_a_surge_names_what_was_full_and_its_rate():
     (incident,) = findings(Server().serve(40).serve(3, per_s=150).serve(20)).incidents
     assert incident.causes[0].cause == "queueing"
-    assert "it is full at about 99" in str(incident.causes[0].evidence)
+    assert "capacity is about 99" in str(incident.causes[0].evidence)
 
 
 def test_a_rise_in_errors_is_an_incident_though_nothing_was_slow():

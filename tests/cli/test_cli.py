@@ -88,7 +88,7 @@ def test_names_stay_text_in_the_terminal(files):
         ("run -o new --step-pattern ( -- true", "regular expression"),
         ("diagnose", "nothing to diagnose"),
         ("diagnose absent", "does not exist"),
-        ("diagnose old.csv", "A baseline needs 8 spans"),
+        ("diagnose old.csv", "A diagnosis needs 8 spans"),
         ("diagnose empty", "is empty"),
         ("diagnose few", "3 spans"),
         ("diagnose no-spans", "no spans"),

@@ -126,12 +126,12 @@ def test_too_few_spans_or_nothing_in_common_is_no_verdict(tmp_path):
     few = cli(
         "compare", *(logged(tmp_path / f"{n}.csv", [n] * 9) for n in (1, 9)), "--fail-above", 5
     )
-    assert (few.returncode, "needs 20 spans on each side" in few.stdout) == (4, True)
+    assert (few.returncode, "needs 20 spans in each run" in few.stdout) == (4, True)
     paths = [tmp_path / "a.csv", tmp_path / "b.csv"]
     for path, names in zip(paths, ("ab", "cd"), strict=True):
         path.write_text("name,duration_ms\n" + "".join(f"{name},5\n" for name in names * 50))
     apart = cli("compare", *paths, "--fail-above", 5)
-    assert (apart.returncode, "no span name in common" in apart.stdout) == (4, True)
+    assert (apart.returncode, "no step or request name in common" in apart.stdout) == (4, True)
     assert cli("compare", *paths).returncode == 0
     assert cli("compare", paths[0], tmp_path / "missing").returncode == 2
 

@@ -137,7 +137,7 @@ def test_a_hot_function_is_let_go_and_silent_probes_are_reported(ebpf, rig):
             and time.monotonic_ns() - seen["gpu_calls"]["end_ns"].max() > 1e9
         ),
     )
-    assert "backed off" in seen.unobserved["device_wait calls"]
+    assert "not traced for part of the time" in seen.unobserved["device_wait calls"]
     assert "never fired" in seen.unobserved["NCCL collectives"]
 
 

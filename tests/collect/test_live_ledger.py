@@ -246,7 +246,7 @@ def test_turns_too_quick_to_follow_are_summed_rightly_and_a_stall_among_them_is_
     telemetry = reader.read(rig.scratch / "r")
     wall_ns, run_ns, queued_ns = np.subtract(after, before)
     states = by_state(telemetry, job.pid, before[0], after[0])
-    assert "summed" in telemetry.unobserved["quick turns"]
+    assert "summed" in telemetry.unobserved["rapid context switches"]
     assert states.sum() == pytest.approx(wall_ns, rel=0.02)
     assert states[State.RUNNING] == pytest.approx(run_ns, rel=0.15)
     # The kernel counts what is stolen from a queued thread as its wait.

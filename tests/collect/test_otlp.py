@@ -65,7 +65,7 @@ def test_each_refusal_is_counted_and_has_its_reason():
         (413, "was over 16 MB", gzip.compress(bytes(17 << 20), 1), PROTOBUF | GZIP),
         (415, "compression", b"", PROTOBUF | {"Content-Encoding": "zstd"}),
         (415, "neither", b"", {"Content-Type": "text/plain"}),
-        (404, "another path", b"", PROTOBUF, "/s3cret"),
+        (404, "wrong path", b"", PROTOBUF, "/s3cret"),
         (400, "cut short;", b"zz\r\n", PROTOBUF | {"Transfer-Encoding": "chunked"}),
     ]
     with closing(Otlp(sink, str(port), str(grpc_port), Servers(Targets()))):

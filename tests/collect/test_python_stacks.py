@@ -169,9 +169,9 @@ def test_under_run_the_job_itself_lets_the_recorder_read_it(monkeypatch):
     assert not watch.problem
 
 
-@pytest.mark.parametrize("why", ["may not be read", "use CPython"])
+@pytest.mark.parametrize("why", ["no permission to read", "use CPython"])
 def test_a_job_that_cannot_be_read_says_so_and_still_shows_a_hang(monkeypatch, why):
-    if why == "may not be read":
+    if why == "no permission to read":
         forbid_inspection(monkeypatch)
     else:  # a build that has something else in that place
         offsets = layouts()[sys.version_info.minor].at

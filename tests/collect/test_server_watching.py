@@ -78,7 +78,7 @@ def test_every_output_speaks_of_intervals_and_counts_each_request_once():
     for output in (text, page):
         assert "in 1,180 requests over 59 scraped intervals" in output
         assert "10 slow intervals with 200 requests, a mean of up to 1.00 s" in output
-    assert {one.unit for one in found.charts[0].latencies} == {"ms, an interval's mean"}
+    assert {one.unit for one in found.charts[0].latencies} == {"ms, mean per interval"}
 
 
 def test_tokens_are_not_called_requests():

@@ -42,7 +42,7 @@ WAITS = [entry(4, state="completed"), entry(5)]
         ({1: [entry(5, sizes=[9])]}, (1,), "entered all_reduce [9]"),
         ({1: [entry(4), entry(5)]}, (1,), "never finished"),
         ({}, (1,), "wrote no dump"),
-        ({1: WAITS}, (), "wait alike"),
+        ({1: WAITS}, (), "waiting in the same place"),
     ],
 )
 def test_the_rank_at_fault(tmp_path, odd, at_fault, words, encode):

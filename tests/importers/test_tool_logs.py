@@ -112,7 +112,7 @@ def test_failures_and_the_summary_are_shown(save, tmp_path):
     result = cli("diagnose", "--latency", log, "--html", tmp_path / "r.html")
     assert "7 failed, until" in result.stdout
     assert "Read log as Envoy's access log" in result.stdout
-    assert "A run of 7 requests failed" in (tmp_path / "r.html").read_text()
+    assert "7 requests in a row failed" in (tmp_path / "r.html").read_text()
     (span,) = tailcause.diagnose(latency=log, id=f"454608a5-737b-4ed7-9182-{41:012}").slowest
     assert span.name == "GET /a (failed)"
     assert len(tailcause.compare(log, log).remarks) == 2
@@ -189,7 +189,7 @@ def test_a_samples_parts_count_once(save):
 def test_a_tools_short_log_still_has_its_figures(save):
     findings = tailcause.diagnose(latency=save(REQUESTS["jaeger"](story(1))))
     assert (findings.spans, whole(findings).max_ms) == (1, 99)
-    assert any("too few for a baseline" in text for text in findings.unobserved)
+    assert any("too few to analyse" in text for text in findings.unobserved)
 
 
 def test_a_field_that_first_comes_late_is_read(save, monkeypatch):

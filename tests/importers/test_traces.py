@@ -195,7 +195,7 @@ with torch.profiler.profile() as own:
 own.export_chrome_trace("own.json")
 for number in range(200): step(number > 160)
 """
-    assert "ours stepped aside" in run(tmp_path, code, "--kernels").stderr
+    assert "tailcause did not start one" in run(tmp_path, code, "--kernels").stderr
     findings = tailcause.diagnose(latency=tmp_path / "own.json")
     assert (findings.spans, findings.profiles[0].gpu_time) == (11, None)
     assert any("no kernels" in text for text in findings.unobserved)

@@ -263,4 +263,4 @@ def test_nothing_is_recorded_or_read_during_a_capture(job, monkeypatch):
 def test_an_error_of_the_device_is_left_to_the_job_and_noted(job):
     job.steps(20).has_failed = True
     assert not job.steps(2).timeline.is_on
-    assert "events failed" in job.telemetry().unobserved[Topic.HOOKS]
+    assert "event timing failed" in job.telemetry().unobserved[Topic.HOOKS]

@@ -104,7 +104,7 @@ def test_a_hooked_module_has_its_own_loader_and_its_own_errors(tmp_path):
 def test_a_hook_steps_aside_whole_where_an_attribute_is_missing(tmp_path):
     seen = hooked("-c", TRAIN, cwd=with_trainer(tmp_path, TRAINER.replace("save_model", "store")))
     assert (seen.said, seen.counts, seen.stderr) == ("trained", {}, "")
-    assert "transformers.trainer (99.1: AttributeError), and stepped aside" in seen.notice
+    assert "transformers.trainer (99.1: AttributeError) and was turned off" in seen.notice
 
 
 @pytest.mark.parametrize("module", training.HOOKS)
@@ -113,7 +113,7 @@ def test_every_hook_steps_aside_from_a_module_that_it_does_not_know(tmp_path, mo
     write(tmp_path, **{".".join([*parts[:n], "__init__"]): "" for n in range(1, len(parts) + 1)})
     seen = hooked("-c", f"import {module}; print(1)", cwd=tmp_path)
     assert (seen.said, seen.stderr) == (1, "")
-    assert f"the {training.HOOKS[module][0]} hook does not know {module} (" in seen.notice
+    assert f"the {training.HOOKS[module][0]} hook does not support {module} (" in seen.notice
 
 
 @pytest.mark.parametrize("handlers", ["lambda only: 1, None", "None, lambda *_: 1 / 0"])
@@ -135,7 +135,7 @@ def test_run_says_that_a_hook_stepped_aside(tmp_path):
     job = "import jax, tailcause\nfor _ in range(30):\n with tailcause.span('step'): pass"
     done = cli("run", "--no-ebpf", "-o", "r", "--", sys.executable, "-c", job, cwd=tmp_path)
     assert done.returncode == 0
-    assert "the jax hook does not know jax (99.1" in " ".join(done.stderr.split())
+    assert "the jax hook does not support jax (99.1" in " ".join(done.stderr.split())
     assert tailcause.diagnose(tmp_path / "r").spans == 30
 
 

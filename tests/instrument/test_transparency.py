@@ -273,7 +273,7 @@ def test_a_recorder_that_hangs_is_left(monkeypatch):
     said, (ours, theirs) = [], socket.socketpair()
     with ours, theirs:
         assert launcher._await_findings(launcher.Link(ours), said.append) is None
-    assert "does not answer" in said[0]
+    assert "is not responding" in said[0]
 
 
 def test_the_job_has_no_thread_of_ours_to_run_its_finalizers(both):

@@ -146,4 +146,4 @@ def test_it_can_be_off(engines, case):
 
 
 def test_an_unknown_version_is_named(engines):
-    assert "the vllm hook does not know vllm.v1.engine.core (0.35" in str(engines[0].unobserved)
+    assert "the vllm hook does not support vllm.v1.engine.core (0.35" in str(engines[0].unobserved)

@@ -202,7 +202,7 @@ def test_each_request_is_one_span_named_by_its_route(served):
         expected.get(phase, f"GET /{phase}") for phase, asked in served.asked.items() for _ in asked
     ]
     assert set(served.spans["source"]) == {SpanSource.REQUEST_HOOK}
-    assert "stepped aside" not in str(served.telemetry.unobserved)
+    assert "was turned off" not in str(served.telemetry.unobserved)
 
 
 def test_replies_and_errors_are_the_apps_own(served):
@@ -324,7 +324,7 @@ def test_an_unknown_version_is_left_alone_and_named(tmp_path, parameter):
     done = subprocess.run([*command, USES_IT], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout.splitlines()[0]) == (0, "served")
     said = str(reader.read(tmp_path / "rec").unobserved)
-    assert "the uvicorn hook does not know uvicorn.protocols.http.h11_impl (99" in said
+    assert "the uvicorn hook does not support uvicorn.protocols.http.h11_impl (99" in said
 
 
 POOLS = ("aiohttp", "urllib3", "httpx", "SQLAlchemy", "Semaphore")

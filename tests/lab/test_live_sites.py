@@ -26,7 +26,7 @@ KINDS = {
     "record_lock": ("lock_contention", "lock", "fcntl", "/index.db$", "^record_lock", "next-door"),
     "mutex": ("lock_contention", "lock", "futex", "", "^mutex", "flusher, was in write_back"),
     "gil": ("lock_contention", "lock", "futex", "GIL", "scan_logs", "holder, scanner"),
-    "marker_file": ("peer", "sleep", "stat", "/ready.flag$", "^marker_file", "tries again"),
+    "marker_file": ("peer", "sleep", "stat", "/ready.flag$", "^marker_file", "sleep-and-retry"),
     "spin": ("peer", "spin", "", "", "^spin", "why reducer"),
     "full_pipe": ("peer", "pipe", "write", "/log.fifo$", "^full_pipe", "next-door"),
     "command": ("application", "child", "wait4", "^sleep$", "command", "run sleep less often"),
@@ -39,7 +39,7 @@ KINDS = {
     "slow_reply": ("peer", "network", "epoll", "127.0.0.1:", "look_up", "next-door"),
     "loader": ("input_pipeline", "cpu", "", "", "augment", ""),
     "stopped": ("paused", "stopped", "", "", "", "stopped by next-door"),
-    "affinity": ("cpu_contention", "runnable", "", "", "", r"narrowed to 1 CPU.*set between"),
+    "affinity": ("cpu_contention", "runnable", "", "", "", r"shrunk to 1 CPU.*changed between"),
 }
 
 
@@ -220,4 +220,4 @@ def test_a_quota_is_named_with_its_value_and_when_it_was_set(ebpf, rig, busy_job
     )
     cause = busy_job(group, [(file, values[0], 2), (file, values[1], 0.5)])
     assert cause.cause == "cpu_throttling"
-    assert re.search(r"limit is 0\.3 cores.*set between", " ".join(cause.evidence)), cause
+    assert re.search(r"limit is 0\.3 cores.*changed between", " ".join(cause.evidence)), cause

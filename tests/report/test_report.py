@@ -100,7 +100,7 @@ def views(page, stack):
 def test_the_page_has_the_distribution_and_a_slow_span_has_its_own_breakdown(visit):
     found = diagnosis(ROOT / "tests/sessions/loop/ebpf.rec", wants_charts=True)
     page = visit(found.findings, found.charts, result=found.result)
-    assert "The slowest 1% lose to" in page.inner_text("#profiles .tail")
+    assert "Causes in the slowest 1%" in page.inner_text("#profiles .tail")
     assert page.locator("#span-1").is_hidden()
     page.click(".histogram a[href='#span-1'] circle")
     assert "Time in this" in page.inner_text("#span-1")
@@ -189,7 +189,7 @@ def test_the_heat_map_keeps_one_late_step_among_millions(visit, contended):
     grid = RankGrid(np.arange(1024), np.arange(10_000), late_ms)
     late = Straggler(rank=517, excess_ms=250, cause="unknown")
     page = visit(replace(contended[0], stragglers=(late,)), [], grid)
-    assert "no recording" in page.inner_text("#evidence")
+    assert "was not recorded" in page.inner_text("#evidence")
     width = page.locator("#heat").bounding_box()["width"] - 88
     page.hover("#heat", position={"x": 80 + width / 2, "y": 6 + 64.5 * 3})
     assert page.inner_text("#heat-value") == "Rank 512 to 519, step 4992 to 5023: 250 ms late"

@@ -64,7 +64,7 @@ def test_a_cold_start_is_shown_whole_and_its_imports_are_not_the_models(visit):
     add_stacks(story, 10 * SECOND, FORWARD)
     found = explained(sampled(story, 200, WORK).telemetry())
     tab = visit(found)
-    assert re.search(r"in all\s+[\d.]+ ms\s+10\.27 s", tab.text("article .ledger"))
+    assert re.search(r"total\s+[\d.]+ ms\s+10\.27 s", tab.text("article .ledger"))
     shares = widths(tab, "article .flame")
     assert shares[FORWARD] == pytest.approx(0.27 / 10.27, abs=0.005)
     assert shares["importing modules (no stack sampled)"] == pytest.approx(8 / 10.27, abs=0.01)
@@ -194,8 +194,8 @@ def test_an_outage_is_drawn_as_failures_and_not_only_as_latency(visit):
 @pytest.mark.parametrize(
     ("before", "words"),
     [
-        ((), "get fails more often: 28% failed, against 0% before."),
-        (range(90), "get may fail more often: 28% failed, against 9% before."),
+        ((), "get fails more often: 28% failed (0% before)."),
+        (range(90), "get may fail more often: 28% failed (9% before)."),
     ],
 )
 def test_a_comparison_leads_with_new_failures(visit, tmp_path, before, words):

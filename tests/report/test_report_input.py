@@ -179,7 +179,7 @@ def test_paper_has_every_incident_in_light_colours(visit_each, page):
     text = " ".join(texts)
     assert re.findall(r"Incident (\d+): POST", text) == [str(n) for n in range(1, 21)]
     assert len(re.findall(r"\d+ CPU contention from neighbour \d\d:", text)) == 20  # the list
-    assert text.count("Such a span normally takes") == 3  # folded on a screen
+    assert text.count("Spans like this one normally take") == 3  # folded on a screen
     assert "CPU contention from neighbour 20 " in text  # a row of the table of causes, unbroken
     charted = [sheet for sheet, text in zip(sheets, texts, strict=True) if "Latency of" in text]
     for sheet in charted:

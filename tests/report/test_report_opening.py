@@ -63,9 +63,12 @@ def test_the_headline_is_the_worst_news(found):
         ({"incidents": (slow,)}, "CPU contention from neighbour caused the one incident."),
         ({"incidents": (slow, fault)}, "A GPU fault was reported on node."),
         ({"incidents": (slow, hang)}, "The job hung at rank 0 on node."),
-        ({"incidents": (instead("io_pressure", method="correlation"),)}, "by correlation alone"),
+        (
+            {"incidents": (instead("io_pressure", method="correlation"),)},
+            "based on correlation only",
+        ),
         ({"incidents": (instead("unknown", method="baseline"),)}, "does not explain"),
-        ({"incidents": ()}, "No stretch of spans was slower"),
+        ({"incidents": ()}, "No group of spans was slower"),
         ({"stragglers": (late,)}, "Rank 5 on n7 made the others wait 290 ms, because of GPU thr"),
         ({"endings": (crash,)}, "A process of the job failed."),
         ({"endings": (replace(crash, out_of_memory=True),)}, "The job ran out of memory."),
@@ -99,10 +102,10 @@ def test_a_server_opens_on_its_outage_and_gives_lengths_and_counts(visit):
     assert slow.excess_ms > 100_000  # in a recording of 42 s
     tab = visit(found)
     urgent, state, worst = headlines(tab)
-    assert urgent.startswith(f"A run of {outage.failed_spans} requests failed")
+    assert urgent.startswith(f"{outage.failed_spans} requests in a row failed")
     assert re.match(rf"[\d,]+ requests, {outage.failed_spans} failed .* p99", state)
     assert worst == "CPU contention from neighbour caused the worst slowdown."
-    assert "full at about" in tab.text("header")
+    assert "capacity is about" in tab.text("header")
     tab.click("nav a:nth-child(2)")
     assert f"{slow.end - slow.start:.1f} s\n{slow.slow_spans} requests" in tab.text("nav")
     share = slow.causes[0].excess_ms / slow.excess_ms

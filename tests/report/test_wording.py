@@ -33,7 +33,7 @@ CORRELATES = "rose by 9 sigma, and correlates 0.80 with latency at a lag of 20 m
         ),
         (
             Fact("disk_user", who=who(HIDDEN_ID | 7, 3), rate=2.5e6),
-            "{hog} (outside this PID namespace) and 2 more of that name read or wrote 2.5 MB/s",
+            "{hog} (outside this PID namespace) and 2 more with that name read or wrote 2.5 MB/s",
         ),
         (
             Fact("process_wait", ns=3e6, who=who(is_target=True)),
@@ -45,11 +45,11 @@ CORRELATES = "rose by 9 sigma, and correlates 0.80 with latency at a lag of 20 m
         ),
         (
             Fact("absent", sign=Fact("exited")),
-            "it never entered the collective that the others wait in: it exited",
+            "this rank never entered the collective that the others are waiting in: it exited",
         ),
         (
             Fact("hung_on", ns=2e10, ranks=[3, 1, 2, 8]),
-            "The job hung for 20.00 s at its end: ranks 1-3, 8 never entered the collective.",
+            "The job hung for 20.00 s at the end: ranks 1-3, 8 never entered the collective.",
         ),
         (rose(Signal.STEAL), f"steal {CORRELATES}"),
         (rose(Use.DISK_DONE), f"the disk queue {CORRELATES}"),

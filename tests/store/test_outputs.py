@@ -116,7 +116,7 @@ def test_only_our_own_page_is_replaced(tmp_path):
         assert page.read_text() == text
     page.write_text(theirs := "<!doctype html>\n<title>tailcause: my notes</title>\n")
     for attempt in (output.check_writable, lambda path: output.write_private(path, report)):
-        with pytest.raises(InputError, match="no report"):
+        with pytest.raises(InputError, match="not a tailcause report"):
             attempt(page)
     assert page.read_text() == theirs
 

@@ -27,7 +27,8 @@ _NO_INCIDENT = Cause(
     excess_ms=None,
     confidence=0,
     evidence=("no incident explains it, so this may be how the job usually runs",),
-    advice="see its usual request, its slowest 1% and its load with `tailcause diagnose`",
+    advice="run `tailcause diagnose` on a recording to see typical latency, the slowest 1% and "
+    "the load",
 )
 
 
@@ -128,8 +129,8 @@ class Burn:
         seen_s = now_ns // SECOND - self._bins[0][0] * _BIN_S if self._bins else WINDOWS_S[window]
         period = window if seen_s >= WINDOWS_S[window] else f"{max(round(seen_s / 60), 1)}m"
         said = (
-            f"{misses / max(requests, 1):.1%} of requests missed the objective {self._objective} "
-            f"in the last {period}, a burn rate of {self.rates(now_ns)[window]:.3g}"
+            f"{misses / max(requests, 1):.1%} of requests missed the SLO {self._objective} in the "
+            f"last {period}, a burn rate of {self.rates(now_ns)[window]:.3g}"
         )
         return Incident(
             id=self._page.id

@@ -34,7 +34,9 @@ def with_death(updates: list[Update], ending: Ending, host: str) -> Iterator[Upd
 
 def _plain(ending: Ending, host: str) -> Incident:
     """For a job that had no requests."""
-    cause = Cause(cause="unknown", excess_ms=None, confidence=0, advice="read its last output")
+    cause = Cause(
+        cause="unknown", excess_ms=None, confidence=0, advice="read the process's last output"
+    )
     return Incident(
         id=blake2s(f"{host} {ending.exit}".encode(), digest_size=5).hexdigest(),
         name=ending.task.process_comm,

@@ -101,7 +101,8 @@ def _file_checks(seen: Telemetry) -> list[Check]:
         "spans": (
             len(seen["spans"]),
             "each step and request of your own jobs is timed",
-            "allow memfd_create and reading /proc/PID/fd, or use --latency",
+            "allow memfd_create and reading /proc/PID/fd, or diagnose the job's log with "
+            "`tailcause diagnose FILE`",
         ),
         "run queues": (
             "run queues" not in seen.unobserved,

@@ -20,12 +20,12 @@ from tailcause.store.status import Status
 
 _LOOK_NS = 1300 * 10**6
 _FORBIDDEN = (
-    "The memory of pid {pid} may not be read; run this as its user, or with sudo where "
+    "No permission to read the memory of pid {pid}; run this as its user, or with sudo if "
     "kernel.yama.ptrace_scope is above 0. A job under `tailcause run` needs neither."
 )
 _BRIEF = (
-    "This was one look, of a second. With no record of its progress, it does not tell a hang from "
-    "a long wait; look again, or start the job with `tailcause run`."
+    "This is a one-second snapshot, so it cannot tell a hang from a long wait; run it again, or "
+    "start the job with `tailcause run`."
 )
 
 

@@ -53,7 +53,7 @@ class Limits:
         if (free_bytes := self.free_bytes()) >= _PROBES_BYTES:
             return None
         return (
-            f"the memory limit leaves {free_bytes // _MB} MB, and it needs {_PROBES_BYTES // _MB}"
+            f"the memory limit leaves {free_bytes // _MB} MB, and eBPF needs {_PROBES_BYTES // _MB}"
         )
 
     def require_room(self) -> None:

@@ -102,7 +102,7 @@ def main() -> NoReturn:
     except Exception as error:
         forwarding.end_helpers(helpers)
         if getattr(error, "filename", None) != plan.program:
-            _say(f"The job runs unrecorded, as starting it beside the recorder failed ({error!r}).")
+            _say(f"The recorder failed to start ({error!r}). The job runs unrecorded.")
         as_it_was()
         become(command, {})
     link.send(job.pid)
@@ -199,7 +199,7 @@ def _await_findings(link: Link, say: Callable[[str], None]) -> str | None:
             heard, heard_s = news, time.monotonic()
         # A hung disk or driver must not hold the job's allocation.
         if time.monotonic() - heard_s > (_DIAGNOSIS_S if heard == SAVED else _SILENCE_S):
-            say("The recorder does not answer; try `tailcause diagnose` on what it saved.")
+            say("The recorder is not responding; try `tailcause diagnose` on what it saved.")
             break
         if until_s is None and signal.sigtimedwait(_ENDING, 0):
             until_s = time.monotonic() + _SAVE_S

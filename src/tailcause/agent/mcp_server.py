@@ -27,7 +27,7 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
         if not self._root.is_dir():
-            raise InputError(f"{root} is no folder; give the one that holds the recordings.")
+            raise InputError(f"{root} is not a folder; give the folder that holds the recordings.")
 
     def list_recordings(self) -> dict[str, Any]:
         """Lists the recordings and the latency logs, newest first."""
@@ -48,8 +48,9 @@ class Folder:
         return {"recordings": entries, "left_out": len(found) - len(entries)}
 
     def diagnose(self, path: str) -> dict[str, Any]:
-        """Percentiles, where a usual span's time goes, the tail's causes and the costliest
-        incidents of a recording, a folder of them, or a log."""
+        """Diagnoses a recording, a folder of them, or a log. Returns latency percentiles, the time
+        breakdown of a typical step or request, the causes of the slowest 1% and the worst
+        incidents."""
         found = self._findings(path, Options())
         for key, most, cost in (
             ("incidents", _MAX_INCIDENTS, lambda one: one["excess_ms"]),
@@ -62,14 +63,14 @@ class Folder:
     def explain_span(
         self, path: str, id: str | None = None, at: str | None = None, slowest: int = 0
     ) -> dict[str, Any]:
-        """Why single spans were slow: the one with a request or trace id, the one in progress at
-        a time (ISO 8601 or Unix seconds), or the N slowest. With none given, the slowest."""
+        """Explains why individual steps or requests were slow. Select them by `id` (a request or
+        trace id), `at` (ISO 8601 or Unix seconds) or `slowest` (a count). Default: the slowest."""
         wanted = span_queries.wanted(slowest or int(id is None and at is None), id)
         found = self._findings(path, Options(wanted=wanted, has_profiles=False), at)
         return {key: found[key] for key in ("slowest", "unobserved", "simulated")}
 
     def compare(self, before: str, after: str) -> dict[str, Any]:
-        """How the median and the p99 changed between two runs, and which parts account for it."""
+        """Compares two runs: how the median and p99 changed, and where the extra time went."""
         return runs.compare(self._inside(before), self._inside(after), Hints()).comparison.to_dict()
 
     def _findings(self, name: str, options: Options, at: str | None = None) -> dict[str, Any]:
@@ -80,13 +81,18 @@ class Folder:
     def _inside(self, name: str) -> Path:
         """A link in a recording could lead out as well."""
         path = Path(os.path.realpath(self._root / name.replace("\0", "")))
-        outside = InputError(f"{name} leads out of the folder; give a path from list_recordings.")
+        outside = InputError(
+            f"{name} is outside the served folder; give a path from list_recordings."
+        )
         if not path.is_relative_to(self._root):
             raise outside
         if not path.exists():
             raise InputError(f"{name} does not exist; give a path from list_recordings.")
         if any(one.is_symlink() for one in path.rglob("*")):
-            raise InputError(f"{name} holds a symbolic link, which is not followed; give a part.")
+            raise InputError(
+                f"{name} contains a symbolic link, which is not followed; give a path inside it "
+                "that has none."
+            )
         return path
 
 

@@ -119,7 +119,7 @@ class Recorder:
     def finish(self, shortage: str | None = None) -> str:
         """Closes the recording, and returns a line about it."""
         if shortage:
-            self.collector.sink.unobserved("the end", f"recording stopped early, as {shortage}")
+            self.collector.sink.unobserved("the end", f"recording stopped early because {shortage}")
         length = duration(time.monotonic_ns() - self._started_ns)
         try:
             self._store(self.collector.close(), is_last=True)
@@ -129,7 +129,7 @@ class Recorder:
         path, counts = self.writer.path, self._counts
         if self.writer.error:
             raise TailcauseError(
-                f"Writing {path} failed ({self.writer.error}), and what came before is kept; "
+                f"Writing {path} failed ({self.writer.error}). The data written so far is kept; "
                 "record to another disk."
             )
         spans, seen = self._tally.count_once(), [length]
@@ -144,7 +144,9 @@ class Recorder:
 
 
 def gave_way(shortage: str, path: Path) -> str:
-    return f"Recording stopped, as {shortage}; `tailcause diagnose {path}` shows what came before."
+    return (
+        f"Recording stopped because {shortage}; `tailcause diagnose {path}` reads what was saved."
+    )
 
 
 def record(

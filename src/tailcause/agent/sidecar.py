@@ -67,7 +67,7 @@ class Sidecar:
         )
 
     def _do_without(self, what: str, problem: str) -> None:
-        self._say(f"{problem} Recording goes on without {what}.")
+        self._say(f"{problem} Recording continues without {what}.")
         self._recorder.collector.sink.unobserved(what, problem.rstrip("."))
 
     def _give_way(self, shortage: str) -> None:
@@ -89,7 +89,7 @@ class Sidecar:
         except TailcauseError as error:
             self._say(str(error))
         except Exception as error:
-            self._say(f"Recording stopped on an internal error ({error!r}); the job goes on.")
+            self._say(f"Recording stopped on an internal error ({error!r}); the job keeps running.")
         self._guard.stop()
         self._listen(0)
         self._link.send(SAVED)

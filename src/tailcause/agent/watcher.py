@@ -149,7 +149,7 @@ class Watcher:
 
     def _say_if_unsent(self, outlet: Outlet[Update], what: str) -> None:
         if not outlet.close(max(self._leave_s - time.monotonic(), 0.1)):
-            self.say(f"The last {what} were not sent, as their receiver did not answer in time.")
+            self.say(f"The last {what} were not sent, because the receiver timed out.")
 
     @property
     def is_done(self) -> bool:
@@ -243,12 +243,12 @@ class Watcher:
             return
         self._rolling.append(self._retention.add(Telemetry.join(chunks), is_last=is_last))
         if self._rolling.error:
-            self._say_once("disk", f"Recording failed ({self._rolling.error}); watching goes on.")
+            self._say_once("disk", f"Recording failed ({self._rolling.error}); still watching.")
 
     def _failed(self, error: Exception) -> None:
         """Spans are the tenants' own, and must not end the agent."""
         self._metrics.dropped.labels("diagnoses").inc()
-        self._say_once("diagnosis", f"A diagnosis failed ({error!r}); watching goes on.")
+        self._say_once("diagnosis", f"A diagnosis failed ({error!r}); still watching.")
 
     def _diagnose(self, now_ns: int, *, is_last: bool) -> None:
         updates = list(self._live.updates(now_ns, is_last=is_last))
@@ -316,7 +316,7 @@ def watch(
         watcher = Watcher(targets, settings, show, say, cleanup)
         what = "the targets" if targets else "every process that uses a GPU"
         if settings.sources.scrape or settings.sources.otlp_http or settings.sources.otlp_grpc:
-            what += ", and each server that it hears from"
+            what += ", and each server that sends traces or metrics"
         watcher.say(f"Watching {what}; Ctrl-C stops.")
         while not received and not watcher.is_done:
             watcher.poll(sleep, lambda: received)

@@ -13,7 +13,7 @@ from tailcause.cli.output import print_json, say
 from tailcause.model.errors import TailcauseError
 
 app = typer.Typer(
-    help="Says why a GPU job's slow steps or requests were slow, and who caused it.",
+    help="Find out why a GPU job's steps or requests were slow, and what caused it.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -23,7 +23,7 @@ app = typer.Typer(
 
 @app.command()
 def demo() -> None:
-    """Inject real faults beside a small workload, and show what is diagnosed."""
+    """Inject real faults into a small workload, and diagnose them."""
     from tailcause.lab.demo import run_demo
 
     run_demo(say, sys.stdout)
@@ -31,7 +31,7 @@ def demo() -> None:
 
 @app.command()
 def doctor(as_json: AsJson = False) -> None:
-    """Say what can be measured on this machine, what cannot, and how to fix that."""
+    """Check what can be measured on this machine. Says how to fix what is missing."""
     from dataclasses import asdict
 
     from tailcause.agent.doctor import examine, summary
@@ -54,9 +54,12 @@ def doctor(as_json: AsJson = False) -> None:
 
 
 def mcp(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Nothing outside it is read.")],
+    folder: Annotated[
+        Path,
+        typer.Argument(metavar="DIR", help="The folder of recordings. Nothing outside it is read."),
+    ],
 ) -> None:
-    """Let an assistant diagnose and compare the recordings in a folder, over MCP on stdio."""
+    """Serve a folder of recordings to an AI assistant. Uses MCP on stdio."""
     from tailcause.agent.mcp_server import serve
 
     serve(folder)

@@ -22,8 +22,8 @@ def compare(
         float | None,
         Option(
             metavar="PERCENT",
-            help="Exit with 3 if a median or p99 is worse by more, more spans fail or the job "
-            "hung, and 4 if the data cannot tell or is incomplete.",
+            help="Exit with 3 if a median or p99 is more than PERCENT worse, failures rose or the "
+            "job hung. Exit with 4 if the data is inconclusive or incomplete.",
         ),
     ] = None,
     since: Since = None,
@@ -32,7 +32,7 @@ def compare(
     unit: Unit = None,
     date_order: DateOrder = None,
 ) -> None:
-    """Say how the median, the p99 and the failures changed between two runs, and why."""
+    """Compare two runs. Shows how the median, p99 and failure rate changed, and why."""
     from tailcause.importers.values import Hints
     from tailcause.pipeline import runs
     from tailcause.report import changes

@@ -41,62 +41,89 @@ def diagnose(
     recordings: Annotated[
         list[Path] | None,
         Argument(
-            metavar="[PATH]...", help="Recordings, logs, traces, GPU logs or dumps, or folders."
+            metavar="[PATH]...",
+            help="Recordings, logs, traces, GPU logs, NCCL dumps, or folders of them.",
         ),
     ] = None,
     latency: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", help="A latency log, rank table, profiler trace or NCCL log."),
+        Option(
+            metavar="FILE",
+            help="Read FILE as a latency log, rank table, profiler trace or NCCL log. Rarely "
+            "needed: PATH takes any file.",
+        ),
     ] = None,
     gpu: Annotated[
         list[Path] | None, Option(metavar="FILE", help="Output of nvidia-smi --query-gpu or dmon.")
     ] = None,
     baseline: Annotated[
-        Path | None, Option(metavar="REC", help="A good run, to explain a steady slowdown.")
+        Path | None,
+        Option(
+            metavar="REC",
+            help="A recording of a good run, to explain a run that is slow throughout.",
+        ),
     ] = None,
     method: Annotated[
-        Method, Option(help="`auto` uses the ledger where there is one.")
+        Method,
+        Option(
+            help="`auto` uses measured thread waits if they were recorded. `correlation` only "
+            "checks which metrics rose with latency."
+        ),
     ] = Method.auto,
     as_json: AsJson = False,
     html: Html = None,
-    shows_all: Annotated[bool, Option("--all", help="Print more than fits one screen.")] = False,
-    slowest: Annotated[int, Option(metavar="N", help="Also explain the N slowest spans.")] = 0,
+    shows_all: Annotated[
+        bool, Option("--all", help="Print the full report, not just one screen.")
+    ] = False,
+    slowest: Annotated[
+        int, Option(metavar="N", help="Also explain the N slowest steps or requests.")
+    ] = 0,
     at: Annotated[
-        str | None, Option(metavar="TIME", help="Also explain the span in progress then.")
+        str | None, Option(metavar="TIME", help="Also explain the step or request running at TIME.")
     ] = None,
     span_id: Annotated[
-        str | None, Option("--id", metavar="ID", help="Also explain the span with that id.")
+        str | None,
+        Option(
+            "--id", metavar="ID", help="Also explain the request with this request or trace id."
+        ),
     ] = None,
     step: Annotated[
         int | None,
-        Option(
-            metavar="N", parser=_count, help="Also explain the step with the job's own number N."
-        ),
+        Option(metavar="N", parser=_count, help="Also explain step N, as the job numbers it."),
     ] = None,
     since: Since = None,
     until: Until = None,
     slo_ms: SloMs = 0,
     min_loss_ms: MinLossMs = None,
     cluster: Annotated[
-        str | None, Option(metavar="ADDRESS", help="A Dask scheduler to do each node's work.")
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="Analyse the nodes' recordings in parallel on this Dask scheduler.",
+        ),
     ] = None,
     column: Columns = None,
     unit: Unit = None,
     timezone: Annotated[
-        str | None, Option(metavar="ZONE", help="For dates with no zone. Default: this host's.")
+        str | None,
+        Option(
+            metavar="ZONE", help="The time zone of timestamps that have none. Default: this host's."
+        ),
     ] = None,
     date_order: DateOrder = None,
     start_time: Annotated[
-        str | None, Option(metavar="TIME", help="When files with no dates began.")
+        str | None, Option(metavar="TIME", help="The start time of files that have no dates.")
     ] = None,
     gpu_interval: Annotated[
-        float | None, Option(metavar="SECONDS", help="Between GPU samples that have no times.")
+        float | None,
+        Option(metavar="SECONDS", help="The sampling interval of a GPU log with no timestamps."),
     ] = None,
     work: Annotated[
-        str | None, Option(metavar="GLOB", help="The names in a rank table that are work.")
+        str | None,
+        Option(metavar="GLOB", help="Which names in a rank table are work, as opposed to waiting."),
     ] = None,
 ) -> None:
-    """Find the slow spans and late ranks, and say why they were slow."""
+    """Explain slow steps, slow requests and stragglers."""
     from tailcause.agent import footprint
 
     footprint.prepare(footprint.OFFLINE_LARGE_BYTES)
@@ -146,10 +173,13 @@ def export(
     recording: Annotated[Path, Argument(metavar="REC", help="A recording, or a folder of them.")],
     form: Annotated[Format, Option("--format")],
     output: Annotated[
-        Path, Option("-o", "--output", metavar="PATH", help="A new file, or folder for Parquet.")
+        Path,
+        Option(
+            "-o", "--output", metavar="PATH", help="The file to create, or the folder for Parquet."
+        ),
     ],
 ) -> None:
-    """Write a recording and its findings for other tools."""
+    """Export a recording to Perfetto or Parquet."""
     from tailcause.pipeline import export
 
     with progress() as report:

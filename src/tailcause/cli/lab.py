@@ -15,13 +15,19 @@ from tailcause.cli.output import print_json, progress, say
 from tailcause.model.errors import InputError, as_input_error
 
 app = typer.Typer(
-    help="Measure the diagnosis against faults that we inject.",
+    help="Inject known faults, and measure how well tailcause diagnoses them.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
 
 Output = Annotated[
-    Path | None, Option("-o", "--output", metavar="DIR", help="Default: a new folder here.")
+    Path | None,
+    Option(
+        "-o",
+        "--output",
+        metavar="DIR",
+        help="Where to save the results. Default: a new folder here.",
+    ),
 ]
 
 
@@ -44,11 +50,18 @@ def _check(given: list[str] | None, known: Collection[str]) -> None:
 @app.command()
 def run(
     output: Output = None,
-    seed: Annotated[int, Option(help="Draws each fault's onset, length and strength.")] = 1,
-    trials: Annotated[int, Option(min=0, help="Harmful ones, for each cause.")] = 17,
+    seed: Annotated[
+        int, Option(help="Random seed for each fault's onset, length and strength.")
+    ] = 1,
+    trials: Annotated[int, Option(min=0, help="Trials with a harmful fault, per cause.")] = 17,
     pairs: Annotated[int, Option(min=0, help="Trials with two faults at once.")] = 17,
     control_minutes: Annotated[
-        float, Option(min=0, max=600, help="With no fault: half quiet, half with bystanders.")
+        float,
+        Option(
+            min=0,
+            max=600,
+            help="Minutes with no fault: half quiet, half with harmless background load.",
+        ),
     ] = 20,
     workload: Annotated[list[str] | None, Option(help="Only these workloads.")] = None,
     cause: Annotated[list[str] | None, Option(help="Only these causes.")] = None,
@@ -57,7 +70,7 @@ def run(
         Option(exists=True, dir_okay=False, help="A profiler's trace for simulated_gpu to replay."),
     ] = None,
     live: Annotated[
-        bool, Option("--live", help="Also run `watch`, and time its verdicts.")
+        bool, Option("--live", help="Also run `watch`, and measure how soon it reports each fault.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -78,16 +91,20 @@ def run(
 @app.command()
 def real(
     output: Output = None,
-    seed: Annotated[int, Option(help="Draws each fault's onset, length and strength.")] = 1,
-    trials: Annotated[int, Option(min=0, max=200, help="For each program.")] = 20,
-    control_minutes: Annotated[float, Option(min=0, max=600, help="With no fault, in all.")] = 0,
+    seed: Annotated[
+        int, Option(help="Random seed for each fault's onset, length and strength.")
+    ] = 1,
+    trials: Annotated[int, Option(min=0, max=200, help="Trials per program.")] = 20,
+    control_minutes: Annotated[
+        float, Option(min=0, max=600, help="Total minutes with no fault.")
+    ] = 0,
     program: Annotated[list[str] | None, Option(help="Only these programs.")] = None,
     load: Annotated[
-        float, Option(min=0.1, max=4, help="Times a server's usual rate of requests.")
+        float, Option(min=0.1, max=4, help="Multiplier for each server's usual request rate.")
     ] = 1,
     as_json: AsJson = False,
 ) -> None:
-    """Install other people's programs, inject faults into them, and score. Needs root."""
+    """Install third-party programs, inject faults, and score the diagnoses. Needs root."""
     from tailcause.lab.real import campaign
     from tailcause.lab.real.catalog import PROGRAMS
 
@@ -139,13 +156,15 @@ def score(
 @app.command()
 def ranks(
     output: Output = None,
-    seed: Annotated[int, Option(help="Draws each fault's rank, length and strength.")] = 1,
-    trials: Annotated[int, Option(min=0, max=100, help="For each of the four faults.")] = 10,
-    controls: Annotated[int, Option(min=0, max=100, help="Stretches with no fault.")] = 10,
+    seed: Annotated[
+        int, Option(help="Random seed for each fault's rank, length and strength.")
+    ] = 1,
+    trials: Annotated[int, Option(min=0, max=100, help="Trials for each of the four faults.")] = 10,
+    controls: Annotated[int, Option(min=0, max=100, help="Trials with no fault.")] = 10,
     no_ebpf: NoEbpf = False,
     as_json: AsJson = False,
 ) -> None:
-    """Inject a CPU, disk, link or collector fault on one of four ranks. Needs root."""
+    """Inject a CPU, disk, link or GC fault on one of four ranks. Needs root."""
     from tailcause.lab import ranks
 
     folder = _new_folder(output)
@@ -156,7 +175,7 @@ def ranks(
 @app.command()
 def hangs(
     output: Output = None,
-    seed: Annotated[int, Option(help="Draws each fault's rank and step.")] = 1,
+    seed: Annotated[int, Option(help="Random seed for each fault's rank and step.")] = 1,
     kind: Annotated[list[str] | None, Option(help="Only these faults.")] = None,
     backend: Annotated[list[str] | None, Option(help="gloo, or the simulated nccl.")] = None,
     no_ebpf: NoEbpf = False,
@@ -176,13 +195,17 @@ def hangs(
 @app.command()
 def loops(
     output: Output = None,
-    seed: Annotated[int, Option(help="Draws each fault's kind, length and strength.")] = 1,
-    faults: Annotated[int, Option(min=0, max=1000, help="In all.")] = 66,
-    control_minutes: Annotated[float, Option(min=0, max=600, help="With no fault, in all.")] = 0,
+    seed: Annotated[
+        int, Option(help="Random seed for each fault's kind, length and strength.")
+    ] = 1,
+    faults: Annotated[int, Option(min=0, max=1000, help="Total number of faults.")] = 66,
+    control_minutes: Annotated[
+        float, Option(min=0, max=600, help="Total minutes with no fault.")
+    ] = 0,
     loop: Annotated[list[str] | None, Option(help="Only these loops.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Inject faults into PyTorch loops on the simulated GPU, and score against its own log."""
+    """Inject faults into PyTorch loops on the simulated GPU, and score the diagnoses."""
     from tailcause.lab import gpu_campaign
     from tailcause.lab.gpu_stage import Device
     from tailcause.lab.simgpu import pytorch
@@ -198,12 +221,12 @@ def loops(
 def gpu(
     output: Output = None,
     simulated: Annotated[
-        bool, Option("--simulated", help="Rehearse on the simulated GPU.")
+        bool, Option("--simulated", help="Do a dry run on the simulated GPU.")
     ] = False,
     stage: Annotated[list[str] | None, Option(help="Only these stages.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check the diagnosis and its cost on a real GPU, in under 8 minutes. Changes no setting."""
+    """Check the diagnosis and its overhead on a real GPU in under 8 minutes. Changes no setting."""
     from tailcause.lab import gpu_check
 
     _check(stage, gpu_check.LIMITS_S)
@@ -219,10 +242,15 @@ def gpu(
 @app.command("stand-in", context_settings={"allow_interspersed_args": False})
 def stand_in(
     command: Annotated[list[str], Argument(metavar="-- COMMAND...")],
-    gpus: Annotated[int, Option(min=1, max=8, help="How many there are.")] = 1,
+    gpus: Annotated[int, Option(min=1, max=8, help="Number of simulated GPUs.")] = 1,
     log: Annotated[
         Path | None,
-        Option(metavar="DIR", exists=True, file_okay=False, help="For the device's own log."),
+        Option(
+            metavar="DIR",
+            exists=True,
+            file_okay=False,
+            help="Where to write the simulated GPU's log.",
+        ),
     ] = None,
 ) -> None:
     """Run a command on simulated GPUs. Its `python` has PyTorch's real CUDA build."""

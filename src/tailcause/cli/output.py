@@ -51,7 +51,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 def check_writable(path: Path) -> None:
     """Before the work of a report is done."""
     if path.is_dir():
-        raise InputError(f"Cannot write {path}, which is a folder; give a new file's name there.")
+        raise InputError(f"Cannot write {path}, which is a folder; give a file name.")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InputError(f"Cannot write {path}; choose a file in a folder that you can write to.")
     if path.is_file():
@@ -83,7 +83,7 @@ def _open_earlier(path: Path) -> int:
     start = os.pread(fd, _HEAD_BYTES, 0) if stat.S_ISREG(os.fstat(fd).st_mode) else b""
     if start and _REPORT_MARK not in start:
         os.close(fd)
-        raise InputError(f"{path} exists and is no report; choose another path.")
+        raise InputError(f"{path} exists and is not a tailcause report; choose another path.")
     return fd
 
 

@@ -28,7 +28,12 @@ from tailcause.model.errors import InputError, TailcauseError
 _MAX_AUTOMATIC_BYTES = 100 << 20
 _MAX_DISK_MB = 1000
 MaxDiskMb = Annotated[
-    int, Option(min=1, metavar="MB", help="Beyond this size, the calmest time is dropped.")
+    int,
+    Option(
+        min=1,
+        metavar="MB",
+        help="Size limit of the recording. Periods with the fewest slow spans are dropped first.",
+    ),
 ]
 
 
@@ -41,10 +46,18 @@ def run(
         ),
     ] = None,
     step_pattern: Annotated[
-        str | None, Option(metavar="REGEX", help="An output line that ends a step, or `megatron`.")
+        str | None,
+        Option(
+            metavar="REGEX",
+            help="Treat each output line that matches as the end of a step. Use `megatron` for "
+            "Megatron-LM.",
+        ),
     ] = None,
     kernels: Annotated[
-        bool, Option("--kernels", help="Profile a few PyTorch steps, to name the kernel that grew.")
+        bool,
+        Option(
+            "--kernels", help="Profile a few PyTorch steps, to find which GPU kernel got slower."
+        ),
     ] = False,
     no_ebpf: NoEbpf = False,
     no_paths: NoPaths = False,
@@ -55,7 +68,7 @@ def run(
     scrape: Scrape = None,
     scrape_metric: ScrapeMetric = None,
 ) -> None:
-    """Run a command, record it, and print the findings on standard error."""
+    """Run, record and diagnose a command. The findings go to standard error."""
     from tailcause.agent import launcher, rendezvous, start
     from tailcause.model import launch
 
@@ -139,7 +152,7 @@ def _place(wanted: Path, is_shared: bool) -> tuple[Path, Path]:
         say(f"{error} Recording to {path} instead.")
         return folder, path
     if folder != wanted:
-        say(f"{wanted} already exists, and stays as it is. Recording to {folder}.")
+        say(f"{wanted} already exists and was left untouched. Recording to {folder}.")
     return folder, path
 
 
@@ -151,27 +164,33 @@ def _show_findings(folder: Path, path: Path) -> None:
     later = f"run `tailcause diagnose {folder}`"
     try:
         if path != folder and any(other != path for other in folder.iterdir()):
-            say(f"When every node has ended, {later}.")
+            say(f"When every node has finished, {later}.")
         # Running out of allotted time here would fail a job that succeeded.
         elif sum(file.stat().st_size for file in path.iterdir()) > _MAX_AUTOMATIC_BYTES:
-            say(f"The recording is large, so {later} when it suits you.")
+            say(f"The recording is too large to diagnose automatically; {later}.")
         else:
             footprint.stay_within_limit()
             show(diagnose(path), sys.stderr)
     except TailcauseError as error:
         say(str(error))
     except MemoryError:
-        say(f"The job's memory limit leaves too little for the diagnosis; {later} elsewhere.")
+        say(f"The job's memory limit is too low to run the diagnosis here; {later} elsewhere.")
     except Exception as error:
         say(f"The diagnosis failed ({error!r}); `tailcause diagnose {folder}` shows more.")
 
 
 def record(
-    output: Annotated[Path, Option("-o", "--output", metavar="REC", help="A new folder.")],
+    output: Annotated[
+        Path,
+        Option("-o", "--output", metavar="REC", help="The folder to create for the recording."),
+    ],
     pid: Pids = None,
     cgroup: Cgroups = None,
     duration: Annotated[
-        float | None, Option(metavar="SECONDS", help="Default: until Ctrl-C or the target exits.")
+        float | None,
+        Option(
+            metavar="SECONDS", help="How long to record. Default: until Ctrl-C or the target exits."
+        ),
     ] = None,
     no_ebpf: NoEbpf = False,
     no_paths: NoPaths = False,

@@ -15,15 +15,15 @@ from tailcause.model.errors import InputError
 
 def status(
     recording: Annotated[
-        Path | None, Argument(metavar="[REC]", help="The folder that `run` is writing.")
+        Path | None, Argument(metavar="[REC]", help="The folder that `tailcause run` is writing.")
     ] = None,
     pid: Annotated[
         int | None,
-        Option("--pid", metavar="PID", help="A process on this host, with its descendants."),
+        Option("--pid", metavar="PID", help="Inspect this process and its descendants instead."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show where every process of a running job is now."""
+    """Show what each process of a running job is doing now."""
     from tailcause.pipeline import now
     from tailcause.report.whereabouts import show
 
@@ -35,7 +35,7 @@ def status(
     elif recording is not None and pid is None:
         found = now.of_folder(recording, time.time())
     else:
-        raise InputError("Give the folder that `tailcause run` is writing, or else --pid.")
+        raise InputError("Give the folder that `tailcause run` is writing, or --pid, but not both.")
     if as_json:
         print_json(found.to_dict())
     else:

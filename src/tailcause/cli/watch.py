@@ -44,7 +44,7 @@ def watch(
             metavar="FILE",
             is_eager=True,
             callback=settings_file.load,
-            help="A TOML file of these options.",
+            help="Read these options from a TOML file.",
         ),
     ] = None,
     pid: Pids = None,
@@ -56,25 +56,35 @@ def watch(
         str | None, Option(metavar="[HOST:]PORT", help="Serve /metrics and /healthz.")
     ] = None,
     anonymous_metrics: Annotated[
-        bool, Option("--anonymous-metrics", help="Leave jobs' and spans' names out of /metrics.")
+        bool, Option("--anonymous-metrics", help="Leave job and span names out of /metrics.")
     ] = False,
-    webhook: Annotated[str | None, Option(metavar="URL", help="Post each line there.")] = None,
-    webhook_format: Annotated[WebhookFormat, Option(help="What it takes.")] = WebhookFormat.json,
+    webhook: Annotated[
+        str | None, Option(metavar="URL", help="POST each incident update to URL.")
+    ] = None,
+    webhook_format: Annotated[
+        WebhookFormat, Option(help="The payload format of the webhook.")
+    ] = WebhookFormat.json,
     webhook_header: Annotated[
-        list[str] | None, Option(metavar='"NAME: VALUE"', help="Send it with each post.")
+        list[str] | None,
+        Option(metavar='"NAME: VALUE"', help="Add this header to each webhook request."),
     ] = None,
     slo: Annotated[
         list[str] | None,
-        Option(metavar='"99% < 500ms"', help="Post only when this objective's budget burns fast."),
+        Option(
+            metavar='"99% < 500ms"',
+            help="Post to the webhook only for outages, or when this SLO's error budget is "
+            "burning fast.",
+        ),
     ] = None,
     output: Annotated[
-        Path | None, Option("-o", "--output", metavar="DIR", help="Keep a rolling recording.")
+        Path | None,
+        Option("-o", "--output", metavar="DIR", help="Keep a rolling recording in DIR."),
     ] = None,
     otlp_logs: Annotated[
-        str | None, Option(metavar="URL", help="Post each line there, as an OTLP log.")
+        str | None, Option(metavar="URL", help="Send each incident update to URL as an OTLP log.")
     ] = None,
     max_disk_mb: Annotated[
-        int, Option(min=1, metavar="MB", help="The most that it may take.")
+        int, Option(min=1, metavar="MB", help="Size limit of the rolling recording.")
     ] = 1000,
     slo_ms: SloMs = 0,
     min_loss_ms: MinLossMs = None,
@@ -86,7 +96,7 @@ def watch(
     scrape: Scrape = None,
     scrape_metric: ScrapeMetric = None,
 ) -> None:
-    """Report incidents as they happen. With no target, follow every process that uses a GPU."""
+    """Report incidents as they happen. With no --pid or --cgroup, watch all GPU processes."""
     from tailcause.agent import footprint
 
     footprint.prepare()

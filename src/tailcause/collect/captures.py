@@ -21,7 +21,7 @@ MAX_BYTES = 100_000_000
 _NAME = re.compile(r"(\d{1,9})-(\d{1,18})-(\d{1,18})-(usual|slow|busy|unsafe)")
 _TOPIC = "--kernels"
 _REFUSALS = {
-    "busy": "the job runs a profiler itself, so ours stepped aside",
+    "busy": "the job runs a profiler itself, so tailcause did not start one",
     "unsafe": "nothing was captured, as this CUDA or PyTorch cannot safely detach the profiler; "
     "set TEARDOWN_CUPTI=0 to capture anyway, which may slow the job from then on",
 }

@@ -42,8 +42,8 @@ _GLANCE_NS, _RINGS_A_GLANCE = 200 * MS, 32
 _PROBES_FILES = 256  # they take half, and rings and the recording need the rest
 _DEFAULTS = Options()
 _WITHOUT_PROBES = (
-    "Without it, waits are sampled from /proc, and wakers, network queues, CUDA waits and "
-    "other users' disk traffic are not seen"
+    "Without it, waits are sampled from /proc, and who woke a thread, network queues, CUDA waits "
+    "and other users' disk traffic are not seen"
 )
 _WITHOUT_SCHEDULER = (
     "Waits are sampled from /proc instead. Not measured: who woke a thread, network traffic and "
@@ -51,12 +51,13 @@ _WITHOUT_SCHEDULER = (
     "inside a CUDA wait, which counts as GPU time"
 )
 _OVER_BUDGET = (
-    "stacks, samples and network use were given up for part of the time, to stay within "
-    f"{BUDGET:.0%} of a core; --all-detail lifts that"
+    f"stacks, samples and network use were skipped at times, to keep overhead under {BUDGET:.0%} "
+    "of a core; --all-detail removes that limit"
 )
 _STORM = (
-    f"threads switched or started so often that following them would take over {STORM_SHARE:.1%} "
-    "of a CPU, so that was done only in turns and while spans were slow; --all-detail lifts that"
+    f"threads switched or started so often that tracing them would take over {STORM_SHARE:.1%} of "
+    "a CPU, so they were traced only periodically and while spans were slow; --all-detail "
+    "removes that limit"
 )
 
 Sleep = Callable[[int, list[int]], None]  # until a monotonic time, or a descriptor can be read

@@ -50,7 +50,7 @@ def run_demo(say: Callable[[str], None], stream: TextIO) -> None:
         findings = diagnose(rig.scratch / "demo.rec")
 
     page, right = Page(stream), 0
-    say("Running a web server with no edit, with a slow line and without.")
+    say("Running an unmodified web server, with and without a slow line of code.")
     try:
         _show_gain(page)
     except Unavailable as error:
@@ -89,7 +89,7 @@ def _profile(pause_ms: float) -> Profile:
 def _show_gain(page: Page) -> None:
     """Names the line that a program waits in, and tests the predicted gain."""
     before, after = _profile(_PAUSE_MS), _profile(0)
-    page.line((f"$ tailcause run -- python {_PROGRAM.name}", "bold"), "    # a server, unedited")
+    page.line((f"$ tailcause run -- python {_PROGRAM.name}", "bold"), "    # an unmodified server")
     profiles.show(page, before)
     measured = f"With that line taken out, the median was {profiles.ms(after.p50_ms)}"
     predicted = next((x.without_range_ms for x in before.typical if x.part == "sleep"), None)

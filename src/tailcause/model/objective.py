@@ -19,7 +19,8 @@ class Objective:
         found = _TEXT.fullmatch(text)
         if not (found and 0 < float(found[1]) < 100 and float(found[2]) > 0):
             raise InputError(
-                f'--slo is {text!r}; give a share under 100% and a time, as in "99% < 500ms".'
+                f'--slo is {text!r}; give a percentage under 100% and a latency, as in "99% < '
+                '500ms".'
             )
         return Objective(float(found[1]), float(found[2]) * (MS if found[3][1:] else SECOND))
 

@@ -63,7 +63,7 @@ THROTTLE_REASONS = {"power": 0x4 | 0x80, "heat": 0x20 | 0x40, "a hardware slowdo
 HARDWARE_REASONS = ("heat", "a hardware slowdown")  # a job's own load meets any GPU's power cap
 # These explain a fallen clock, but are no trouble as such: many GPUs have the first all day.
 CLOCK_REASONS = THROTTLE_REASONS | {"a clock setting": 0x2 | 0x100, "its sync boost group": 0x10}
-IDLE_REASON, NO_REASON = 0x1, "no stated reason"
+IDLE_REASON, NO_REASON = 0x1, "an unreported limit"
 VIOLATIONS = {"power": Signal.GPU_POWER_VIOLATION, "heat": Signal.GPU_THERMAL_VIOLATION}
 APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
 

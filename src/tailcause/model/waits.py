@@ -18,14 +18,14 @@ class Kind(NamedTuple):
 # The keys are stored in recordings.
 KINDS = {
     "collective": Kind(
-        "network", "peer", "waits for other ranks{ in}", "make every rank reach {frame} alike"
+        "network", "peer", "waits for other ranks{ in}", "make sure that every rank reaches {frame}"
     ),
     "gpu": Kind(
         "gpu",
         "unknown",
         "waits for the GPU",
         "look for an Xid error in `dmesg`; with CUDA_LAUNCH_BLOCKING=1, the job stops at the "
-        "kernel that does not end",
+        "kernel that hangs",
     ),
     "loader": Kind(
         "pipe",
@@ -43,20 +43,20 @@ KINDS = {
         "lock",
         "lock_contention",
         "waits for another thread or process",
-        "find why nothing wakes {frame}, as when a producer has died, and give it a timeout",
+        "find why nothing wakes {frame} (a producer may have died), and give it a timeout",
     ),
-    "gil": Kind("lock", "lock_contention", "waits for the GIL", "find which thread keeps the GIL"),
+    "gil": Kind("lock", "lock_contention", "waits for the GIL", "find which thread holds the GIL"),
     "file_lock": Kind(
         "lock",
         "lock_contention",
         "waits for a file lock{ on}",
-        "have its holder release it, or give each process a lock file of its own",
+        "make the holder release the lock, or give each process its own lock file",
     ),
     "pipe": Kind(
         "pipe",
         "application",
         "waits on a pipe",
-        "see that the other end of the pipe of {frame} is read, written or closed",
+        "check that the other end of the pipe used in {frame} is read, written or closed",
     ),
     "input": Kind("pipe", "application", "waits for typed input", "remove the prompt at {frame}"),
     "child": Kind("child", "application", "waits for a child process", "give {frame} a timeout"),
@@ -64,7 +64,7 @@ KINDS = {
         "disk",
         "io_pressure",
         "waits for the file system{ on}",
-        "check that the file system which {frame} uses answers on that host",
+        "check that the file system used in {frame} responds on that host",
     ),
     "network": Kind(
         "network",
@@ -87,14 +87,17 @@ KINDS = {
         "stopped",
         "paused",
         "is stopped",
-        "continue it with `kill -CONT {pid}`, or detach its debugger or thaw its cgroup",
+        "resume it with `kill -CONT {pid}`, or detach its debugger or thaw its cgroup",
     ),
     "idle": Kind(None, "application", "is idle", ""),
-    "other": Kind(None, "unknown", "waits", "take its native stack with `gdb -p {pid} -ex bt`"),
-    "elsewhere": Kind(None, "unknown", "is in no collective", ""),
+    "other": Kind(None, "unknown", "waits", "dump its native stack with `gdb -p {pid} -ex bt`"),
+    "elsewhere": Kind(None, "unknown", "is not in a collective", ""),
     "exited": Kind(None, "unknown", "has exited", "read the last output of that rank"),
     "lost": Kind(
-        None, "unknown", "is no longer heard from", "check that its node is up, and can write there"
+        None,
+        "unknown",
+        "is no longer reporting",
+        "check that its node is up and can write to the recording folder",
     ),
 }
 FOR_RANKS = ("collective", "gpu")  # a GPU may be in a collective's kernel

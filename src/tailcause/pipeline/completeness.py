@@ -10,7 +10,13 @@ from tailcause.model.notes import DROPPED, Loss
 from tailcause.model.rows import is_in, lengths_ns, split
 from tailcause.model.tables import SECOND
 
-_OF_SPANS = ("spans", "OTLP spans", "OTLP exports", "chunks, as the disk was slow", DROPPED)
+_OF_SPANS = (
+    "spans",
+    "OTLP spans",
+    "OTLP exports",
+    "chunks, as the disk was slow",
+    DROPPED,
+)
 
 
 class Completeness:

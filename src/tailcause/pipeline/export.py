@@ -40,7 +40,7 @@ def perfetto(recording: Path, output: Path, report: Report) -> None:
     nodes = inputs.recordings([recording])[0]
     if len(nodes) > 1:
         paths = units.some([str(node.parts[0]) for node in nodes], 2)
-        raise InputError(f"A trace shows one collector's recording; give one of {paths}.")
+        raise InputError(f"A Perfetto trace can hold only one recording; give one of {paths}.")
     _require_new(output)
     perfetto.write(_whole(nodes[0]), _findings(recording, report), output)
 

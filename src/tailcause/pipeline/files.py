@@ -52,7 +52,7 @@ def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
     others = [path for path in paths if not inputs.is_recorded(path)]
     recordings, unread = inputs.recordings([path for path in paths if path not in others])
     if request.baseline and not recordings:
-        raise InputError("--baseline compares two ledgers; also give this run's recording.")
+        raise InputError("--baseline compares two recordings; also give this run's recording.")
     report("Reading the files...")
     logs, rank_tables, samples, gpu_logs, skipped = [], [], [], [], []
     if others or latency or request.gpu:
@@ -115,11 +115,11 @@ def diagnose(request: Request, report: Report = lambda _: None) -> Diagnosis:
 
 def _check_roles(hints: Hints, has_latency: bool, has_gpu: bool) -> None:
     for role in hints.columns:
-        flag, is_given = ("--gpu", has_gpu) if role in GPU_ROLES else ("--latency", has_latency)
+        kind, is_given = ("GPU", has_gpu) if role in GPU_ROLES else ("latency", has_latency)
         if not is_given:
             raise InputError(
-                f"The role {role} is for a file given with {flag}, and there is none; a GPU log's "
-                f"roles are {', '.join(GPU_ROLES)}."
+                f"--column {role}=... needs a {kind} log, and none was given; add one. The roles "
+                f"for a GPU log are {', '.join(GPU_ROLES)}."
             )
 
 

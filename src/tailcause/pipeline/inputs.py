@@ -101,13 +101,14 @@ def with_files(
     for log in logs if found or gpu_logs else ():
         if log.is_relative:
             raise InputError(
-                f"{log.path} has no dates to line it up by; give when it began with --start-time."
+                f"{log.path} has no dates, so it cannot be aligned; give its start time with "
+                "--start-time."
             )
     sampled = [(gpus.path, gpus.require_times()) for gpus in gpu_logs]
     if len(hosts := sorted({one.host for one in found})) > 1:
         raise InputError(
-            f"A log belongs to one host, and the recordings are of {units.some(hosts)}; "
-            "give it with that host's recording alone."
+            f"The recordings are from {units.some(hosts)}, but a log can match only one host; "
+            "give the log with just that host's recording."
         )
     others = TABLES.keys() - {"clock"}
     clocks = [[reader.read(part, others)["clock"]["wall_ns"] for part in x.parts] for x in found]
@@ -188,7 +189,10 @@ def _from_logs(
         if outside := len(log.spans) - len(spans):
             remarks.append(f"{outside:,} of its spans lie outside the recording")
         if (is_taken := _is_taken(spans, host["clock"], taken_ns)).any():
-            remarks.append(f"{is_taken.sum():,} of its spans went to a recording given before")
+            remarks.append(
+                f"{is_taken.sum():,} of its spans were matched to an earlier recording on the "
+                "command line"
+            )
             twins = [rows for _, rows in same_work.pairs(spans[is_taken], parts[0], host)]
             parts[0] = parts[0][~np.isin(np.arange(len(parts[0])), np.concatenate([[], *twins]))]
             spans = spans.compress(~is_taken)

@@ -30,8 +30,8 @@ def read(folder: Path) -> list[Status]:
 def of_folder(folder: Path, now_unix: float) -> Whereabouts:
     if not (nodes := read(folder)):
         raise InputError(
-            f"{folder} has no word of a Python process; give the folder that `tailcause run` is "
-            "writing, or use --pid."
+            f"{folder} has no status from any Python process; give the folder that `tailcause "
+            "run` is writing, or use --pid."
         )
     found = whereabouts(nodes)
     ages_s = {one.host: now_unix - _unix(one) for one in nodes}
@@ -41,13 +41,13 @@ def of_folder(folder: Path, now_unix: float) -> Whereabouts:
         what = (
             "The job's last Python process ended"
             if is_over
-            else "This is how the job was last seen,"
+            else "This is the job's last known state, from"
         )
         remark = f"{what} {ago} ago; `tailcause diagnose {folder}` has the findings."
     elif silent := [host for host, age_s in ages_s.items() if age_s > _SILENT_S]:
-        remark = f"For over {_SILENT_S} s, nothing was heard from {units.some(silent)}."
+        remark = f"No update from {units.some(silent)} for over {_SILENT_S} s."
     else:
-        remark = f"As seen up to {max(*ages_s.values(), 1):.0f} s ago."
+        remark = f"This status is up to {max(*ages_s.values(), 1):.0f} s old."
     return replace(found, remarks=[*found.remarks, remark], is_past=is_past)
 
 
@@ -75,7 +75,7 @@ def whereabouts(nodes: Sequence[Status]) -> Whereabouts:
         ranks = {one.position.rank or 0: one for one in job}
         groups += standstills.grouped(ranks, faults)
         if missing := set(range(job[0].position.size)) - ranks.keys():
-            remarks.append(f"Not seen: {units.ranks(missing)}.")
+            remarks.append(f"No data for {units.ranks(missing)}.")
     if any(one.is_simulated for one in nodes):
         remarks.append("The GPU is simulated.")
     return Whereabouts(processes, groups, hangs, remarks)

@@ -56,7 +56,7 @@ def compare(
             unobserved.append(f"names: {now} was compared with the first run's {was}")
     for path, own, paired in ((before, old, dict(names)), (after, new, {b: a for a, b in names})):
         if not own:
-            unobserved.append(f"{path} has no spans; `tailcause diagnose` says how to get some")
+            unobserved.append(f"{path} has no spans; run `tailcause diagnose` on it to see why")
         elif lone := [name for name in own if name not in paired]:
             unobserved.append(f"only {path} has spans named {units.some(lone, 5)}")
     names.sort(key=lambda pair: -sum(x.sum() for x in new[pair[1]].durations_ns))
@@ -131,8 +131,13 @@ def _gaps(before: Pool, after: Pool) -> Iterator[str]:
             if count >= two_runs.MIN_MEDIAN_SPANS
             else (two_runs.MIN_MEDIAN_SPANS, "median")
         )
-        yield f"{name}: the {what} needs {least} spans on each side, and one has only {count}"
+        yield f"{name}: the {what} needs {least} spans in each run, and one has only {count}"
     if _ledger(before) != _ledger(after):
-        yield "parts: the two were not recorded in the same way, so only durations were compared"
+        yield (
+            "time breakdown: the two runs were not recorded in the same way, so only durations "
+            "were compared"
+        )
     elif _ledger(after) == "none":
-        yield "parts: a log has only durations; record both with `tailcause run` to see more"
+        yield (
+            "time breakdown: a log has only durations; record both with `tailcause run` to see more"
+        )

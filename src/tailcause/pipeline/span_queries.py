@@ -52,7 +52,8 @@ def period(
     until_s = None if until is None else _moment("--until", until, sources, hints)[0]
     if max(since_s or first_s, first_s) >= min(last_s if until_s is None else until_s, last_s):
         raise InputError(
-            f"Nothing lies between --since and --until. {_covered(sources)} Give times in that."
+            f"There is no data between --since and --until. {_covered(sources)} Give times in "
+            "that range."
         )
     return since_s, until_s
 
@@ -94,8 +95,8 @@ def check_found(
 ) -> None:
     if at is not None and not any(one.has_the_time for one in result.singles):
         raise InputError(
-            f"No span was in progress at {at}. {_covered(sources)} Give a time in a span, or "
-            "use --slowest."
+            f"No span was in progress at {at}. {_covered(sources)} Give another time, or use "
+            "--slowest N."
         )
     if asked.step is not None and not any(
         x.has_the_id and x.slowdown.steps for x in result.singles
@@ -127,7 +128,7 @@ def _period(sources: Sequence[Recording]) -> tuple[float, float]:
 
 def _covered(sources: Sequence[Recording]) -> str:
     if not sources:
-        return "Tables of ranks have no single spans."
+        return "A rank table has no individual spans."
     first, last = (
         f"+{t:.1f} s"
         if t < units.RELATIVE_BELOW_S

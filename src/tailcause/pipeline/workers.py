@@ -60,7 +60,8 @@ def _locally(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[A
         yield from pool.map(function, items)
     except BrokenExecutor:
         raise TailcauseError(
-            "A worker was killed, most likely for lack of memory; allow more, or use --cluster."
+            "A worker was killed, most likely for lack of memory; raise the memory limit, or use "
+            "--cluster."
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)

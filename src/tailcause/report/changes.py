@@ -10,7 +10,7 @@ from tailcause.report.page import Page
 from tailcause.report.profiles import ms
 
 PASSED, WORSE, CANNOT_TELL = 0, 3, 4
-NOTHING_IN_COMMON = "The two runs have no span name in common, so nothing was compared."
+NOTHING_IN_COMMON = "The two runs have no step or request name in common, so nothing was compared."
 _VERDICTS = {
     "slower": "is slower",
     "faster": "is faster",
@@ -84,9 +84,9 @@ def headline(comparison: Comparison) -> str:
 def _of_figures(comparison: Comparison) -> str:
     worst = min(comparison.changes, key=worst_first, default=None)
     if _rose(comparison.failed_change) and not (worst and _rose(worst.failed_change)):
-        return f"More spans fail, of all names together ({_points(comparison.failed_change)})."
+        return f"More spans fail overall ({_points(comparison.failed_change)})."
     if worst and _fails_more(worst) and (shares := failures(worst)):
-        return f"{title(worst)}: {shares[1]} failed, against {shares[0]} before."
+        return f"{title(worst)}: {shares[1]} failed ({shares[0]} before)."
     return f"{title(worst)}." if worst else NOTHING_IN_COMMON
 
 
@@ -172,7 +172,7 @@ def gate(comparison: Comparison, most_share: float) -> tuple[int, str]:
     failed = [(one.name, one.failed_change) for one in comparison.changes]
     for name, interval in [*failed, ("all spans", comparison.failed_change)]:
         if _rose(interval):
-            return WORSE, f"A larger share of {name} failed ({_points(interval)})."
+            return WORSE, f"The failure rate of {name} rose ({_points(interval)})."
     for change in comparison.changes:
         p50, p99 = change.p50_change, change.p99_change
         for name, interval in (("median", p50), ("p99", p99)):
@@ -195,5 +195,9 @@ def gate(comparison: Comparison, most_share: float) -> tuple[int, str]:
         return CANNOT_TELL, f"{doubts[0]} may or may not be worse by over {limit}; run for longer."
     for one in comparison.changes:
         if _may_have_risen(one.failed_change, one.before.failed, one.after.failed):
-            return CANNOT_TELL, f"A larger share of {one.name} may be failing; run for longer."
-    return PASSED, f"No median or p99 is shown to be worse by more than {limit}, nor more to fail."
+            return CANNOT_TELL, f"The failure rate of {one.name} may have risen; run for longer."
+    return (
+        PASSED,
+        f"No median or p99 is measurably worse by more than {limit}, and failures did not "
+        "measurably rise.",
+    )

@@ -11,15 +11,15 @@ _WHAT = {"duration": "", "memory": "Memory", "gpu_memory": "GPU memory"}
 
 def hang_headline(hang: Hang, *, is_live: bool = False) -> str:
     length = "" if hang.seconds is None else f" for {units.long_duration(hang.seconds * SECOND)}"
-    what = f"The job has stood still{length}" if is_live else f"The job hung{length}"
+    what = f"The job has made no progress{length}" if is_live else f"The job hung{length}"
     if hang.recovered:
-        what = f"The job stood still{length}, and then went on"
+        what = f"The job stalled{length}, and then recovered"
     ranks = hang.ranks_at_fault
     return f"{what}: {units.ranks(ranks)} held up the others." if ranks else f"{what}."
 
 
 def trend_headline(trend: Trend) -> str:
-    what = _WHAT[trend.of] or f"The time of {trend.name}"
+    what = _WHAT[trend.of] or f"The duration of {trend.name}"
     where = "" if trend.rank is None else f" on rank {trend.rank}"
     return f"{what} grew steadily{where}."
 

@@ -311,7 +311,7 @@ def _cause(part: Part) -> Cause:
     if where := part.place and sites.sentence(part.place):
         evidence.insert(1, f"where: {where}")
     if part.cause in SIMULATED_ONLY:
-        evidence.append("this rule has been tested on a simulated GPU only")
+        evidence.append("tailcause's check for this cause has been tested on a simulated GPU only")
     # For the job's own work, nothing that a rule can say beats the place.
     advice = sites.advice(part) if _wants_site(part) else None
     return Cause(

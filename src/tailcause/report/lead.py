@@ -18,7 +18,7 @@ _TITLES = {
     "cold_start": "compiling or importing, after start-up",
     "cpu": "steps on the CPU",
     "gpu": "steps on the GPU",
-    "unknown": "steps, not split further",
+    "unknown": "steps, with no breakdown",
 }
 _LEAST_SHARE, _MAX_LINES, _MAX_CHANGES = 0.03, 7, 2
 _OF_STREAMS = tuple(f" ({words})" for words in (FIRST_TOKEN, BETWEEN_TOKENS, NOT_STREAMED))

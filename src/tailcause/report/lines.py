@@ -22,7 +22,10 @@ def headline(update: Update) -> str:
     if update.is_down:
         return f"{update.job} is down, and no longer watched"
     if incident.method == "restart" and update.state == "closed":
-        return f"{subject} may still be slower since its restart, which is now taken as usual"
+        return (
+            f"{subject} may still be slower since its restart, but that latency is now treated as "
+            "normal"
+        )
     kind = "lost a process" if incident.method == "exit" else KINDS.get(incident.method)
     if what := " and ".join(filter(None, (kind, failed))):
         what = f"is {what}" if incident.method == "restart" else what

@@ -35,8 +35,8 @@ _BUCKETS_S = np.r_[np.outer(10.0 ** np.arange(-3, 2), _STEPS).ravel().round(6), 
 _IDLE_S, _STALE_S, _HIDDEN = 900, 20, "(hidden)"
 _UTILISATION, _BURN = "tailcause_utilisation", "tailcause_slo_burn_rate"
 _GAUGES = {
-    _UTILISATION: ("The share of a server's bottleneck that is in use.", ["workload"]),
-    _BURN: ("How fast the error budget is spent; 1 is as fast as it may.", ["workload", "window"]),
+    _UTILISATION: ("Utilisation of the server's bottleneck resource, from 0 to 1.", ["workload"]),
+    _BURN: ("Error budget burn rate; 1 uses up exactly the budget.", ["workload", "window"]),
 }
 
 
@@ -47,13 +47,19 @@ class Metrics(Collector):
         ProcessCollector(namespace="tailcause", registry=registry)
         labels = ["workload", "cause"]  # Prometheus keeps `job` for the scrape target
         self._incidents = Counter(
-            "tailcause_incidents", "Incidents, by their first verdict.", labels, registry=registry
+            "tailcause_incidents",
+            "Incidents, by the cause first reported.",
+            labels,
+            registry=registry,
         )
         self._lost = Counter(
             "tailcause_lost_seconds", "Latency lost in closed incidents.", labels, registry=registry
         )
         self.dropped = Counter(
-            "tailcause_dropped_events", "What the agent lost.", ["what"], registry=registry
+            "tailcause_dropped_events",
+            "Events that tailcause dropped.",
+            ["what"],
+            registry=registry,
         )
         self.gpus: list[str] = []
         self._jobs: dict[str, float] = {}  # when each was last heard of
@@ -128,10 +134,12 @@ class Metrics(Collector):
 
     def collect(self) -> Iterable[Metric]:
         latency = HistogramMetricFamily(
-            "tailcause_span_seconds", "Spans' durations.", labels=["workload", "name"]
+            "tailcause_span_seconds",
+            "Durations of steps and requests.",
+            labels=["workload", "name"],
         )
         failed = CounterMetricFamily(
-            "tailcause_spans_failed", "Spans that failed.", labels=["workload", "name"]
+            "tailcause_spans_failed", "Steps and requests that failed.", labels=["workload", "name"]
         )
         for key, (counts, total_s, failures) in self._histograms.copy().items():
             failed.add_metric(key, failures)
@@ -140,10 +148,10 @@ class Metrics(Collector):
                 key, list(zip(edges, counts.cumsum().tolist(), strict=True)), total_s
             )
         ongoing = GaugeMetricFamily(
-            "tailcause_open_incidents", "Incidents that go on.", labels=["workload", "cause"]
+            "tailcause_open_incidents", "Incidents still open.", labels=["workload", "cause"]
         )
         outages = GaugeMetricFamily(
-            "tailcause_open_outages", "Outages that go on.", labels=["workload", "kind"]
+            "tailcause_open_outages", "Outages still open.", labels=["workload", "kind"]
         )
         still = list(self._open.copy().values())
         for (job, cause), count in Tally(one[:2] for one in still).items():
@@ -151,7 +159,7 @@ class Metrics(Collector):
         for (job, method), count in Tally(one[::2] for one in still).items():
             if method in ("hang", "failures", "exit"):
                 outages.add_metric((job, method), count)
-        text = "Since a span last ended well."
+        text = "Seconds since a step or request last succeeded."
         progress = GaugeMetricFamily("tailcause_seconds_since_progress", text, labels=["workload"])
         for job, ended_s in self._progress.copy().items():
             progress.add_metric([job], time.monotonic() - ended_s)
@@ -170,7 +178,10 @@ class Metrics(Collector):
             yield family
 
     def _interference(self) -> Iterator[Metric]:
-        text = "The share of five minutes that the worst-hit job lost to neighbours or hardware."
+        text = (
+            "Fraction of the last five minutes that the worst-hit job lost to other processes or "
+            "hardware."
+        )
         yield GaugeMetricFamily("tailcause_node_interference", text, self.interference.level())
         by_gpu = GaugeMetricFamily("tailcause_gpu_interference", text, labels=["gpu_uuid"])
         for uuid in self.gpus:

@@ -30,14 +30,14 @@ STATE_TEXT = {
     State.TIMER: "asleep on a timer",
     State.DEVICE: "waiting for a device",
     State.STOPPED: "stopped or frozen",
-    State.ASLEEP: "asleep, reason not seen",
+    State.ASLEEP: "asleep, reason unknown",
     State.GPU: "waiting for the GPU",
     State.GC: "collecting garbage",
     State.IMPORT: "importing modules",
     State.QUEUED: "queued",
     State.UNSEEN: "not recorded",
     State.HELPER: "waiting for another thread's work",
-    State.HOST: "on the host, with no GPU at work",
+    State.HOST: "on the host, with the GPU idle",
 }
 _METRICS: dict[tuple[type, object], str] = {
     (type(what), what): text
@@ -77,20 +77,21 @@ PHRASES: dict[str, str | Callable[..., str]] = {
     **{key: text for entry in CAUSES.values() for key, text in entry.phrases.items()},
     "text": "{text}",
     # Evidence for any cause
-    "changed": "that was set between {after:clock} and {by:clock}",
+    "changed": "that setting changed between {after:clock} and {by:clock}",
     "that_file": "that file",
     "that_server": "the server",
     "stack": "Python was in {stack:frames}",
-    "slow_core_apart": "not counted: {ns:t} because the core ran the same work more slowly",
+    "slow_core_apart": "not counted: {ns:t} because the CPU itself ran slower",
     "events_lost": "some events were lost during this incident",
-    "engine_thread": "the engine's thread is taken to be {thread.comm} (tid {thread.tid}), the "
-    "busiest",
-    "hooked_engine": "the time is that of the engine's thread, {thread.comm} (tid {thread.tid})",
-    "fitted_thread": "the spans name no thread; {thread.comm} (tid {thread.tid}) fits their ends "
-    "best",
-    "busiest_thread": "no thread fits the spans, so only what befell the job's busiest counts, "
+    "engine_thread": "assuming that the busiest thread, {thread.comm} (tid {thread.tid}), runs "
+    "the engine",
+    "hooked_engine": "times are for the engine's thread, {thread.comm} (tid {thread.tid})",
+    "fitted_thread": "the spans have no thread id; {thread.comm} (tid {thread.tid}) matches their "
+    "timing best",
+    "busiest_thread": "no thread matches the spans, so only the busiest was analysed: "
     "{thread.comm} (tid {thread.tid})",
-    "pool_threads": "the spans name no thread; each has the one that ran at both its ends",
+    "pool_threads": "the spans have no thread id; each was matched to the thread that ran at its "
+    "start and end",
     "rose_with": "{metric:metric} rose " + _CORRELATES,
     "fell_with": "{metric:metric} fell " + _CORRELATES,
     "nothing_rose": "no recorded metric rose with the latency",
@@ -99,39 +100,39 @@ PHRASES: dict[str, str | Callable[..., str]] = {
     "errors": "{count:,} ended in an error, most after about {took_ns:t}",
     "abandoned": "clients gave up on {count:,}",
     "died": "{count:,} were still unanswered when their process ended",
-    "unanswered": "{count:,} had no reply when last seen",
-    "refused": "{count:,} could not connect, as nothing listened on the port any more",
-    "in_flight_all_along": "{count:,} of {name} began before that, and stayed in flight",
-    "stuck_in_line": "requests were in line for {what}, in {frame}",
-    "no_replies": "for {ns:t}, requests came and none was answered",
-    "blocked_in": "a thread stood in {stack}",
+    "unanswered": "{count:,} were still unanswered when last seen",
+    "refused": "{count:,} could not connect, because nothing was listening on the port",
+    "in_flight_all_along": "{count:,} {name} requests started earlier and stayed in flight",
+    "stuck_in_line": "requests were queued for {what}, in {frame}",
+    "no_replies": "for {ns:t}, requests arrived and none was answered",
+    "blocked_in": "a thread was stuck in {stack}",
     "ended": "{ending}",
-    "try_its_errors": "read the server's own log for that time, which has the errors",
+    "try_its_errors": "read the errors in the server's log for that time",
     "try_timeouts": "see whether those clients' timeout is too short for these requests",
-    "try_stacks": "take the server's native stacks (gdb -p PID -batch -ex 'thread apply all bt'), "
+    "try_stacks": "dump the server's native stacks (gdb -p PID -batch -ex 'thread apply all bt'), "
     "and restart it",
     "try_unblocking": "restart the server, and find why {frame} does not return",
-    "try_deadline": "find why {frame} blocked for so long, and give it a deadline",
-    "try_giving_back": "have {who} give it back sooner, or raise its limit",
+    "try_deadline": "find why {frame} blocked for so long, and give it a timeout",
+    "try_giving_back": "make {who} release it sooner, or raise the limit",
     "its_holder": "the code that holds it",
-    "try_fewer": "limit how many of {name} run at once, as each keeps a thread in {frame}",
-    "try_reopening": "restart the server, and see in its log why it closed its port, as at a limit "
-    "on its requests",
-    "try_workers": "start new workers, and find why nothing replaced those that ended",
-    "try_killer": "see who sent it: `dmesg` shows kills for lack of memory, and a supervisor's "
-    "log its timeouts",
+    "try_fewer": "limit concurrent {name} requests, because each ties up a thread in {frame}",
+    "try_reopening": "restart the server, and check its log for why it closed the port (such as a "
+    "max-requests limit)",
+    "try_workers": "start new workers, and find why the ones that exited were not replaced",
+    "try_killer": "find who sent the signal: check `dmesg` for OOM kills, and the supervisor's "
+    "log for timeouts",
     "try_its_log": "read that process's last output",
     # Evidence against a rank
     "late": "{ns:t} later than its group, on average, in {steps:,} of {of:#step}",
-    "late_in": "most of all in {name}",
-    "whole_node": "so were the other ranks on {host}",
-    "absent": "it never entered the collective that the others wait in: {sign}",
+    "late_in": "mostly in {name}",
+    "whole_node": "the other ranks on {host} were late too",
+    "absent": "this rank never entered the collective that the others are waiting in: {sign}",
     "exited": "it exited",
-    "step_unfinished": "it did not finish the step before",
-    "fewer_collectives": "it entered fewer collectives than they did",
+    "step_unfinished": "it did not finish the previous step",
+    "fewer_collectives": "it entered fewer collectives than the other ranks",
     "step_not_begun": "it did not begin the step",
-    "not_waiting": "it was busy, asleep or stopped while they waited",
-    "other_code": "it waited in other code than they did",
+    "not_waiting": "it was busy, asleep or stopped while the other ranks waited",
+    "other_code": "it was waiting in different code from the other ranks",
     # Hangs
     "stands": "{group:{at}}",
     "as_rank": "rank {rank} {what}",
@@ -145,34 +146,35 @@ PHRASES: dict[str, str | Callable[..., str]] = {
     "entered_other": "entered {own}; the others entered {theirs}",
     "entered_both": "some entered {one}; others entered {other}",
     "went_on_alone": "entered one more collective than the ranks that have exited",
-    "no_dump": "wrote no dump, and the others wait for it",
-    "wait_alike": "all ranks have entered the same collectives, and wait alike",
-    "wait_in_circle": "the ranks wait for each other, in different collectives",
-    "ranks_unseen": "nothing is known of {ranks:ranks}",
+    "no_dump": "wrote no dump, and the other ranks are waiting for it",
+    "wait_alike": "all ranks have entered the same collectives and are waiting in the same place",
+    "wait_in_circle": "the ranks are deadlocked, waiting for each other in different collectives",
+    "ranks_unseen": "there is no data for {ranks:ranks}",
     "try_its_wait": "{group:advice}",
-    "try_same_collectives": "have every rank take as many batches, and call the same collectives "
-    "in the same order",
-    "try_unseen_ranks": "see whether {ranks:ranks} started, and where they are",
+    "try_same_collectives": "make every rank process the same number of batches and call the same "
+    "collectives in the same order",
+    "try_unseen_ranks": "see whether {ranks:ranks} started, and check their logs",
     "try_fabric": "check the network between the ranks, and `dmesg` on each node for an Xid error",
     "try_dumps": "set TORCH_NCCL_DUMP_ON_TIMEOUT=1 and TORCH_FR_BUFFER_SIZE=2000, and diagnose the "
     "dumps of the next hang",
-    "try_those_ranks": "read the last output of {ranks:ranks}; under `tailcause run`, the next "
-    "hang has the line",
+    "try_those_ranks": "read the last output of {ranks:ranks}; start the job with `tailcause run` "
+    "to get the line of code next time",
     "try_their_gpus": "look for an Xid error in `dmesg` on the nodes of {ranks:ranks}",
-    "nothing_pending": "In {count:#dump}, every collective has finished, so no rank waits in one.",
+    "nothing_pending": "In {count:#dump}, every collective has finished, so no rank is stuck in "
+    "one.",
     # Trends
     "time_grew": "from {first_ns:t} to {last_ns:t} over {count:#step}, which cost {ns:t}",
-    "in_late_steps": "the late steps, against the early ones: {what}",
-    "size_grew": "the size of a batch grew too, from {first:,.0f} to {last:,.0f}",
-    "try_shuffling": "see whether the inputs are sorted by length; the time follows their size",
-    "try_what_piles_up": "look for what each step adds to, such as a list or a log; under "
-    "`tailcause run --all-detail`, the line that grows is named",
+    "in_late_steps": "later steps compared with earlier ones: {what}",
+    "size_grew": "the batch size grew too, from {first:,.0f} to {last:,.0f}",
+    "try_shuffling": "see whether the inputs are sorted by length; step time grows with input size",
+    "try_what_piles_up": "look for something that grows every step, such as a list or a log; "
+    "`tailcause run --all-detail` names the line",
     "memory_grew": "{whose} grew from {first:b} to {last:b}, by {each:b} a step",
     "own_memory": "the process's memory",
-    "helpers_memory": "the memory of its workers",
-    "cgroup_memory": "the memory of its cgroup",
-    "shared_memory": "its shared memory",
-    "gpu_memory": "the memory of its tensors on the GPU",
+    "helpers_memory": "the workers' memory",
+    "cgroup_memory": "the cgroup's memory",
+    "shared_memory": "shared memory",
+    "gpu_memory": "GPU tensor memory",
     "limit_ahead": "at this rate it reaches the limit of {limit:b} in {ns:long}",
     "hoard": "`{name}` keeps growing{place}, and has {count:,} items that hold {holds}",
     "try_keeping_less": "keep less in {names:list}: store numbers with .item(), or cap its length",
@@ -183,9 +185,9 @@ PHRASES: dict[str, str | Callable[..., str]] = {
     "starting": tips.starting,
     "after_last": "{ns:long} after the last step",
     "others_wait": "while the other ranks wait",
-    "starts_once": "nothing, as a training job starts only once",
-    "syncs": "as every step first waits for the GPU in {frame:s}",
-    "guard_failed": "the guard that failed: {guard:s}",
+    "starts_once": "no action needed; a training job starts only once",
+    "syncs": "because every step first waits for the GPU in {frame:s}",
+    "guard_failed": "the torch.compile guard that failed: {guard:s}",
     "less_often": tips.less_often,
     "shorten": "shorten {frame:s}, or move it to the background",
     "more_loader_workers": tips.more_workers,
@@ -202,67 +204,74 @@ PHRASES: dict[str, str | Callable[..., str]] = {
     # Remarks
     "never_ended": "A span named {name} had not ended after {ns:t}, when it was last seen.",
     "crowded": "{rank:rank}{name} spends {share:.0%} of its time waiting for a CPU: the job's "
-    "{threads:#thread} are crowded onto CPU {cpus:list} while {idle_cpus:.1f} CPUs idle. Allow it "
-    "more (--cpus-per-task, --bind-to, taskset).",
-    "baseline_differs": "The baseline was not compared: its ledger is from {theirs} and this "
-    "run's from {ours}. Record both in the same way.",
+    "{threads:#thread} are crowded onto CPU {cpus:list} while {idle_cpus:.1f} CPUs are idle. Give "
+    "it more CPUs (--cpus-per-task, --bind-to, taskset).",
+    "baseline_differs": "The baseline was not compared: it was recorded with {theirs} and this "
+    "run with {ours}. Record both in the same way.",
     "baseline_lacks": "The baseline has too few spans named {name} to compare.",
-    "no_slower": "{name} takes {ns:t}, and {before_ns:t} in the baseline: no slower, for its size "
-    "and the CPU's speed.",
-    "relaunched": "Of several recordings of {ranks:ranks}, only the latest were compared.",
-    "out_of_step": "The steps of {ranks:ranks} do not end with those of rank {reference}, so they "
-    "were not compared.",
-    "clock": "The clock of {host} is {offset_s:+.2f} s from that of {reference}, and drifts by "
-    "{drift:ppm}. Steps were matched without it, but each incident's times are its own host's.",
-    "too_few_steps": "No rank is named: that needs {least} steps of two or more ranks.",
-    "moving": "A delay moves among the ranks, so none is blamed for it: {ranks:,} of them were "
-    "the last in {steps:,} steps, at a cost of {ns:t}. Look for uneven batches, or garbage "
-    "collection that is not synchronised.",
-    "by_design": "Group {group} works {ns:t} a step, against {usual_ns:t} in the usual group. "
-    "Groups may differ by design, so no rank is blamed for that.",
+    "no_slower": "{name} takes {ns:t}, and {before_ns:t} in the baseline: no slower, allowing for "
+    "input size and CPU speed.",
+    "relaunched": "There are several recordings of {ranks:ranks}; only the latest were compared.",
+    "out_of_step": "The steps of {ranks:ranks} do not line up with those of rank {reference}, so "
+    "they were not compared.",
+    "clock": "The clock of {host} is {offset_s:+.2f} s off from {reference}, and drifts by "
+    "{drift:ppm}. This does not affect step matching, but incident times use each host's own "
+    "clock.",
+    "too_few_steps": "Ranks were not compared: finding a straggler needs {least} steps from two "
+    "or more ranks.",
+    "moving": "No single rank is the straggler: {ranks:,} different ranks were last in {steps:,} "
+    "steps, which cost {ns:t}. Look for uneven batches, or garbage collection that is not "
+    "synchronised.",
+    "by_design": "Group {group} works {ns:t} per step, compared with {usual_ns:t} in a typical "
+    "group. Groups may differ by design, so no rank is blamed for that.",
     "stage": "In every step, {ranks:ranks} do the same extra work, as a pipeline stage would, so "
     "none is blamed. Set TAILCAUSE_GROUP to compare each stage within itself.",
-    "hung_on": "The job hung for {ns:t} at its end: {ranks:ranks} never entered the collective.",
-    "hung": "The job hung for {ns:t} at its end: every recorded rank waits alike, so check the "
-    "fabric and the unrecorded ranks.",
+    "hung_on": "The job hung for {ns:t} at the end: {ranks:ranks} never entered the collective.",
+    "hung": "The job hung for {ns:t} at the end: all recorded ranks are waiting in the same "
+    "place, so check the network and the unrecorded ranks.",
     # What was not observed
     "blind_spot": "{topic}: {text}",
     "lost_events": "lost events: {count:,} {what}",
-    "cpu_speed": "CPU speed: {name} lost {ns:t} ({share:.0%}) while the core ran the same work "
-    "more slowly, as with a busy hyperthread or a lower clock",
-    "sparse": "spans: fewer than {least}, too few for a baseline, of {names:some}",
-    "steps_unsized": "steps: their work varies and its size was not seen, so one long wait for the "
-    "GPU is taken for a larger batch; under `tailcause run`, vLLM's steps have token counts",
+    "cpu_speed": "why the CPU ran slower at times, which cost {name} {ns:t} ({share:.0%}); "
+    "perhaps a busy hyperthread or a lower clock",
+    "sparse": "spans: too few to analyse (under {least}) for {names:some}",
+    "steps_unsized": "steps: batch sizes are unknown, so a single long GPU wait is assumed to be "
+    "a larger batch; `tailcause run` records token counts for vLLM",
     "captured": "spans: {count:#step} ran under the profiler for --kernels, and are left out",
-    "no_kernels": "GPU: the trace has no kernels, so only the host's time is split; profile with "
+    "no_kernels": "GPU: the trace has no kernels, so only host time is broken down; profile with "
     "ProfilerActivity.CUDA",
     "few_steps": "spans: {why}",
     "unread": "recording: {why}",
-    "ranks_missing": "ranks: no steps were recorded of {ranks:ranks}, where the cause may lie",
+    "ranks_missing": "ranks: no steps were recorded for {ranks:ranks}, so the cause could be there",
     # Why there is no answer
-    "damaged": "Too little is left of the recording, as {text}; record again.",
+    "damaged": "The recording is too damaged to diagnose ({text}); record again.",
     "no_spans": "There are no spans to diagnose: {step}.",
-    "no_step_yet": "the job finished no step that the hooks know; `tailcause status` shows where "
-    "it is, and `run --step-pattern REGEX` takes steps from its output",
-    "try_run": "the job uses {names:list}, whose steps are found only from its start; start it "
-    "with `tailcause run -- COMMAND`",
-    "try_run_server": "without eBPF, a running server's requests are not seen; start it with "
-    "`tailcause run -- COMMAND`, which needs no root",
-    "try_traffic": "the job listened, but the hooks saw no request; if it had some, they do not "
-    "know this server, so run it with eBPF, as root",
+    "no_step_yet": "tailcause saw no step finish; `tailcause status` shows what the job is doing, "
+    "and `tailcause run --step-pattern REGEX` reads steps from its output",
+    "try_run": "the job uses {names:list}, but tailcause can see its steps only if it launches "
+    "the job; start it with `tailcause run -- COMMAND`",
+    "try_run_server": "without eBPF, tailcause cannot see the requests of a server that is "
+    "already running; start it with `tailcause run -- COMMAND`, which needs no root",
+    "try_traffic": "the job listened on a port, but tailcause saw no request; if it did get "
+    "requests, record it as root, so that they can be timed with eBPF",
     "steps_unseen": "steps: only requests on sockets were found, but {step}",
-    "try_requests": "no HTTP request was answered on port {ports:some}; record while it is in use",
-    "try_pattern": "the job ran no loop or server that the hooks know; if it prints a line for "
-    "each step, give `run --step-pattern REGEX`, and if not, mark its steps with tailcause.span()",
-    "try_hooks": "the hooks never got into the job's program; if it is Python 3.8 or later, append "
-    "to PYTHONPATH where the job sets it (PYTHONPATH=$PYTHONPATH:DIR) and leave out -I, -E and -S, "
-    "and if not, give `run --step-pattern REGEX` for a line that it prints at each step",
-    "no_period": "the job's CUDA calls repeat with no period, so they give no steps; start it with "
-    "`tailcause run -- COMMAND`, or give its log with --latency",
-    "try_log": "the job marked none; give its log of steps or requests with --latency",
-    "too_few": "A baseline needs {least} spans of one name and there are {count:#span} in all; "
-    "record for longer.",
-    "too_many_cells": "{ranks:,} ranks by {steps:,} steps is too many; give a part.",
+    "try_requests": "no HTTP request was answered on port {ports:some}; record while the server "
+    "has traffic",
+    "try_pattern": "tailcause recognised no training loop or server in the job; if it prints a "
+    "line per step, use `tailcause run --step-pattern REGEX`, or else mark its steps with "
+    "tailcause.span()",
+    "try_hooks": "tailcause could not load its hooks into the job. For Python 3.8 or later, "
+    "append to PYTHONPATH instead of replacing it (PYTHONPATH=$PYTHONPATH:DIR), and leave out -I, "
+    "-E and -S. For other programs, use `tailcause run --step-pattern REGEX` with a line printed "
+    "at each step",
+    "no_period": "the job's CUDA calls have no regular pattern to infer steps from; start it with "
+    "`tailcause run -- COMMAND`, or add its log: `tailcause diagnose REC LOG`",
+    "try_log": "the job reported no steps or requests; add its log of them: `tailcause diagnose "
+    "REC LOG`",
+    "too_few": "A diagnosis needs {least} spans (steps or requests) with the same name, but found "
+    "{count:,} in total; record for longer.",
+    "too_many_cells": "{ranks:,} ranks by {steps:,} steps is too many; diagnose fewer ranks or "
+    "steps at a time.",
 }
 
 
@@ -322,7 +331,7 @@ def how_it_ended(ending: Ending) -> str:
     if ending.is_out_of_memory:
         is_own = one.signal == Signals.SIGKILL
         how = "was killed" if is_own else f"{how}, after the kernel killed a process of the job"
-        how += " for lack of memory; raise the limit, or hold less"
+        how += " for lack of memory; raise the limit, or use less memory"
     who = f"rank {ending.rank}" if ending.rank is not None and ending.is_main else task.process_comm
     parts = [f"{'the worker ' if ending.is_worker else ''}{who} (pid {task.pid}) {how}"]
     if ending.is_first_rank:
@@ -342,5 +351,5 @@ def _who(suspect: Suspect) -> str:
     task = suspect.task
     details = [f"pid {task.pid}" if task.pid < HIDDEN_ID else "outside this PID namespace"]
     details += ["part of the job"] if task.is_target else [task.owner] if task.owner else []
-    others = f" and {suspect.processes - 1} more of that name" if suspect.processes > 1 else ""
+    others = f" and {suspect.processes - 1} more with that name" if suspect.processes > 1 else ""
     return f"{task.process_comm} ({', '.join(details)}){others}"

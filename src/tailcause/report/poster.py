@@ -70,9 +70,9 @@ def poster(
         nonlocal said
         problem = send(encode(update).encode())
         if problem != said and problem:
-            say(f"{host} is not taking our {what} ({problem}); check the URL and its login.")
+            say(f"{host} is not accepting {what} ({problem}); check the URL and its credentials.")
         elif problem != said:
-            say(f"{host} is taking our {what} again.")
+            say(f"{host} is accepting {what} again.")
         said = problem
         if problem:
             raise OSError(problem)

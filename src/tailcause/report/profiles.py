@@ -29,7 +29,7 @@ _TITLES = {
     "cpu_contention": "waiting for a CPU",
     "queueing": "queued",
     "peer": "waiting for another process",
-    "unknown": "not seen",
+    "unknown": "unknown",
 }
 _WORK = ("cpu", "gpu", "unknown", "sleep")  # the job may well mean to spend these
 _LEAST_SHARE, _BOUND_SHARE, _MAX_CAUSES = 0.05, 0.3, 3
@@ -100,7 +100,9 @@ def headline(profile: Profile, wait: TypicalPart) -> str:
     share = f"{wait.ms / (profile.p50_ms or wait.ms):.0%}"
     if wait.part == "input_pipeline":
         return f"{profile.name} is input-bound: {share} of a usual span is spent waiting for data."
-    return f"{share} of a usual {shown_name(profile.name)} goes to one wait: {title(wait.part)}."
+    return (
+        f"{share} of a usual {shown_name(profile.name)} is spent on one wait: {title(wait.part)}."
+    )
 
 
 def figures(profile: Profile) -> str:
@@ -127,7 +129,7 @@ def phase_times(profile: Profile) -> str:
 
 def gpu_idling(profile: Profile) -> str:
     if profile.gpu_idle_ms is None:
-        return "not known; that needs NVML's utilisation during a second of usual steps"
+        return "unknown; it needs NVML utilisation data for at least 1 s of normal steps"
     whole_ms = profile.p50_ms or 1
     idle = [(x.gpu_idle_ms or 0, x.phase, x.cause) for x in profile.phases or () if x.cause]
     is_partial = any(one.gpu_idle_ms is None for one in profile.phases or ())
@@ -157,18 +159,18 @@ def load_words(load: Load) -> str:
     words = f"{load.per_s:,.{0 if load.per_s >= 10 else 2}f} requests a second"
     if load.utilisation is None or load.capacity_per_s is None:
         return words
-    place = f" (most of all in {frame})" if (frame := load.site and load.site._frame) else ""
-    doubt = "" if load._is_main_part else ", unless a pool or a dependency fills first"
+    place = f" (mostly in {frame})" if (frame := load.site and load.site._frame) else ""
+    doubt = "" if load._is_main_part else ", unless a pool or a dependency saturates first"
     most = f"{load.capacity_per_s:,.{0 if load.capacity_per_s >= 10 else 1}f}"
     used = f"{load.utilisation:.0%} of {load.bottleneck}{place}"
-    return f"{words} use {used}; full at about {most}{doubt}"
+    return f"{words} use {used}; capacity is about {most} a second{doubt}"
 
 
 def gap_words(gaps: TokenGaps) -> str:
     words = f"usually {ms(gaps.usual_ms)}"
     words += "" if gaps.longest_ms is None else f", the longest {ms(gaps.longest_ms)}"
     if gaps.stalled:
-        words += f"; {gaps.stalled:,} of {counted(gaps.answers, 'answer')} stalled"
+        words += f"; {gaps.stalled:,} of {counted(gaps.answers, 'response')} stalled"
         words += f", for about {ms(gaps.stall_ms)}"
     return words
 
@@ -208,7 +210,7 @@ def show(
             if with_advice and part.advice and part.ms > _BOUND_SHARE * (profile.p50_ms or 0):
                 page.line(("try: ", "dim"), part.advice, indent=18)
     if profile.phases:
-        page.line(("its phases      ", "dim"), phase_times(profile), indent=2)
+        page.line(("step phases     ", "dim"), phase_times(profile), indent=2)
         page.line(("GPU idle        ", "dim"), gpu_idling(profile), indent=2)
     if profile.gpu_time:
         page.line(("on the GPU      ", "dim"), gpu_shares(profile), indent=2)

@@ -74,7 +74,10 @@ class Screen:
 
     def _jobs(self) -> Table | Text:
         if not self._statuses:
-            return Text("No spans in the last 5 s. Jobs mark them with tailcause.span().")
+            return Text(
+                "No spans in the last 5 s. If the job is busy, mark its steps or requests with "
+                "tailcause.span()."
+            )
         table = Table("Job", "Span", "In 5 s", "Median", "p99", "Where the time goes", box=None)
         for s in sorted(self._statuses, key=lambda s: (s.job, s.name))[:_MAX_ROWS]:
             table.add_row(*_cells(s.job, shown_name(s.name), *_figures(s), _ledger(s)))

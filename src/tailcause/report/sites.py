@@ -9,7 +9,7 @@ from tailcause.model.sites import Place
 from tailcause.model.verdicts import Part
 
 _Templates = tuple[tuple[str | None, str], ...]
-_WITH_PROBES = "record again with --all-detail, and with what is listed as not observed"
+_WITH_PROBES = "record again with --all-detail, and fix anything listed as not observed"
 _USUAL: dict[str, _Templates] = {
     "sleep": ((None, "shorten or remove the sleep in {frame}"),),
     "disk": (
@@ -63,7 +63,7 @@ def advice(part: Part) -> str | None:
     if "event_loop" in keys:
         return f"{text}, or move it off the event loop"
     if "other_route" in keys and part.cause == "peer" and place.frame:
-        return f"move {readable(place.frame)} off the thread that serves the others, and {text}"
+        return f"move {readable(place.frame)} off the thread that serves other requests, and {text}"
     return text
 
 

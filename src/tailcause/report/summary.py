@@ -127,5 +127,5 @@ def named(culprit: Culprit) -> str:
 
 def who_was_late(straggler: Straggler) -> str:
     if straggler.scope == "node":
-        return f"Rank {straggler.rank}, like all of {straggler.host or 'its host'},"
+        return f"Rank {straggler.rank}, like every rank on {straggler.host or 'its host'},"
     return f"Rank {straggler.rank}" + (f" on {straggler.host}" if straggler.host else "")

@@ -38,10 +38,10 @@ _INCIDENTS_UNTIL, _PROFILES_UNTIL = 18, 26
 _FEW, _MANY = 4, 100
 KINDS = {
     "hang": "hung",
-    "baseline": "against the baseline",
+    "baseline": "compared with the baseline",
     "exit": "crashed",
     "restart": "slower since its restart",
-    "slo": "is missing its objective",
+    "slo": "is missing its SLO",
 }
 
 
@@ -73,7 +73,9 @@ def show(findings: Findings, stream: TextIO, *, shows_all: bool = False) -> None
     for one in endings[:most]:
         page.line(f"{when(one.time)}  {one._text}")
     if rest_count := len(endings[most:]):
-        page.line((f"{counted(rest_count, 'more ending')} not shown; --json lists all.", "dim"))
+        page.line(
+            (f"{counted(rest_count, 'more process exit')} not shown; --json lists all.", "dim")
+        )
     if stragglers or findings.remarks or endings or hangs:
         page.line()
     if budget:
@@ -156,7 +158,7 @@ def _show_span(page: Page, span: SlowSpan) -> None:
     if span.causes:
         page.line(("try: ", "bold"), span.causes[0].advice, indent=3)
     else:
-        page.line("It is within the usual spread of others of its size.", indent=8)
+        page.line("That is within the normal range for its size.", indent=8)
     page.line()
 
 

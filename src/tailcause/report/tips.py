@@ -32,10 +32,11 @@ def more_workers(count: int, workers: int, needs_lasting: bool, is_iterable: boo
 
 
 def load_less(frame: str | None, workers: int | None = None, cpus: float | None = None) -> str:
-    words = f"do less for each item in {frame}" if frame else "load less for each batch"
+    words = f"do less work per item in {frame}" if frame else "load less data per batch"
     if cpus:
         return (
-            f"{words}, or allow more than {_cpus(cpus)}: num_workers={workers} already fills that"
+            f"{words}, or give the job more than {_cpus(cpus)}: num_workers={workers} already "
+            "saturates that"
         )
     return words if workers is not None else f"{words}, or load batches ahead in other processes"
 
@@ -59,7 +60,9 @@ def fewer_threads(count: int, cpus: float, ranks: int, is_quota: bool, is_by_var
 def steady_guard(guard: str) -> str:
     if "size mismatch" in guard or ".size()" in guard:
         return f"give the compiled code one shape, by padding or drop_last=True ({guard})"
-    return f"pass the compiled code a tensor for what changes, or keep it the same ({guard})"
+    return (
+        f"pass the changing value to the compiled code as a tensor, or keep it constant ({guard})"
+    )
 
 
 def no_sync(frame: str, is_pageable: bool) -> str:

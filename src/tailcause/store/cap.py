@@ -99,8 +99,9 @@ class Cap:
         no_spans = sum(s.last_ns - s.first_ns for s in self._closed if not s.has_spans)
         if no_detail:
             self.dropped = (
-                f"to stay within {self._limit()}, the calmest {duration(no_detail)} lost their "
-                "detail" + (f", and {duration(no_spans)} of that their spans" if no_spans else "")
+                f"to stay within {self._limit()}, detail was dropped for the "
+                f"{duration(no_detail)} with the fewest slow spans"
+                + (f", and spans too for {duration(no_spans)} of that" if no_spans else "")
             )
             notes.append(Unobserved("size", self.dropped))
         return notes

@@ -135,7 +135,9 @@ class _Shelf:
 
     def __init__(self, segment: _Segment, name: str, tids: tuple[int, ...]) -> None:
         if segment.had_levels and not _has_levels(segment.path, segment.number):
-            raise InputError(f"The recorder thinned {segment.path} while it was read; try again.")
+            raise InputError(
+                f"The recorder shrank {segment.path} while it was being read; try again."
+            )
         self._name, self._tids, self._decoded = name, tids, dict[blocks.Run, list[_Piece]]()
         self._runs = reader.read_runs(segment.path, segment.number, name, _RUN_BYTES)
         self._periods = dict(segment.periods) if name == "ledger" else {}

@@ -97,7 +97,10 @@ def read(
     notes = [Unobserved(Topic.RECORDING.value, "; ".join(problems))] if problems else []
     if (later := places.of_run(path, 2)).exists():
         notes.append(
-            Unobserved("later runs", f"they were recorded beside it, from {later.name} on")
+            Unobserved(
+                "later runs",
+                f"they are in separate recordings next to this one, starting with {later.name}",
+            )
         )
     beside = [*status.ending(path), *([] if is_finished else status.last_positions(path))]
     telemetry = Telemetry.join([*parts, Telemetry({}, [*losses, *notes, *beside])])

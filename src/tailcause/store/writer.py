@@ -149,7 +149,7 @@ class Writer:
         self._queue.put(None)
         self._thread.join(_CLOSE_TIMEOUT_S)
         if self._thread.is_alive():
-            self.error = f"the disk did not answer for {_CLOSE_TIMEOUT_S} s"
+            self.error = f"the disk did not respond for {_CLOSE_TIMEOUT_S} s"
 
     def _run(self) -> None:
         try:

@@ -17,8 +17,8 @@ from tailcause.model.tables import FIRST_COLLECTIVE, GpuFunction
 _TRAP_NS, _SINGLE_STEP_NS = 2000, 13_000
 
 _UNSAFE = (
-    "return probes can kill a process under seccomp on this kernel, so waits have no length; "
-    "use Linux 6.14 or later"
+    "return probes can kill a process under seccomp on this kernel, so wait durations are not "
+    "measured; use Linux 6.14 or later"
 )
 _CUDA = [kind for kind in GpuFunction if kind < FIRST_COLLECTIVE]
 

@@ -13,7 +13,7 @@ HOST_BINS = 1024
 HAS_ENDED = 1 << 16  # in a name, beside the status that wait() would give
 TAKEN_EARLIER = 0x80000000
 LOSSES = (
-    *("ledger rows", "names", "disk and network counts", "threads", "CUDA and NCCL calls"),
+    *("thread wait records", "names", "disk and network counts", "threads", "CUDA and NCCL calls"),
     "requests on sockets",
     "samples",
     "turns",

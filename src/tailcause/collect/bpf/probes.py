@@ -44,8 +44,8 @@ _BUSY_ROWS_PER_S, _BUSY_COUNTS_PER_S = 14_000, 2000  # a rest would nearly fill 
 _LEAST_STEAL_NS = BIN_NS // 20  # a healthy guest loses less than this all the time
 _NOTABLE_TURNS = 1000  # between two polls
 _SUMMED = (
-    "two threads handed a CPU back and forth over 10,000 times a second; "
-    "those waits are summed, and few of them have sites"
+    "two threads handed a CPU back and forth over 10,000 times a second; those waits are only "
+    "summed, and most have no stack"
 )
 # What the probes take at the level of waits, with what goes with each event. See the benchmarks.
 _SWITCH_NS, _SOFTIRQ_NS, _NAME_NS = 1000, 250, 25_000
@@ -259,7 +259,7 @@ class Probes:
                 self._sink.samples_lost += count
             elif what == "turns":
                 if count > _NOTABLE_TURNS:
-                    self._sink.unobserved("quick turns", _SUMMED)
+                    self._sink.unobserved("rapid context switches", _SUMMED)
             elif count:
                 self._sink.note(Loss(self._polled_ns, now_ns, what, count))
         self._lost = lost

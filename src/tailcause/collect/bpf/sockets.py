@@ -191,8 +191,8 @@ class Sockets:
             self._sink.unobserved(
                 Topic.MULTIPLEXED.value,
                 f"{', and '.join(kinds)} cannot be split into requests, so those connections are "
-                "left out; send the server's traces with --otlp-http, "
-                "or give a client's log with --latency",
+                "left out; send the server's traces with --otlp-http, or add a client's log: "
+                "`tailcause diagnose REC LOG`",
             )
         if not self._unsplit:
             return records

@@ -151,8 +151,8 @@ class Uprobes:
         self._worker.submit(attach.detach, process, [kind])
         self._sink.unobserved(
             f"{kind.name.lower()} calls",
-            "backed off for part of the time: "
-            f"{rate:,.0f} a second would cost the job over {BUDGET:.1%}",
+            f"not traced for part of the time: tracing {rate:,.0f} a second would slow the job by "
+            f"over {BUDGET:.1%}",
         )
 
     def _report_silence(self) -> None:

@@ -154,11 +154,14 @@ class Gpu:
             self._add_use(Use.GPU_BUSY, pid, now_ns - window_ns, now_ns, mean)
         self._sampled_until_us = wall_ns // 1000
         if servers:
-            text = "the driver books its clients' use to the server, so no co-tenant is named"
+            text = (
+                "the driver reports all use under the MPS server, so other GPU users cannot be "
+                "named"
+            )
             self._later(self._sink.unobserved, "GPU sharing under MPS", text)
         if listed:
             is_blind = min(listed | clients) >= HIDDEN_ID and not self._sink.host_pids.has_any
-            text = "the driver's pids are the host's; record with eBPF, or in its PID namespace"
+            text = "the driver reports host pids; record with eBPF, or in the host's PID namespace"
             self._later(self._sink.unobserved, "GPU processes", text if is_blind else "")
 
     def _named(self, driver_pid: int) -> int:

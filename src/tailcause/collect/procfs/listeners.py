@@ -89,8 +89,8 @@ class Untimed:
             self._sink.unobserved(
                 Topic.SOCKETS.value,
                 f"the job listens on {named(listener.port for listener in found)}, but "
-                f"{self._reason}; if it serves HTTP there, {self._next_step}, "
-                "or give a client's log with --latency",
+                f"{self._reason}; if it serves HTTP there, {self._next_step}, or add a client's "
+                "log: `tailcause diagnose REC LOG`",
             )
 
     def close(self) -> None:

@@ -33,13 +33,13 @@ _CALM_TICKS, _WORKER_TICKS = 12, 4
 _SHARE_OF_ONE, _SHARE_OF_ALL, _BURST_NS = 0.05, 0.2, 100 * MS  # of a core
 _SIGHTING_S = 0.25
 _MAX_RINGLESS, _MAX_WAITING, _RETRY_NS = 32, 65_536, 10 * SECOND
-_MISSED = "a span that hangs may be missed too"
+_MISSED = "a hung step or request may be missed"
 _UNKNOWN_BUILD = (
     f"the job's Python cannot be read, and {_MISSED}; use CPython 3.8 to 3.14, with the GIL"
 )
 _FORBIDDEN = (
-    f"the job's memory may not be read, and {_MISSED}; start it with `tailcause run`, "
-    "or record as root with CAP_SYS_PTRACE"
+    f"there is no permission to read the job's memory, and {_MISSED}; start it with `tailcause "
+    "run`, or record as root with CAP_SYS_PTRACE"
 )
 
 

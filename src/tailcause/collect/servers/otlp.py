@@ -57,7 +57,7 @@ class Otlp:
             ) from None
         except RuntimeError as error:
             raise InputError(f"Cannot listen for OTLP ({error}); choose another address.") from None
-        sink.unobserved("OTLP", "no request's span arrived; check the server's exporter endpoint")
+        sink.unobserved("OTLP", "no request spans arrived; check the server's exporter endpoint")
 
     def _accept(self, export: Any, sender: Sender) -> None:
         for spans in export.resource_spans:
@@ -168,7 +168,7 @@ class Otlp:
             columns["queue_ns"] = min(queue_ns, end_ns - start_ns)
         if not now_ns - _MAX_AGE_NS < start_ns <= end_ns < now_ns + SECOND:
             self._sink.unobserved(
-                "OTLP clock", "spans from another clock than this host's were left out"
+                "OTLP clock", "spans whose timestamps do not match this host's clock were left out"
             )
         elif start_ns >= max(self._since_ns, self._servers.watch(pid, self._sink)):
             if len(self._names) < _MAX_NAMES:

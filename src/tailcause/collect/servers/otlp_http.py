@@ -31,7 +31,7 @@ def is_json(handler: Handler) -> bool:
 
 def read(handler: Handler) -> Any:
     if handler.path.partition("?")[0] != "/v1/traces":
-        raise Refused(HTTPStatus.NOT_FOUND, "had another path; end the endpoint with /v1/traces")
+        raise Refused(HTTPStatus.NOT_FOUND, "used the wrong path; end the endpoint with /v1/traces")
     if not (is_json(handler) or "protobuf" in handler.headers.get_content_type()):
         why = "was neither protobuf nor JSON; set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf"
         raise Refused(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, why)
@@ -53,7 +53,9 @@ def _body(handler: Handler) -> bytes:
     if handler.headers.get("Transfer-Encoding", "").lower() == "chunked":
         return _chunks(handler)
     if not (length := handler.headers.get("Content-Length", "")).isdecimal():
-        raise Refused(HTTPStatus.LENGTH_REQUIRED, "had no length; send one, or send chunks")
+        raise Refused(
+            HTTPStatus.LENGTH_REQUIRED, "had no Content-Length; send one, or use chunked encoding"
+        )
     _check_size(int(length))
     return handler.rfile.read(int(length))
 

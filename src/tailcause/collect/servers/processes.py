@@ -38,8 +38,8 @@ class Servers:
         if self._adopts and not pid:
             sink.unobserved(
                 "server's process",
-                "it is behind a proxy or a collector, on another host, or another user's, so its "
-                "threads are not timed; reach it directly, or give it as the only --pid",
+                "it is behind a proxy or a collector, on another host, or owned by another user, "
+                "so its threads are not timed; reach it directly, or give it as the only --pid",
             )
         if self._adopts and pid and pid not in self._targets.pids and procfs.is_alive(pid):
             self._adopted_ns = {p: ns for p, ns in self._adopted_ns.items() if procfs.is_alive(p)}

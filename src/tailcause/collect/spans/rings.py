@@ -129,7 +129,7 @@ class Spans:
             fd = given
         if not _is_spare(fd):
             os.close(fd)
-            raise OSError(errno.EMFILE, "too few descriptors; raise `ulimit -n`")
+            raise OSError(errno.EMFILE, "too few file descriptors; raise `ulimit -n`")
         return fd
 
     def poll(self, now_ns: int) -> None:

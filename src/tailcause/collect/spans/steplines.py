@@ -29,7 +29,9 @@ class StepLines:
     def _add(self, end_ns: int, step: int, step_ms: float) -> None:
         if step == relay.GAP:
             self._previous = None
-            self._sink.unobserved("lines", "some came faster than --step-pattern could be matched")
+            self._sink.unobserved(
+                "lines", "some lines came too fast to match against --step-pattern"
+            )
             return
         previous, self._previous = self._previous, (end_ns, step)
         self._sink.unobserved("steps", "")

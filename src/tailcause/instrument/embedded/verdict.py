@@ -18,10 +18,10 @@ from tailcause.model.findings import Cause
 MS = 10**6
 _BLOCK_BYTES, _MANY_BLOCKS = 512, 2048  # a megabyte is more than logs and lookups move
 _MIN_COLD_NS = 100 * MS  # a bare interpreter starts in less
-_UNKNOWN_ADVICE = "record it from outside with `tailcause run`, which sees more"
+_UNKNOWN_ADVICE = "record the job with `tailcause run`, which measures more"
 # For evidence that only this mode goes by. The other phrases are the registry's.
 _OWN_PHRASES = {
-    "own_disk_wait": "{ns:t} waiting for its own I/O",
+    "own_disk_wait": "{ns:t} waiting for the process's own I/O",
     "siblings_ran": "{ns:t} asleep while other threads of the process ran",
     "uncounted": "{ns:t} that the sandbox's counters do not explain",
 }
@@ -141,11 +141,11 @@ def causes(
         _, mhz, usual_mhz, reason = clock_drop
         # As if it had waited for the GPU throughout, and that was slowed in step with the clock.
         slowed_ns = min(call.wall_ns * (1 - mhz / usual_mhz), more.wall_ns - queued_ns)
-        clock = f"its clock fell to {mhz} MHz (normally {usual_mhz:.0f}) for {reason}"
+        clock = f"the GPU's clock fell to {mhz} MHz (normally {usual_mhz:.0f}) because of {reason}"
         named_ns += account.claim("gpu_throttling", slowed_ns, Basis.INFERRED, "gpu_wait", clock)
     is_crowded = call.in_flight >= max(2 * usual.in_flight, usual.in_flight + 2)
     if is_crowded and account.is_large(crowd_ns := process_cpu_ns - named_ns):
-        crowd = f"{call.in_flight:.0f} were in flight (normally {usual.in_flight:.0f})"
+        crowd = f"{call.in_flight:.0f} calls were in flight (normally {usual.in_flight:.0f})"
         named_ns += account.claim("queueing", crowd_ns, Basis.INFERRED, "behind", crowd)
     account.claim("cpu_contention", queued_ns, Basis.MEASURED, "cpu_wait")
 
@@ -159,7 +159,10 @@ def causes(
 
     stalled_ns = min(_grown(before.io_stall_ns, after.io_stall_ns), asleep_ns)
     if call.blocks and account.is_large(stalled_ns):
-        disk = f"it moved {call.blocks * _BLOCK_BYTES / 1e6:.1f} MB, and disk stalls rose"
+        disk = (
+            f"the call read or wrote {call.blocks * _BLOCK_BYTES / 1000000.0:.1f} MB, and disk "
+            "stalls rose"
+        )
         if call.blocks > T.LARGE_RISE_TIMES * usual.blocks + _MANY_BLOCKS:
             account.claim("application", stalled_ns, Basis.INFERRED, "own_disk_wait", disk)
         else:
@@ -168,7 +171,7 @@ def causes(
     if account.is_large(held_ns := min(more.siblings_cpu_ns - others_ns, asleep_ns)):
         account.claim("lock_contention", held_ns, Basis.INFERRED, "siblings_ran")
     if account.is_large(stolen_ns := _grown(before.stolen_ns, after.stolen_ns)):
-        account.claim("cpu_steal", stolen_ns, Basis.INFERRED, "stolen", "going by /proc/stat")
+        account.claim("cpu_steal", stolen_ns, Basis.INFERRED, "stolen", "according to /proc/stat")
     return account.close()
 
 

@@ -235,8 +235,8 @@ def step_aside(framework: str, module: str, error: Exception) -> None:
     # Not by getattr, which may make a lazy module import more.
     version = str(getattr(package, "__dict__", {}).get("__version__", "this version"))[:40]
     report_notice(
-        f"the {framework} hook does not know {module} ({version}: {type(error).__name__}),"
-        " and stepped aside; mark the work with tailcause.span()"
+        f"the {framework} hook does not support {module} ({version}: {type(error).__name__}) and "
+        "was turned off; mark the work with tailcause.span()"
     )
 
 

@@ -18,13 +18,15 @@ ENTRIES: dict[CauseName, Entry] = {
             "gpu_longer": "{ns:t} more on the GPU",
             "gpu_phase": "{ns:t} more on the GPU, mostly in the step's {phase} phase",
             "in_collectives": "{ns:t} more in collectives after the backward pass",
-            "gpu_spin": "{ns:t} more on the CPU, perhaps spinning in a GPU wait that was not "
-            "observed",
-            "gpu_disguised": "{ns:t} waiting for the GPU in no wait call, as when a job polls or "
-            "its launch queue is full",
-            "clock_fell": "its {clock} fell to {mhz:.0f} MHz (normally {usual:.0f}) for {reason}",
-            "limit_fell": "its power limit fell to {watts:.0f} W (normally {usual:.0f})",
-            "clock_idled": "its clock fell too, but it had less work, which also lowers the clock",
+            "gpu_spin": "{ns:t} more on the CPU, possibly busy-waiting for the GPU (GPU waits "
+            "were not traced)",
+            "gpu_disguised": "{ns:t} waiting for the GPU outside any synchronize call (polling, "
+            "or a full launch queue)",
+            "clock_fell": "the GPU's {clock} fell to {mhz:.0f} MHz (normally {usual:.0f}) because "
+            "of {reason}",
+            "limit_fell": "the GPU's power limit fell to {watts:.0f} W (normally {usual:.0f})",
+            "clock_idled": "the GPU's clock also fell, but that may be because the GPU had less "
+            "work",
             "try_clocks": "check whether someone set the GPU's clocks (nvidia-smi -q -d CLOCK)",
         },
     ),
@@ -36,7 +38,7 @@ ENTRIES: dict[CauseName, Entry] = {
         states=(State.GPU,),
         needs=(Sensor.GPU_WAITS, Sensor.GPU_USERS),
         is_interference=True,
-        phrases={"gpu_user": "{who} used {percent:.0f}% more of it than normally"},
+        phrases={"gpu_user": "{who} used {percent:.0f}% more of the GPU than usual"},
     ),
     "pcie_pressure": Entry(
         title="PCIe pressure",
@@ -47,12 +49,13 @@ ENTRIES: dict[CauseName, Entry] = {
         needs=(Sensor.GPU_WAITS, Sensor.PCIE),
         is_interference=True,
         phrases={
-            "pcie_lanes": "its PCIe link dropped (lanes: {level:.1f}, normally {usual:.0f})",
-            "pcie_generation": "its PCIe link dropped (generation: {level:.1f}, "
+            "pcie_lanes": "the GPU's PCIe link was downgraded (lanes: {level:.1f}, normally "
+            "{usual:.0f})",
+            "pcie_generation": "the GPU's PCIe link was downgraded (generation: {level:.1f}, "
             "normally {usual:.0f})",
-            "pcie_replays": "its PCIe link replayed {rate:,.0f} packets a second",
-            "pcie_traffic": "its PCIe link carried {rate:b}/s (normally {usual:b}/s)",
-            "gpu_newcomer": "{who} had just come onto that GPU",
+            "pcie_replays": "the GPU's PCIe link replayed {rate:,.0f} packets a second",
+            "pcie_traffic": "the GPU's PCIe link carried {rate:b}/s (normally {usual:b}/s)",
+            "gpu_newcomer": "{who} had just started using that GPU",
             "try_reseating": "reseat the GPU or its riser",
         },
     ),
@@ -63,8 +66,8 @@ ENTRIES: dict[CauseName, Entry] = {
         colour="#9d0208",
         phrases={
             "xid": "the driver reported Xid {xid}",
-            "gpu_lost": "the GPU was lost",
-            "try_sanitizer": "this Xid usually means a bug in a kernel; run compute-sanitizer",
+            "gpu_lost": "the driver lost contact with the GPU",
+            "try_sanitizer": "this Xid usually means a bug in a CUDA kernel; run compute-sanitizer",
         },
     ),
 }

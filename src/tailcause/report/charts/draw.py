@@ -89,7 +89,7 @@ def _latencies(
         start_ns, end_ns = series[name]["start_ns"], series[name]["end_ns"]
         dur_ms, unit = blockwise(lambda a, b: (b - a) / MS, start_ns, end_ns), "ms"
         if are_intervals(series[name]):  # a mean stands for the time since the scrape before
-            start_ns, unit = end_ns - SECOND, "ms, an interval's mean"
+            start_ns, unit = end_ns - SECOND, "ms, mean per interval"
         found.append(Envelope(name, unit, *extremes(edges_ns, start_ns, end_ns, dur_ms)))
     return tuple(found)
 

@@ -51,8 +51,8 @@ _SHOWN: dict[Signal, tuple[str, str, float, tuple[CauseName, ...]]] = {
 }
 _HELD = {
     Held.PROCESS: "Memory of the process",
-    Held.HELPERS: "Memory of its workers",
-    Held.CGROUP: "Memory of its cgroup",
+    Held.HELPERS: "Memory of the workers",
+    Held.CGROUP: "Memory of the cgroup",
     Held.SHARED: "Shared memory",
     Held.GPU: "Tensors on the GPU",
 }

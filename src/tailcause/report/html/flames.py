@@ -71,7 +71,7 @@ def of_spans(times: StateTimes, title: str = "Slow") -> Flames | None:
         for path, own_ms in _under(slow).items()
         if normal and own_ms > _GROWN_TIMES * before.get(path, 0) and path != (_UNSAMPLED,)
     }
-    titles = title, "Normal", "A loader's worker, while a batch was awaited"
+    titles = title, "Normal", "A loader worker, while the step waited for a batch"
     graphs = [
         Graph(f"{text}: {ms(sum(paths.values()))}, from {_samples(side)}", _boxes(paths, marked))
         for text, side, paths, marked in zip(

@@ -44,9 +44,9 @@ def points(findings: Findings, times: Times) -> list[Point]:
     if found:
         return list(_with_advice_once(found))
     if findings.remarks:
-        return [Point("No one rank or stretch of time stands out.")]
+        return [Point("No single rank or time period stands out.")]
     return [
-        Point(f"No stretch of {'time' if findings.intervals else 'spans'} was slower than usual.")
+        Point(f"No {'period' if findings.intervals else 'group of spans'} was slower than usual.")
     ]
 
 
@@ -62,7 +62,7 @@ def _stops(findings: Findings, times: Times) -> Iterator[Point]:
     lines = _endings(findings, times, have_failed=True)
     is_out_of_memory = any(one.out_of_memory for one in findings.endings)
     for hang in decay.worst_hangs(findings)[:1]:
-        own = [f"It stood still from {times.at(hang.since)}."]
+        own = [f"It made no progress from {times.at(hang.since)}."]
         if not (hang.recovered or is_out_of_memory):
             own, lines = own + lines, []
         headline, advice = decay.hang_headline(hang), list(filter(None, [hang.advice]))
@@ -84,7 +84,7 @@ def _endings(findings: Findings, times: Times, *, have_failed: bool) -> list[str
     ]
     lines = [f"At {times.at(one.time)}, {one._text}." for one in endings[:_MAX_ENDINGS]]
     if more := len(endings[_MAX_ENDINGS:]):
-        lines.append(f"{counted(more, 'more ending')} not shown; --json lists all.")
+        lines.append(f"{counted(more, 'more process exit')} not shown; --json lists all.")
     return lines
 
 
@@ -144,7 +144,7 @@ def _urgent(number: int, incident: Incident, times: Times) -> Point:
     why = "" if cause.cause == "unknown" else f", because of {blame(cause)}"
     headline = {
         "exit": f"A process of the server crashed{where}.",
-        "failures": f"A run of {incident.failed_spans or 0:,} requests failed{where}{why}.",
+        "failures": f"{incident.failed_spans or 0:,} requests in a row failed{where}{why}.",
         "event": f"{capital(blame(cause))} was reported{where}.",
     }.get(incident.method, f"The {'server' if incident.failed_spans else 'job'} hung{where}{why}.")
     return _of_incident(headline, number, incident, times)
@@ -156,7 +156,7 @@ def _slowdown(number: int, incident: Incident, times: Times, *, is_alone: bool) 
     if cause.cause == "unknown":
         headline = f"The evidence does not explain {which}."
     elif cause.excess_ms is None:
-        headline = f"{capital(blame(cause))} may explain {which}, going by correlation alone."
+        headline = f"{capital(blame(cause))} may explain {which}, based on correlation only."
     elif (share := cause.excess_ms / max(incident.excess_ms, 0.1)) < 0.8:
         headline = f"{capital(blame(cause))} caused {share:.0%} of {which}."
     else:

@@ -31,7 +31,7 @@ function drawEvidence() {
   const [note, more, zoom] = [".note", ".more", ".zoom"].map((name) => evidence.root.querySelector(name));
   more.hidden = zoom.hidden = !drawn;
   if (!drawn) {
-    note.textContent = "There is no recording of this incident's host and time to draw.";
+    note.textContent = "No charts: this host was not recorded at the time of the incident.";
     return evidence.clear();
   }
   const [from, to] = mark.at, margin = Math.max((to - from) / 2, 1);
@@ -54,7 +54,7 @@ function drawEvidence() {
   more.hidden = !others.length;
   more.textContent = showsAll ? "Hide the other signals" : `Show the other signals (${others.length})`;
   note.textContent = `Incident ${selected} is shaded.` + (
-    drawn.is_cut ? " Some of this host's charts were left out for size; diagnose it alone for all."
+    drawn.is_cut ? " Some of this host's charts were left out to keep the file small; diagnose that host alone to see them all."
       : drawn.signals.length ? "" : " No host or GPU signals were recorded.");
 }
 

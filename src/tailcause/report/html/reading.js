@@ -53,6 +53,6 @@ for (const chart of document.querySelectorAll(".readable")) {
     keys.Enter = () => widen(chart, items[at]);
     chart.onclick = ({ target }) => widen(chart, itemOf(target));
   }
-  readByKeys(chart, readout, "The arrow keys read it.", keys, () => read(at));
+  readByKeys(chart, readout, "Arrow keys step through the values.", keys, () => read(at));
   chart.onpointerover = ({ target }) => itemOf(target) && read(items.indexOf(itemOf(target)));
 }

@@ -10,11 +10,11 @@ from tailcause.report.summary import are_serial, is_urgent, named
 
 METHODS = {
     "ledger": "Measured from where the job's own threads spent their time.",
-    "correlation": "By correlation only: what rose with the latency, which need not be its cause.",
+    "correlation": "By correlation only: this rose with the latency, but may not be the cause.",
     "trace": "From the profiler's trace.",
     "sizes": "From the sizes of the spans.",
     "queue_times": "From the queue times that the server reported.",
-    "event": "An event that was reported, whether or not a span was slow.",
+    "event": "A reported event, listed even if nothing was slow.",
     "baseline": "Measured against the baseline recording.",
     "failures": "From the requests that failed.",
     "exit": "A process of the server crashed.",
@@ -64,7 +64,7 @@ def summed(incident: Incident) -> str:
     if are_serial([incident]) or incident.causes[0].excess_ms is None:
         return ""
     noun = incident.counted or incident._noun
-    return f"These times are summed over {noun}s that waited side by side."
+    return f"These times are summed over {noun}s that waited at the same time."
 
 
 def label(incident: Incident) -> str:

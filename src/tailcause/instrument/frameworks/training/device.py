@@ -110,8 +110,8 @@ class Timeline:
         raise_if_interrupt(error)
         self.is_on = False
         marks.report_notice(
-            f"the GPU's events failed ({type(error).__name__}), so later steps end when the host"
-            " has queued them"
+            f"CUDA event timing failed ({type(error).__name__}), so later steps are timed on the "
+            "host only"
         )
 
     def _read(self) -> None:
