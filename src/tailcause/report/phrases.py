@@ -269,7 +269,7 @@ PHRASES: dict[str, str | Callable[..., str]] = {
     "try_log": "the job reported no steps or requests; add its log of them: `tailcause diagnose "
     "REC LOG`",
     "too_few": "A diagnosis needs {least} spans (steps or requests) with the same name, but found "
-    "{count:,} in total; record for longer.",
+    "{count:#span} in total; record for longer.",
     "too_many_cells": "{ranks:,} ranks by {steps:,} steps is too many; diagnose fewer ranks or "
     "steps at a time.",
 }
