@@ -170,7 +170,8 @@ def _job(job: Job, options: Options) -> Result:
             name: x.compress(_are_during(x, since_ns, until_ns)) for name, x in failed.items()
         }
     result, blind = Result(*span_sources.totals(shown.outline)), list[Fact]()
-    sparse = {name: spans for name, spans in named.items() if len(spans) < T.MIN_SPANS}
+    # Rare routes do different work, so none is a baseline for another.
+    sparse = {name: x for name, x in named.items() if len(x) < T.MIN_SPANS or name == routes.RARE}
     deep, every = profiles.costliest(job, named), []
     steps_name, steps, planned = plans.steps_name(job, named), None, list[plans.Plan]()
     has_trends = not options.tenant and options.method == "auto" and shown is job
@@ -194,6 +195,7 @@ def _job(job: Job, options: Options) -> Result:
         if options.wanted != Wanted() and name not in sparse:
             every.append(series)
         result.remarks += [] if options.tenant else steady.crowding(series)
+        result.remarks += steady.frequent_stalls(judged, found) if name == steps_name else []
         blind += _slow_core(series, found)
     if options.has_profiles:
         _add_other_profiles(result, job, shown, whole)
@@ -242,7 +244,7 @@ def _all_series(job: Job, named: dict[str, Table], options: Options) -> Iterator
     """One for each name with enough spans. In a profiler's trace, one span is enough."""
     large = large_inputs.by_name(named)
     for name, spans in named.items():
-        if len(spans) >= (1 if job.is_traced else T.MIN_SPANS):
+        if len(spans) >= (1 if job.is_traced else T.MIN_SPANS) and name != routes.RARE:
             series = replace(
                 Series.of(job, name, spans),
                 large=large[name],

@@ -30,7 +30,6 @@ _SINCE_QUEUED = {
     "queue_s": "scheduled_ts",
     "first_token_s": "first_token_ts",
 }
-_OTHER_ROUTES = "other requests"
 _MAX_NUMBERED = 16  # routes that differ only in a number, such as models; more are ids
 _MAX_SPELLINGS = 10_000
 _Columns = dict[str, NDArray[Any]]
@@ -260,7 +259,7 @@ def _renamed(rows: Table, names: list[str], are_routes: bool) -> list[str]:
             if same := usual.get(_folded(names[at])):
                 names[at], is_rare[at] = same, False
     if are_routes and is_rare.sum() > 1:
-        other = "request" if is_rare.all() else _OTHER_ROUTES
+        other = "request" if is_rare.all() else routes.RARE
         names = [other if rare else name for name, rare in zip(names, is_rare, strict=True)]
     return _numbered(rows, names)
 

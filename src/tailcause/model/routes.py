@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 ID = "{id}"
 CHECKS = "(health checks)"  # and scrapes, in the name of a port's
+RARE = "other requests"  # of all the routes that have too few for a baseline
 MIN_REQUESTS = 8  # fewer have no baseline of their own
 MAX_CHARS = 120
 # A pattern and its replacement, in order. Arrow can run them too, on a whole log at once.

@@ -206,6 +206,9 @@ PHRASES: dict[str, str | Callable[..., str]] = {
     "crowded": "{rank:rank}{name} spends {share:.0%} of its time waiting for a CPU: the job's "
     "{threads:#thread} are crowded onto CPU {cpus:list} while {idle_cpus:.1f} CPUs are idle. Give "
     "it more CPUs (--cpus-per-task, --bind-to, taskset).",
+    "frequent_stalls": "{count:#step} took over {times} times the median of {usual_ns:t}, which "
+    "cost {ns:t}, or {share:.0%} of the run. They come too often to be incidents. To see why, "
+    "record the job with `tailcause run`.",
     "baseline_differs": "The baseline was not compared: it was recorded with {theirs} and this "
     "run with {ours}. Record both in the same way.",
     "baseline_lacks": "The baseline has too few spans named {name} to compare.",

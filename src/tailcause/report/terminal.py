@@ -145,9 +145,9 @@ def _show_profiles(
 
 
 def _show_span(page: Page, span: SlowSpan) -> None:
-    took = (
-        f"{duration((span.end - span.start) * SECOND)} (normally {duration(span.normal_ms * MS)})"
-    )
+    each = "" if span.first_step == span.last_step else " a step"
+    normal = f"normally {duration(span.normal_ms * MS)}{each}"
+    took = f"{duration((span.end - span.start) * SECOND)} ({normal})"
     details = (span.id, steps_of(span), None if span.rank is None else f"rank {span.rank}", took)
     page.line(
         f"{when(span.start)}  ", (shown_name(span.name), "bold"), *(f"  {d}" for d in details if d)

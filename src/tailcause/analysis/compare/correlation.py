@@ -73,7 +73,7 @@ def correlate(
 ) -> list[Part]:
     spans = series.spans
     if series.job.has_only_spans:
-        return [_NOTHING]
+        return [replace(_NOTHING, facts=(Fact("only_durations"),))]
     # A mean of many requests stands for all the time since the one before.
     since_ns = spans["end_ns"][np.maximum(rows - (spans["count"][rows] > 0), 0)]
     slow = Window(np.minimum(spans["start_ns"][rows], since_ns), spans["end_ns"][rows])

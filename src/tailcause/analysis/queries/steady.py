@@ -1,10 +1,11 @@
-"""Slowdowns with no spike: against another run, and from threads crowded onto few CPUs."""
+"""Slowdowns with no spike: against another run, of many steps, and on crowded CPUs."""
 
 import numpy as np
 
 from tailcause.analysis import verdict
+from tailcause.analysis.breakdown import sizes
 from tailcause.analysis.breakdown.job import Job
-from tailcause.analysis.breakdown.series import Series, by_name
+from tailcause.analysis.breakdown.series import Series, by_name, span_keys
 from tailcause.analysis.compare import Contrast
 from tailcause.analysis.compare.span_set import SpanSet
 from tailcause.analysis.detect.detector import detect
@@ -13,11 +14,11 @@ from tailcause.analysis.queries.two_runs import LEAST_CHANGE_SHARE
 from tailcause.analysis.window import Window
 from tailcause.model import thresholds as T
 from tailcause.model.result import Result
-from tailcause.model.rows import is_in, sums
+from tailcause.model.rows import is_in, lengths_ns, sums, total_ns
 from tailcause.model.signals import Signal
 from tailcause.model.states import State
 from tailcause.model.tables import Table
-from tailcause.model.verdicts import Fact
+from tailcause.model.verdicts import Fact, Slowdown
 
 
 def against_baseline(job: Job, baseline: Job) -> Result:
@@ -52,6 +53,23 @@ def _calm(job: Job, name: str, spans: Table) -> Series:
     for rows in detect(spans, series.dur_ns).incidents:
         is_calm[rows] = False
     return series[is_calm]
+
+
+def frequent_stalls(steps: Series, incidents: list[Slowdown]) -> list[Fact]:
+    """Stalls that come all the time are a job's normal. A recording shows them in the budget, but
+    a log would show them nowhere."""
+    if steps.has_parts or not len(steps) or not total_ns(spans := steps.spans):
+        return []
+    each_ns = lengths_ns(spans) / (counts := sizes.counts_of(spans))
+    usual_ns = float(np.median(each_ns))
+    rows = np.flatnonzero(each_ns > T.LARGE_RISE_TIMES * usual_ns)
+    told = np.concatenate([rows[:0], *(one.span_keys for one in incidents)])
+    rows = rows[~is_in(span_keys(spans["start_ns"][rows], spans["end_ns"][rows]), told)]
+    lost_ns = float((each_ns[rows] - usual_ns) @ counts[rows])
+    if (share := lost_ns / total_ns(spans)) < T.NOTABLE_SHARE or not usual_ns:
+        return []
+    found = {"count": int(counts[rows].sum()), "usual_ns": usual_ns, "share": share}
+    return [Fact("frequent_stalls", times=T.LARGE_RISE_TIMES, ns=lost_ns, **found)]
 
 
 def crowding(series: Series) -> list[Fact]:
