@@ -27,7 +27,9 @@ def steps_of(spans: Table) -> Floats | None:
     """A line of output may stand for several steps, and gives their number as its size."""
     if not len(spans) or spans["source"][0] != SpanSource.LINE:
         return None
-    return np.asarray(np.nan_to_num(spans["size"]).clip(1, MAX_STEPS_A_LINE))
+    if is_constant(size := spans["size"]):
+        return constant(np.fmax(size[0], 1).clip(max=MAX_STEPS_A_LINE), len(size), float)
+    return np.asarray(np.fmax(size, 1).clip(max=MAX_STEPS_A_LINE))
 
 
 def counts_of(spans: Table) -> Ints:

@@ -17,7 +17,7 @@ from tailcause.analysis.breakdown.sizes import (
     rough_ratio,
 )
 from tailcause.model import thresholds as T
-from tailcause.model.columns import blockwise, is_constant
+from tailcause.model.columns import blockwise, constant, is_constant
 from tailcause.model.rows import is_sorted
 from tailcause.model.tables import MS, Floats, Ints, Mask, Table
 
@@ -34,9 +34,11 @@ class Baseline:
         self._most_size = most_usual(spans["size"], FAR_FENCE_POWER)
         known = spans["size"][spans["size"] <= self._most_size]
         self._usual_size = float(np.quantile(known, 0.5, method="lower")) if len(known) else 0
+        del known  # it may be as long as the log
         size = self._sizes(spans)
         self._has_pieces = (pieces := pieces_of(spans)) is not None
-        size, each_ns = (size, dur_ns) if pieces is None else (size * np.nan, dur_ns / pieces)
+        size = size if pieces is None else constant(np.nan, len(size))
+        each_ns = dur_ns if pieces is None else dur_ns / pieces
         self.is_calm = _calm(rough_ratio(size, each_ns), spans["start_ns"], floor / 2)
         self._curve = SizeCurve(size, each_ns, self.is_calm)
         expected_ns = self.expected_ns(spans)
@@ -56,7 +58,10 @@ class Baseline:
 
     def expected_ns(self, spans: Table) -> Floats:
         if self._has_pieces and (pieces := pieces_of(spans)) is not None:
-            return self._curve.expected_ns(pieces * np.nan) * pieces
+            each_ns = self._curve.expected_ns(constant(np.nan, len(pieces)))
+            if is_constant(pieces):
+                return constant(each_ns[0] * pieces[0], len(pieces))
+            return each_ns * pieces
         return self._curve.expected_ns(self._sizes(spans))
 
     def slowdown(self, dur_ns: Floats, expected_ns: Floats) -> Floats:
