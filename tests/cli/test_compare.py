@@ -236,5 +236,5 @@ def test_which_statuses_are_failures(tmp_path, good, bad, unknown):
     (path := tmp_path / "a.csv").write_text("duration_ms,status\n" + rows)
     found = tailcause.compare(path, path)
     assert found.changes[0].after.failed == len(bad.split())
-    doubts = re.findall(r"unknown meaning, such as (\w+)", found.remarks[-1])
+    doubts = re.findall(r"whose status is (\w+) were counted as successes", found.remarks[-1])
     assert doubts == unknown.split()

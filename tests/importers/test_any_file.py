@@ -52,7 +52,7 @@ def test_data_time_is_a_part_of_the_step():
     (profile,) = findings.profiles
     (loading,) = (one for one in profile.typical if one.part == "input_pipeline")
     assert (loading.ms / profile.p50_ms, profile.p99_ms) == pytest.approx((0.78, 2122), rel=0.01)
-    assert "3 of validation" in findings.remarks[0]
+    assert "validation or other work (3)" in findings.remarks[0]
     (incident,) = diagnose("detectron2_metrics.json").incidents
     assert incident.causes[0].excess_ms == pytest.approx(113_000, rel=0.01)
 
@@ -122,7 +122,7 @@ def test_nvidia_smis_table():
         ("vllm_server.log", "10:03:20 to 10:04:10, 34 to 39 requests waited.*99.1% full.*--scrape"),
         ("sglang_bench.jsonl", "only a summary.*--output-details"),
         ("locust_stats_history.csv", "8,570 requests.*120 to 900 ms from 10:00:36 to 10:00:45"),
-        ("llmc_main.log", "no times; give its standard output"),
+        ("llmc_main.log", "no times; use its standard output"),
     ],
 )
 def test_a_file_with_no_times_is_told_for_what_it_is(name, message):

@@ -77,8 +77,8 @@ def test_a_pickle_runs_no_code_and_a_cut_one_is_named(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    with pytest.raises(tailcause.InputError, match=r"rank_0 is not a whole .*mkdir"):
+    with pytest.raises(tailcause.InputError, match=r"rank_0 is not a complete .*mkdir"):
         tailcause.diagnose(write(tmp_path, {0: [Trap()]}))
     assert not (tmp_path / "ran").exists()
-    with pytest.raises(tailcause.InputError, match="rank_0 is not a whole"):
+    with pytest.raises(tailcause.InputError, match="rank_0 is not a complete"):
         tailcause.diagnose(write(tmp_path, {0: WAITS}, lambda x: pickle.dumps(x)[:-9]))

@@ -80,9 +80,9 @@ def test_dmon_needs_its_times_and_then_serves(tmp_path):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("h100_590_load.csv", ["1 sample;", "1980 MHz", "no throttle reason."]),
-        ("rtx2080s_471_old_names.csv", ["no throttle reason (idle is none)"]),
-        ("pkb_power.csv", ["91 samples", "91 rows have one and the same timestamp"]),
+        ("h100_590_load.csv", ["1 sample;", "1980 MHz", "never throttled."]),
+        ("rtx2080s_471_old_names.csv", ["never throttled (apart from being idle)"]),
+        ("pkb_power.csv", ["91 samples", "91 rows all have the same timestamp"]),
         ("h100_590_load.dmon", ["5 samples", "100% busy", "no timestamps"]),
         ("h200_mig_590_load.dmon", ["5 samples", "utilisation not reported", "no timestamps"]),
         ("v100_tensorflow.dmon", ["135 to", "no timestamps"]),

@@ -122,14 +122,17 @@ def test_options_settle_what_the_file_does_not_say(tmp_path):
         (f"timestamp,latency\n{T0},5\n", "--unit"),
         ("start,end\n0.5,0.7\n", "line 2: start is '0.5', which is not a Unix time"),
         (f"start,duration\n{T0},1\n{T0},fast\n", "line 3: duration is 'fast'"),
-        (f"start,duration\n{T0},-1\n", "line 2: duration is -1"),
+        (
+            f"start,duration\n{T0},-1\n",
+            "line 2: duration is '-1', but a duration cannot be negative",
+        ),
         (f"start,end\n{T0},{T0 - 1}\n", "ends before it starts"),
         (f'timestamp,latency_ms\n{T0},"1,234"\n{T0},12\n', "decimals or thousands"),
         ("start,duration\n01/02/2027 08:00:00,1\n", "--date-order.*ISO 8601"),
         (f'start,duration\n{T0},1\n"{T0},1\n{T0},1\n', "line 3: a quote is not closed"),
         (f"start,duration\n{T0},1\n{T0},1,5\n", "line 3: there are 3 cells"),
         (f"start,latency (\u00b5s)\n{T0},1\n".encode("cp1252"), "--column"),
-        ("elapsed_s\n" + "\n".join(map(str, range(1, 40))), "only grows; give --column elapsed="),
+        ("elapsed_s\n" + "\n".join(map(str, range(1, 40))), "only grows; add --column elapsed="),
     ],
 )
 def test_ambiguity_is_an_error_that_names_the_fix(tmp_path, content, message):

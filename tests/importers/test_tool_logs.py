@@ -183,7 +183,7 @@ def test_a_samples_parts_count_once(save):
     rows = [f"{T0 + n}000,5,{labels[n % 6]},200,OK,t,text,true" for n in range(60)]
     findings = tailcause.diagnose(latency=save("\n".join([JMETER, *rows, ""])))
     assert {one.name for one in findings.profiles} == {"page", "item", "item-1"}
-    assert "30 inside other samples" in findings.remarks[0]
+    assert "sub-samples (30)" in findings.remarks[0]
 
 
 def test_a_tools_short_log_still_has_its_figures(save):
@@ -226,7 +226,7 @@ def table(head, row):
         ),
         (json.dumps(NESTED), {"unit": "ms"}, "has req, n, req_began.*--column", NAMED),
         (json.dumps({"run": 1, "rows": NESTED}), NAMED, "req_took has no unit", {"unit": "ms"}),
-        (json.dumps(NESTED), {"unit": "ms", "columns": {"lag": "n"}}, "no column role", NAMED),
+        (json.dumps(NESTED), {"unit": "ms", "columns": {"lag": "n"}}, "does not know 'lag'", NAMED),
     ],
     ids=range(8),
 )

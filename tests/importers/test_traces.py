@@ -136,8 +136,8 @@ def test_real_traces_of_two_ranks_each_get_a_profile():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data[: len(data) // 2], "not whole JSON"),
-        (lambda data: gzip.compress(data)[:-200], "not whole JSON"),
+        (lambda data: data[: len(data) // 2], "not complete JSON"),
+        (lambda data: gzip.compress(data)[:-200], "not complete JSON"),
         (lambda data: b'{"traceEvents": []}', "no steps"),
     ],
 )

@@ -79,16 +79,17 @@ class Counter:
         rows = np.flatnonzero(is_stop & ~np.roll(self.is_mark, 1))
         for row in rows[:_MAX_TOLD]:
             stop = f"stopped for {idle_ns[row] / SECOND:,.0f} s" if idle_ns[row] > 0 else "stopped"
-            again = step[row] + 1 if self.is_mark[row] else step[row] - max(counts[row], 1) + 1
-            how = f"restarted from step {again:.0f}" if self.is_first[row] else "went on"
-            both = "; both tries count" if again <= step[row - 1] else ""
+            timed = 1 if np.isnan(dur_ns[row]) else max(counts[row], 1)
+            again = step[row] + 1 - (0 if self.is_mark[row] else timed)
+            how = f"restarted from step {again:.0f}" if self.is_first[row] else "then continued"
+            both = "; the repeated steps count twice" if again <= step[row - 1] else ""
             found.append(f"After step {step[row - 1]:.0f} the job {stop}, and {how}{both}.")
         if (more := len(rows) - _MAX_TOLD) > 0:
             found.append(f"It stopped {units.counted(more, 'more time')}.")
         if self.before.any():
-            found.append("The log's step numbers begin again with each epoch; here they count on.")
+            found.append("The log's step numbers restart each epoch; those in this report do not.")
         if count := int(self.program.max()):
-            found.append(f"The log holds {count + 1} programs, and each is judged by itself.")
+            found.append(f"The log holds {count + 1} programs, which are analysed separately.")
         return found
 
 

@@ -2,8 +2,9 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from datetime import datetime, timedelta, tzinfo
-from typing import NoReturn
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +17,9 @@ from tailcause.importers.values import Hints
 from tailcause.model.columns import blockwise
 from tailcause.model.tables import MS, SECOND, Ints
 
-_UNIX_SECONDS = (6e8, 8e9)  # 1989 to 2223: narrow enough to tell s from ms, us and ns
-_UNIX_UNITS_NS = (1, 1000, MS, SECOND)
+_EARLIEST_S, _LATEST_S = 6e8, 8e9  # 1989 to 2223: narrow enough to tell s from ms, us and ns
 _ZONE_STEP_S = 900  # a zone's offset changes only on a quarter of an hour
-_EPOCH, _SAMPLE_CELLS, _MAX_DATE_CHARS = datetime(1970, 1, 1), 1000, 80
+_EPOCH, _SAMPLE_CELLS, _BLOCK_CELLS, _MAX_DATE_CHARS = datetime(1970, 1, 1), 1000, 50_000, 80
 # To ISO 8601, from what nvidia-smi, Gin, Python's logging and Go write.
 _RESPELLINGS = {
     r"^(\d{4})[/.](\d\d)[/.](\d\d)(?: -)?": r"\1-\2-\3",
@@ -32,10 +32,15 @@ _WHOLE_DATE = re.compile(
     r"\d{8}T|\d+[-/.]\d+[-/.]\d{4}|\d{4}[-/.]\d+[-/.]\d"
     r"|(?=.*[A-Za-z]{3})(?=.*(?<![\d:])\d\d?(?![\d:])).*(?<![\d.,+])\d{4}(?!\d)"  # a month's name
 )
+_NO_DATE = "which is not a complete date and time; write it as ISO 8601: 2026-01-31T14:02:11Z"
+_NO_UNIX_TIME = (
+    "which is not a Unix time or a date; if it counts seconds since the run began, add "
+    "--start-time with the date and time when it did"
+)
 
 
 def are_dates(sheet: Sheet, name: str) -> bool:
-    return bool(re.search(r":|\dT\d", sheet.cell(name, 0)))
+    return bool(re.search(r":|\dT\d", sheet.cell(name)))
 
 
 def is_unix(sheet: Sheet, name: str) -> bool:
@@ -45,28 +50,25 @@ def is_unix(sheet: Sheet, name: str) -> bool:
 
 def _unit_ns(sheet: Sheet, name: str) -> int | None:
     values = cells.numbers(sheet, name)
-    typical = float(np.sort(some := values[:: len(values) // _SAMPLE_CELLS + 1])[len(some) // 2])
-    low, high = _UNIX_SECONDS
-    return next((n for n in _UNIX_UNITS_NS if low < typical * n / SECOND < high), None)
+    usual_s = np.sort(some := values[:: len(values) // _SAMPLE_CELLS + 1])[len(some) // 2] / SECOND
+    return next((n for n in (1, 1000, MS, SECOND) if _EARLIEST_S < usual_s * n < _LATEST_S), None)
 
 
 def unix_ns(sheet: Sheet, name: str, hints: Hints) -> Ints:
     """No cell may be missing."""
     if are_dates(sheet, name):
-        found = _dates_ns(sheet, name, hints)
-        is_wrong = (found < _UNIX_SECONDS[0] * SECOND) | (found > _UNIX_SECONDS[1] * SECOND)
-        return _refuse(sheet, name, int(is_wrong.argmax())) if is_wrong.any() else found
+        is_day_first = cache(partial(_is_day_first, sheet, name, hints.date_order))
+        found = np.empty(len(sheet), np.int64)
+        for at in range(0, len(sheet), _BLOCK_CELLS):  # so that one odd cell slows only its block
+            rows = slice(at, at + _BLOCK_CELLS)
+            found[rows] = _dates_ns(sheet[name][rows], hints.zone, is_day_first)
+        sheet.refuse((found < _EARLIEST_S * SECOND) | (found > _LATEST_S * SECOND), name, _NO_DATE)
+        return found
     values, unit_ns = cells.numbers(sheet, name), _unit_ns(sheet, name) or SECOND
-    low, high = (edge * SECOND / unit_ns for edge in _UNIX_SECONDS)
-    if not low < values.min() <= values.max() < high:
-        row = int(np.argmin((values > low) & (values < high)))
-        raise sheet.error(
-            row,
-            f"{name} is {sheet.cell(name, row)!r}, which is not a Unix time; log time.time() or "
-            "an ISO 8601 date, or give --start-time if it counts seconds from another origin.",
-        )
+    low, high = (edge * SECOND / unit_ns for edge in (_EARLIEST_S, _LATEST_S))
+    sheet.refuse(~((values > low) & (values < high)), name, _NO_UNIX_TIME)
     if pa.types.is_integer(sheet[name].type):
-        return np.asarray(cells.array(sheet[name]).astype(np.int64) * unit_ns)
+        return np.asarray(cells.array(sheet[name]).astype(np.int64, copy=False) * unit_ns)
     return blockwise(
         lambda x: x.astype(np.int64) * unit_ns + np.rint(np.modf(x)[0] * unit_ns).astype(np.int64),
         values,
@@ -74,9 +76,7 @@ def unix_ns(sheet: Sheet, name: str, hints: Hints) -> Ints:
 
 
 def are_whole_seconds(t_ns: Ints) -> bool:
-    return bool(
-        len(t_ns) and not (t_ns[:_SAMPLE_CELLS] % SECOND).any() and not np.any(t_ns % SECOND)
-    )
+    return len(t_ns) > 0 and not (np.any(t_ns[:_SAMPLE_CELLS] % SECOND) or np.any(t_ns % SECOND))
 
 
 def within_seconds(t_ns: Ints) -> Ints:
@@ -91,20 +91,23 @@ def within_seconds(t_ns: Ints) -> Ints:
     return found
 
 
-def _dates_ns(sheet: Sheet, name: str, hints: Hints) -> Ints:
-    if (found := _by_arrow(sheet[name], hints.zone)) is not None:
+def _dates_ns(column: Column, zone: tzinfo | None, is_day_first: Callable[[], bool]) -> Ints:
+    """0 where a cell is no date."""
+    if not pa.types.is_dictionary(column.type) and (found := _by_arrow(column, zone)) is not None:
         return found
-    texts, places = cells.distinct(sheet[name])
+    texts, places = cells.distinct(column)
     if re.match(r"\d\d/[A-Za-z]{3}/\d{4}:", first := texts[0].as_py()):  # a web server's
         form = "%d/%b/%Y:%H:%M:%S %z" if " " in first else "%d/%b/%Y:%H:%M:%S"
-        texts = pc.strptime(texts, form, "s", error_is_null=True)
-        if texts.null_count or (found := _by_arrow(texts, hints.zone)) is None:
-            _refuse(sheet, name, int(cells.mask(texts.is_null())[places].argmax()))
-        return np.asarray(found[places])
-    for pattern, replacement in _RESPELLINGS.items():
-        texts = pc.replace_substring_regex(texts, pattern, replacement)
-    found = _by_arrow(texts, hints.zone)
-    return (_by_dateutil(sheet, name, texts, places, hints) if found is None else found)[places]
+        found = _by_arrow(pc.strptime(texts, form, "s", error_is_null=True).fill_null(0), zone)
+    else:
+        for pattern, replacement in _RESPELLINGS.items():
+            texts = pc.replace_substring_regex(texts, pattern, replacement)
+        found = _by_arrow(texts, zone)
+    if found is None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", parser.UnknownTimezoneWarning)
+            found = np.array([_by_dateutil(x, zone, is_day_first) for x in texts.to_pylist()])
+    return np.asarray(found[places])
 
 
 def _by_arrow(column: Column, zone: tzinfo | None) -> Ints | None:
@@ -122,35 +125,29 @@ def _by_arrow(column: Column, zone: tzinfo | None) -> Ints | None:
     return np.asarray(local_ns - offsets_ns[cells.array(steps.indices)])
 
 
-def _by_dateutil(sheet: Sheet, name: str, texts: Column, places: Ints, hints: Hints) -> Ints:
-    """Any other spelling. A day past the 12th tells which of two numbers is the day."""
-    pairs = pc.extract_regex(texts, _DAY_AND_MONTH)
-    a, b = (cells.array(pc.struct_field(pairs, x).cast(pa.int64()).fill_null(0)) for x in "ab")
-    is_day_first = hints.date_order == "dmy" if hints.date_order else a.max() > 12
-    if not hints.date_order and is_day_first == (b.max() > 12) and (a != b).any():
-        fix = "its day and month are unclear; give --date-order dmy or mdy, or write it as ISO 8601"
-        _refuse(sheet, name, int((a != b)[places].argmax()), fix)
-    if (is_wrong := (b if is_day_first else a) > 12).any():
-        _refuse(sheet, name, int(is_wrong[places].argmax()), "that is no month; see --date-order")
-    found = np.empty(len(texts), np.int64)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", parser.UnknownTimezoneWarning)
-        for at, text in enumerate(texts.to_pylist()):
-            try:
-                # dateutil fills in a missing year, and takes UTC+2 for two hours behind.
-                if len(text) > _MAX_DATE_CHARS or not _WHOLE_DATE.match(text):
-                    raise ValueError(text)
-                text = re.sub(r"(UTC|GMT)(?=[-+])", "", text)
-                moment = parser.parse(text, default=_EPOCH, dayfirst=is_day_first and a[at] > 0)
-                moment = moment if moment.tzinfo else moment.replace(tzinfo=hints.zone)
-                whole_s = int(moment.replace(microsecond=0).timestamp())
-                found[at] = whole_s * SECOND + moment.microsecond * 1000
-            except (ValueError, ArithmeticError, OSError, parser.UnknownTimezoneWarning):
-                _refuse(sheet, name, int(np.argmax(places == at)))
-    return found
+def _by_dateutil(text: str, zone: tzinfo | None, is_day_first: Callable[[], bool]) -> int:
+    """Left to itself, it would fill in a missing year, and take UTC+2 for two hours behind."""
+    if len(text) > _MAX_DATE_CHARS or not _WHOLE_DATE.match(text):
+        return 0
+    dayfirst = bool(re.match(_DAY_AND_MONTH, text)) and is_day_first()
+    try:
+        moment = parser.parse(
+            re.sub(r"(UTC|GMT)(?=[-+])", "", text), default=_EPOCH, dayfirst=dayfirst
+        )
+        whole_s = moment.replace(microsecond=0, tzinfo=moment.tzinfo or zone).timestamp()
+    except (ValueError, ArithmeticError, OSError, parser.UnknownTimezoneWarning):
+        return 0
+    return int(whole_s) * SECOND + moment.microsecond * 1000 if 0 < whole_s < _LATEST_S else 0
 
 
-def _refuse(
-    sheet: Sheet, name: str, row: int, fix: str = "write it as ISO 8601, as in 2026-01-31T14:02:11Z"
-) -> NoReturn:
-    raise sheet.error(row, f"{name} is {sheet.cell(name, row)!r}: {fix}.") from None
+def _is_day_first(sheet: Sheet, name: str, order: str | None) -> bool:
+    """A day past the 12th, anywhere in the file, tells which of two numbers is the day."""
+    pairs = pc.extract_regex(cells.text(sheet[name]), _DAY_AND_MONTH)
+    a, b = (cells.array(pc.struct_field(pairs, x).cast(pa.int8()).fill_null(0)) for x in "ab")
+    is_day_first = order == "dmy" if order else a.max() > 12
+    if not order and is_day_first == (b.max() > 12):
+        problem = "and either number could be the day; add --date-order dmy or mdy"
+        sheet.refuse(a != b, name, f"{problem}, or write the dates as ISO 8601")
+    problem = f"which does not fit --date-order {order}; use the other order, or correct the row"
+    sheet.refuse((b if is_day_first else a) > 12, name, problem)
+    return bool(is_day_first)

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from tailcause.importers import cells
-from tailcause.importers.sheet import Sheet, given, heading
+from tailcause.importers.sheet import Sheet, heading
 from tailcause.model.errors import InputError
 
 _DELIMITERS = ",;\t|"
@@ -85,7 +85,7 @@ def sheets(path: Path, blocks: Iterable[str], header: Header) -> Iterator[Sheet]
         sheet = replace(sheet, last_line_is_open=is_open)
         if (table := _by_arrow(block, header)) is None or len(table) != len(sheet):
             table, sheet = _by_python(block, header, sheet, line)
-        columns = given((name, x) for name, x in zip(names, table.columns, strict=True) if name)
+        columns = {name: table.column(names.index(name)) for name in names if name}
         yield _only_rows(replace(sheet, columns=columns), table, header)
         line += breaks
 
@@ -141,16 +141,18 @@ def _by_python(block: str, header: Header, sheet: Sheet, line: int) -> tuple[Any
         for row in reader:
             if "".join(row[width:]).strip() and not row[0].startswith(("#", "```")):
                 raise InputError(
-                    f"{sheet.path}, line {at}: there are {len(row)} cells under {width} headings; "
-                    f"quote the cells that hold a {header.delimiter!r}."
+                    f"{sheet.path}, line {at}: there are {len(row)} cells, but the header has "
+                    f"{width}; put quotes around any value that contains {header.delimiter!r}."
                 )
             rows.append((row + [""] * width)[:width])
             lines.append(at)
             at = line + reader.line_num
         if rows and at - lines[-1] > 1 and block.count('"') % 2:
-            raise InputError(f"{sheet.path}, line {lines[-1]}: a quote is not closed; close it.")
+            raise InputError(f"{sheet.path}, line {lines[-1]}: a quote is not closed; add it.")
     except csv.Error:
-        problem = f"a field larger than {csv.field_size_limit():,} characters; check its quotes."
+        problem = (
+            f"a field larger than {csv.field_size_limit():,} characters; look for a stray quote."
+        )
         raise InputError(f"{sheet.path}, line {at}: there is {problem}") from None
     columns = [pa.array([row[n] for row in rows], pa.string()) for n in range(width)]
     table, sheet = pa.table(columns, header.cells), replace(sheet, lines=np.array(lines, np.int64))
@@ -166,16 +168,16 @@ def _only_rows(sheet: Sheet, table: Any, header: Header) -> Sheet:
     rows = np.flatnonzero(cells.mask(pc.or_(pc.less(first, "0"), pc.greater(first, ":"))))
     if not len(rows):
         return sheet
-    first = cells.trimmed(first.take(rows) if len(rows) < len(table) else first)
+    first = cells.text(first.take(rows) if len(rows) < len(table) else first)
     is_other[rows], is_blank[rows] = (cells.mask(pc.starts_with(first, x)) for x in ("#", "```"))
     for texts in ([""] * len(header.cells), [cell.strip() for cell in header.cells]):
         same = rows[cells.mask(pc.equal(first, texts[0]))]
         for column, text in zip(table.columns[1:], texts[1:], strict=True):
             if len(same):
-                same = same[cells.mask(pc.equal(cells.trimmed(column.take(same)), text))]
+                same = same[cells.mask(pc.equal(cells.text(column.take(same)), text))]
         is_blank[same] = True
     # A spreadsheet's totals close it. Such a word further up is a row's name.
     totals = rows[cells.mask(pc.match_substring_regex(first, _TOTAL))]
     if 0 < len(totals) <= _MAX_TOTALS:
         is_other[totals] = np.count_nonzero(~(is_blank | is_other)[totals[0] :]) == len(totals)
-    return sheet.without(is_other, "of comments or totals").without(is_blank[~is_other])
+    return sheet.without(is_other, "comments or totals").without(is_blank[~is_other])

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tailcause.importers import text_rows
-from tailcause.importers.sheet import Column, Sheet, Skip, heading
+from tailcause.importers.sheet import OTHER_TEXT, Column, Sheet, Skip, heading
 
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 DATE = rf"\d{{4}}[-/]\d\d[-/]\d\d[ T]{_TIME}(?:Z|[-+]\d\d:?\d\d\b)?"
@@ -53,7 +53,7 @@ def sheets(path: Path, blocks: Iterable[str], needed: str) -> Iterator[Sheet]:
         columns[text_rows.FOLLOWS] = cache(
             partial(text_rows.announced, texts, [n - line for n in lines])
         )
-        skipped = (Skip("of other text", others, line),) if others else ()
+        skipped = (Skip(OTHER_TEXT, others, line),) if others else ()
         yield Sheet(path, columns, np.array(lines, np.int64), skipped)
         line += block.count("\n")
 

@@ -30,7 +30,7 @@ def find(path: Path) -> list[Path]:
         files = sorted(path.iterdir()) if path.is_dir() else [path]
     except OSError:
         return []  # reading it as a recording says why
-    with as_input_error(f"Cannot read the files of {path}", "check their owner"):
+    with as_input_error(f"Cannot read the files of {path}", "check their permissions"):
         return [file for file in files if _NAME.search(file.name) and _is_dump(file)]
 
 
@@ -48,23 +48,23 @@ def read(files: list[Path]) -> list[Dump]:
         rank = int(_NAME.search(file.name)[1])  # type: ignore[index]
         if found.setdefault(rank, file) != file:
             raise InputError(
-                f"{found[rank]} and {file} are both dumps of rank {rank}; give those of one hang."
+                f"{found[rank]} and {file} are both dumps of rank {rank}; move away the older one."
             )
     members: dict[str, tuple[int, ...]] = {}  # by their text, as every rank lists the same
     return [_read(file, rank, members) for rank, file in found.items()]
 
 
 def _read(file: Path, rank: int, members: dict[str, tuple[int, ...]]) -> Dump:
-    with as_input_error(f"Cannot read {file}", "check its owner"):
+    with as_input_error(f"Cannot read {file}", "check its permissions"):
         if file.stat().st_size > _MOST_BYTES:
-            raise InputError(f"{file} is over 1 GB; dump with a smaller TORCH_FR_BUFFER_SIZE.")
+            raise InputError(f"{file} is over 1 GB; rerun with a smaller TORCH_FR_BUFFER_SIZE.")
         data = file.read_bytes()
     try:
         dump = _Data(io.BytesIO(data)).load() if data[0] == pickle.PROTO[0] else json.loads(data)
         return _parsed(dump, rank, members)
     except Exception as error:  # a damaged pickle may raise anything
         raise InputError(
-            f"{file} is not a whole flight-recorder dump ({error}); copy it again, or move it "
+            f"{file} is not a complete flight-recorder dump ({error}); copy it again, or move it "
             "out of the folder."
         ) from None
 

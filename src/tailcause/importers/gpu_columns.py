@@ -8,165 +8,127 @@ import numpy as np
 import pyarrow.compute as pc
 
 from tailcause.importers import cells
+from tailcause.importers.roles import GPU_ROLES
 from tailcause.importers.sheet import Sheet, find
 from tailcause.model.signals import Signal
 from tailcause.model.tables import Floats
 
 
 class Kind(NamedTuple):
-    """`headings` are best first, and may end in the unit. `worth` is that of one of it."""
+    """`worth` is that of one `unit`, in the signal's own."""
 
     role: str
-    headings: str
     unit: str
     most: float
     worth: float = 1
 
 
 SIGNALS = {
-    Signal.GPU_POWER: Kind(
-        "gpu_power",
-        "power_draw power_draw_instant power_draw_average pwr power gpu_power power_usage",
-        "W",
-        10_000,
-    ),
-    Signal.GPU_POWER_LIMIT: Kind(
-        "gpu_power_limit", "enforced_power_limit power_limit", "W", 10_000
-    ),
-    Signal.GPU_SM_CLOCK: Kind(
-        "gpu_clock",
-        "clocks_current_sm clocks_sm clocks_current_graphics clocks_gr pclk sm_clock sm_clk "
-        "clock_sm sm_mhz gpu_clock graphics_clock clock_mhz",
-        "MHz",
-        10_000,
-    ),
-    Signal.GPU_MEMORY_CLOCK: Kind(
-        "gpu_memory_clock",
-        "clocks_current_memory clocks_mem mclk mem_clock memory_clock mem_mhz",
-        "MHz",
-        50_000,
-    ),
-    Signal.GPU_UTIL: Kind(
-        "gpu_util",
-        "utilization_gpu sm util gpu_util util_gpu utilization gpu_utilization sm_util gpu_pct",
-        "%",
-        100,
-    ),
-    Signal.GPU_MEMORY_UTIL: Kind(
-        "gpu_memory_util", "utilization_memory mem mem_util util_mem memory_util", "%", 100
-    ),
-    Signal.GPU_MEMORY_USED: Kind(
-        "gpu_memory",
-        "memory_used fb mem_used_mib mem_used_mb memory_used_mb mem_mib mem_mb memory_mib",
-        "MiB",
-        4e6,
-        2**20,
-    ),
-    Signal.GPU_TEMPERATURE: Kind(
-        "gpu_temperature",
-        "temperature_gpu gtemp temp temperature gpu_temp gpu_temperature temp_gpu",
-        "C",
-        150,
-    ),
-    Signal.PCIE_GENERATION: Kind("", "pcie_link_gen_gpucurrent pcie_link_gen_current", "", 16),
-    Signal.PCIE_WIDTH: Kind("", "pcie_link_width_current", "", 64),
-    Signal.PCIE_RX: Kind("", "rxpci", "MB/s", 1e7, 1e6),
-    Signal.PCIE_TX: Kind("", "txpci", "MB/s", 1e7, 1e6),
-}
-_OTHERS = {
-    "gpu_time": "timestamp time ts datetime date_time unix_time epoch time_s timestamp_s "
-    "timestamp_ms timestamp_utc time_utc",
-    "gpu_index": "uuid gpu_uuid index gpu gpu_index gpu_id gpu_idx pci_bus_id gpu_bus_id serial "
-    "idx device",
-    "gpu_throttle": "active throttle throttle_reasons throttle_reason throttle_mask reasons",
+    Signal.GPU_POWER: Kind("gpu_power", "W", 10_000),
+    Signal.GPU_POWER_LIMIT: Kind("gpu_power_limit", "W", 10_000),
+    Signal.GPU_SM_CLOCK: Kind("gpu_clock", "MHz", 10_000),
+    Signal.GPU_MEMORY_CLOCK: Kind("gpu_memory_clock", "MHz", 50_000),
+    Signal.GPU_UTIL: Kind("gpu_util", "%", 100),
+    Signal.GPU_MEMORY_UTIL: Kind("gpu_memory_util", "%", 100),
+    Signal.GPU_MEMORY_USED: Kind("gpu_memory", "MiB", 4e6, 2**20),
+    Signal.GPU_TEMPERATURE: Kind("gpu_temperature", "C", 150),
+    Signal.PCIE_GENERATION: Kind("pcie_generation", "", 16),
+    Signal.PCIE_WIDTH: Kind("pcie_width", "", 64),
+    Signal.PCIE_RX: Kind("pcie_rx", "MB/s", 1e7, 1e6),
+    Signal.PCIE_TX: Kind("pcie_tx", "MB/s", 1e7, 1e6),
 }
 _REASON_BITS = {
     "gpu_idle": 0x1,
-    "sw_power_cap": 0x4,
     "hw_slowdown": 0x8,
-    "sw_thermal_slowdown": 0x20,
     "hw_thermal_slowdown": 0x40,
     "hw_power_brake_slowdown": 0x80,
-    "pviol": 0x4,
-    "tviol": 0x20,
+    **dict.fromkeys(("sw_power_cap", "pviol"), 0x4),
+    **dict.fromkeys(("sw_thermal_slowdown", "tviol"), 0x20),
 }
-_ENDINGS = {"%": ("pct", "percent", "perc"), "W": ("w", "watts"), "C": ("c", "celsius")}
+# Best first. A signal's may end in its unit.
+_HEADINGS = {
+    "gpu_time": "timestamp time ts date_time unix_time epoch time_s timestamp_s timestamp_ms "
+    "timestamp_utc time_utc",
+    "gpu_index": "uuid gpu_uuid index gpu gpu_index gpu_id gpu_idx pci_bus_id gpu_bus_id serial "
+    "idx device",
+    "gpu_throttle": "active throttle throttle_reasons throttle_reason throttle_mask reasons",
+    "each_reason": " ".join(_REASON_BITS),
+    "gpu_power": "power_draw power_draw_instant power_draw_average pwr power gpu_power power_usage",
+    "gpu_power_limit": "enforced_power_limit power_limit",
+    "gpu_clock": "clocks_current_sm clocks_sm clocks_current_graphics clocks_gr pclk sm_clock "
+    "sm_clk clock_sm sm_mhz gpu_clock graphics_clock clock_mhz",
+    "gpu_memory_clock": "clocks_current_memory clocks_mem mclk mem_clock memory_clock mem_mhz",
+    "gpu_util": "utilization_gpu sm util gpu_util util_gpu utilization gpu_utilization sm_util "
+    "gpu_pct",
+    "gpu_memory_util": "utilization_memory mem mem_util util_mem memory_util",
+    "gpu_memory": "memory_used fb mem_used_mib mem_used_mb memory_used_mb mem_mib mem_mb "
+    "memory_mib",
+    "gpu_temperature": "temperature_gpu gtemp temp temperature gpu_temp gpu_temperature temp_gpu",
+    "pcie_generation": "pcie_link_gen_gpucurrent pcie_link_gen_current",
+    "pcie_width": "pcie_link_width_current",
+    "pcie_rx": "rxpci",
+    "pcie_tx": "txpci",
+}
+_ENDINGS = {"%": "pct percent perc", "W": "w watts", "C": "c celsius", "MHz": "mhz", "MiB": "mib"}
 _CELL_UNITS = {"W": "power.draw", "MHz": "clocks.sm", "MiB": "memory.used", "%": "utilization.gpu"}
 
 
-def plain(name: str) -> str:
-    return re.sub(r"^clocks_?(throttle|event)_?reasons_", "", name)
+def _spelled(name: str) -> str:
+    return re.sub(r"^clocks(throttle|event)reasons", "", name.replace("_", ""))
 
 
-def assign(names: Collection[str], chosen: Mapping[str, str]) -> dict[Signal | str, list[str]]:
-    """The columns of each signal or other role, best first."""
-    taken = {find(names, [plain(name), name]) for name in chosen.values() if name}
-    free = [name for name in names if name not in taken]
-    wanted: dict[Signal | str, tuple[str, list[str]]] = {
-        x: (x, _OTHERS[x].split()) for x in _OTHERS
-    }
-    for signal, kind in SIGNALS.items():
-        endings = ("", *_ENDINGS.get(kind.unit, [kind.unit]))
-        wanted[signal] = kind.role, [f"{x} {end}" for x in kind.headings.split() for end in endings]
-    wanted["reasons"] = "gpu_throttle", [] if "gpu_throttle" in chosen else list(_REASON_BITS)
-    spelled, found = {name.replace("_", ""): name for name in reversed(free)}, {}
-    for key, (role, headings) in wanted.items():
-        if role in chosen and key != "reasons":
-            own = [find(names, [plain(chosen[role]), chosen[role]])]
-        else:
-            own = [spelled.get(re.sub("[ _]", "", name.lower())) for name in headings]
-        if columns := list(filter(None, own)):
-            found[key] = columns
+def assign(names: Collection[str], chosen: Mapping[str, str]) -> dict[str, list[str]]:
+    """The columns of each role, best first."""
+    named = {role: find(names, [name]) for role, name in chosen.items() if name}
+    free = {_spelled(name): name for name in reversed(list(names)) if name not in named.values()}
+    endings, found = {x.role: _ENDINGS.get(x.unit, "").split() for x in SIGNALS.values()}, {}
+    for role, headings in _HEADINGS.items():
+        wanted = (
+            _spelled(x) + end for x in headings.split() for end in ["", *endings.get(role, ())]
+        )
+        is_chosen = role in chosen or (role == "each_reason" and "gpu_throttle" in chosen)
+        if columns := list(filter(None, [named.get(role)] if is_chosen else map(free.get, wanted))):
+            found[role] = columns
     return found
 
 
 def are_known(names: Collection[str], chosen: Mapping[str, str], least: int) -> bool:
-    found = assign(list(map(plain, names)), chosen)
+    found = assign(names, chosen)
     return len(found) >= least and not found.keys() <= {"gpu_time", "gpu_index"}
 
 
 def readings(sheet: Sheet, name: str, kind: Kind) -> Floats:
-    column = sheet[name]
-    if cells.is_text(column := cells.typed(column)):
+    if not cells.is_number(column := cells.typed(sheet[name])):
         texts, places = cells.distinct(column)
-        texts = pc.replace_substring_regex(texts, rf"(?i)^\[.*|\s*°?{kind.unit}$", "")
-        if (column := cells.cast(pc.if_else(cells.are_missing(texts), None, texts), "f8")) is None:
-            column = texts
-        column = column.take(places)
+        column = pc.replace_substring_regex(texts, rf"(?i)^\[.*|\s*°?{kind.unit}$", "").take(places)
     values = cells.numbers(sheet, name, column)
-    if (is_wrong := (values > kind.most) | (values < (-60 if kind.unit == "C" else 0))).any():
-        row = int(is_wrong.argmax())
-        fix = f"if it holds something else, name the right column with --column {kind.role}=NAME"
-        fix = f"{fix}, or else remove the line" if kind.role else "remove the line"
-        raise sheet.error(
-            row,
-            f"{name} is {sheet.cell(name, row)!r}, which no GPU reports in {kind.unit or 'it'}; "
-            f"{fix}.",
-        )
+    problem = f"which no GPU reports in {kind.unit or 'that column'}; delete the row"
+    if kind.role in GPU_ROLES:
+        problem += f", or if this is the wrong column, add --column {kind.role}=NAME"
+    sheet.refuse((values > kind.most) | (values < (-60 if kind.unit == "C" else 0)), name, problem)
     return values * kind.worth
 
 
-def reasons(sheet: Sheet, columns: dict[Signal | str, list[str]]) -> Floats | None:
+def reasons(sheet: Sheet, columns: dict[str, list[str]]) -> Floats | None:
+    """NVML's mask, from its own column or from one for each reason."""
     for name in columns.get("gpu_throttle", ())[:1]:
-        texts, places = cells.distinct(sheet[name])
-        masks = np.full(len(texts), np.nan)
-        for at, cell in enumerate(text.lower() for text in texts.to_pylist()):
-            if re.fullmatch(r"(0x)?[0-9a-f]{1,16}", cell):
-                is_hex = re.search("[a-fx]|^0", cell)
-                masks[at] = int(cell, 16 if is_hex else 10) & 0xFFFF
-            elif cell not in cells.MISSING and not cell.startswith("["):
-                raise sheet.error(
-                    int(np.argmax(places == at)),
-                    f"the throttle reasons in {name} are {cell[:40]!r}; make them hex, or leave "
-                    "them out with --column gpu_throttle=.",
-                )
-        return np.asarray(masks[places])
+        masks = cells.mapped(sheet[name], _mask, float)
+        problem = "which is not a mask such as 0x20; to ignore it, add --column gpu_throttle="
+        sheet.refuse(masks < 0, name, problem)
+        return masks
+    bits = {_spelled(name): bit for name, bit in _REASON_BITS.items()}
     mask, is_seen = np.zeros(len(sheet), np.int64), np.zeros(len(sheet), bool)
-    for name in columns.get("reasons", ()):
+    for name in columns.get("each_reason", ()):
         is_seen |= ~cells.are_missing(sheet[name])
-        is_set = cells.mapped(sheet[name], lambda x: bool(re.fullmatch(r"(?i)active|[1-9]\d*", x)))
-        mask |= is_set * _REASON_BITS[find(_REASON_BITS, [name]) or name]
+        mask |= cells.matches(sheet[name], r"(active|[1-9]\d*)$") * bits[_spelled(name)]
     return np.where(is_seen, mask, np.nan) if is_seen.any() else None
+
+
+def _mask(cell: str) -> float:
+    """Negative if it is none."""
+    if re.fullmatch(r"(0x)?[0-9a-f]{1,16}", cell := cell.lower()):
+        return int(cell, 16 if re.search("[a-fx]|^0", cell) else 10) & 0xFFFF
+    return np.nan if re.match(rf"\[|{cells.MISSING}", cell) else -1
 
 
 def likely_header(row: list[str]) -> str | None:

@@ -1,6 +1,6 @@
 """Reads what `nvidia-smi --query-gpu` or `nvidia-smi dmon` printed."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from functools import partial
 from pathlib import Path
@@ -12,19 +12,18 @@ from tailcause.importers import (
     cells,
     dates,
     delimited,
-    dmon,
     gpu_columns,
     json_rows,
     json_text,
+    parquet_rows,
     raw,
     refusals,
-    smi_table,
+    smi_text,
     text_rows,
 )
-from tailcause.importers import sheet as sheets
 from tailcause.importers.gpu_columns import SIGNALS
 from tailcause.importers.roles import GPU_ROLES
-from tailcause.importers.sheet import Sheet, check_chosen
+from tailcause.importers.sheet import NO_TIME, Sheet, heading, joined
 from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError
 from tailcause.model.rows import groups
@@ -39,7 +38,7 @@ _OVERVIEW = {
     Signal.GPU_TEMPERATURE: "C",
     Signal.GPU_MEMORY_USED: "MiB",
 }
-_MAX_GPUS, _MIN_IDLE_SAMPLES = 256, 3
+_MAX_GPUS, _MIN_IDLE_SAMPLES, _TITLE = 256, 3, "a table of GPU readings"
 
 
 @dataclass(frozen=True)
@@ -107,95 +106,80 @@ class GpuLog:
         if not len(masks := logged[np.isfinite(logged)].astype(np.int64)):
             return "throttle reasons not logged"
         found = [
-            f"throttled for {reason} in {(masks & bits > 0).mean():.0%} of them"
+            f"throttled for {reason} in {(masks & bits > 0).mean():.0%} of samples"
             for reason, bits in THROTTLE_REASONS.items()
             if (masks & bits).any()
         ]
-        idle = " (idle is none)" if (masks & 1).any() else ""
-        return ", ".join(found) or f"no throttle reason{idle}"
+        idle = " (apart from being idle)" if (masks & 1).any() else ""
+        return ", ".join(found) or f"never throttled{idle}"
 
 
 def read(file: raw.File, hints: Hints) -> GpuLog:
-    path = file.path
-    chosen = {role: sheets.heading(x) for role, x in hints.columns.items() if role in GPU_ROLES}
+    chosen = {role: name for role, name in hints.columns.items() if role in GPU_ROLES}
     title, sheet = _open(file, chosen, hints)
-    check_chosen(path, sheet.columns, hints.columns, GPU_ROLES)
+    sheet.require(chosen)
     # A number that was cut short still reads as one.
     if sheet.last_line_is_open and len(sheet) > 1 and _last_cell_is_odd(sheet):
         sheet = sheet.without_last_line()
-    sheet = replace(sheet, columns={gpu_columns.plain(x): get for x, get in sheet.columns.items()})
-    columns = gpu_columns.assign(sheet.columns, chosen)
-    if columns.keys() <= {"gpu_time", "gpu_index"}:
-        raise _no_headings(path, list(sheet.columns))
-    time = next(iter(columns.get("gpu_time", ())), None)
-    if time:
-        sheet = sheet.without(cells.are_missing(sheet[time]), "with no time", is_loss=True)
-    if not len(sheet):
-        raise InputError(f"{path} has no rows with times; check that it is the whole file.")
-    values, used = {}, [time] if time else []
-    for signal in (signal for signal in SIGNALS if signal in columns):
-        found = {x: gpu_columns.readings(sheet, x, SIGNALS[signal]) for x in columns[signal]}
-        best = next((x for x in found if np.isfinite(found[x]).any()), columns[signal][0])
-        values[signal] = found[best]
-        used.append(f"{best} in {SIGNALS[signal].unit}" if SIGNALS[signal].unit else best)
+    if not gpu_columns.are_known(sheet.columns, chosen, least=1):
+        raise _no_headings(file.path, list(sheet.columns))
+    columns, values, used = gpu_columns.assign(sheet.columns, chosen), {}, {}
+    if "gpu_time" in columns:
+        used["gpu_time"] = columns["gpu_time"][0]
+        sheet = sheet.without(cells.are_missing(sheet[used["gpu_time"]]), NO_TIME, is_loss=True)
+    sheet.require_rows(title)
+    for name in reversed(columns.get("gpu_index", ())):
+        used |= {} if cells.are_missing(sheet[name]).all() else {"gpu_index": name}
+    for signal, kind in SIGNALS.items():
+        found = {x: gpu_columns.readings(sheet, x, kind) for x in columns.get(kind.role, ())}
+        if best := max(found, key=lambda name: bool(np.isfinite(found[name]).any()), default=None):
+            values[signal], used[kind.role] = found[best], best
     if (reasons := gpu_columns.reasons(sheet, columns)) is not None:
         values[Signal.GPU_REASONS] = reasons
-        used += columns.get("gpu_throttle", [])[:1] or columns["reasons"]
-    ids = next(
-        (x for x in columns.get("gpu_index", ()) if not cells.are_missing(sheet[x]).all()), ""
-    )
-    gpus = _gpus(sheet, ids)
-    wall_ns, no_times = _times(sheet, time, gpus, hints)
-    if wall_ns is not None and not ids:
+        used["gpu_throttle"] = "+".join(
+            columns.get("gpu_throttle", [])[:1] or columns["each_reason"]
+        )
+    gpus = _gpus(sheet, used.get("gpu_index"))
+    wall_ns, no_times = _times(sheet, used.get("gpu_time"), gpus, hints)
+    if wall_ns is not None and "gpu_index" not in used:
         _check_one_gpu(sheet, wall_ns)
-    known = {name for names in columns.values() for name in names}
-    took = [title, ", ".join([ids, *used] if ids else used)]
-    took += [
-        f"not {some(rest, 8)}" for rest in [[x for x in sheet.columns if x not in known]] if rest
-    ]
-    summary = sheets.summary(path, took, len(sheet), "", sheet.skipped)
-    losses = sheets.losses(sheet.skipped, sheet.place)
-    return GpuLog(path, gpus, values, wall_ns, no_times, losses, summary, hints.zone)
+    summary = sheet.summary(title, used)
+    if rest := [name for name in sheet.columns if not any(name in x for x in columns.values())]:
+        summary += f" Columns not used: {some(rest, 8)}."
+    return GpuLog(file.path, gpus, values, wall_ns, no_times, sheet.losses(), summary, hints.zone)
 
 
 def _open(file: raw.File, chosen: dict[str, str], hints: Hints) -> tuple[str, Sheet]:
-    if file.is_parquet:
-        from tailcause.importers import parquet_rows
-
-        return "a GPU table", sheets.joined(parquet_rows.sheets(file))
-    if not (text := text_rows.plain(file.text())).strip():
-        raise raw.empty(file.path)
-    refusals.check_binary(file.path, file.start, text)
+    if file.start.startswith(parquet_rows.MARK):
+        return _TITLE, joined(parquet_rows.sheets(file))
+    refusals.check_text(file, text := text_rows.plain(file.text()))
     if json_text.start_of(text) is not None:
-        return "a GPU table", sheets.joined(json_rows.sheets(file.path, [text]))
-    if (sheet := dmon.read(file.path, text, hints)) is not None:
-        return "nvidia-smi dmon's output", sheet
-    if (sheet := smi_table.read(file.path, text)) is not None:
-        return "nvidia-smi's table", sheet
+        return _TITLE, joined(json_rows.sheets(file.path, [text]))
+    if (sheet := smi_text.dmon(file.path, text, hints)) is not None:
+        return "the output of nvidia-smi dmon", sheet
+    if "GPU-Util" in text and (sheet := smi_text.table(file.path, text)):
+        return "the output of nvidia-smi", sheet
     for least in (2, 1):  # a title may be one known word
-        if header := delimited.find_header(
-            text, partial(gpu_columns.are_known, chosen=chosen, least=least)
-        ):
-            return "a GPU table", sheets.joined(delimited.sheets(file.path, [text], header))
-    row = delimited.widest_line(text)
-    if line := gpu_columns.likely_header(row):
+        is_header = partial(gpu_columns.are_known, chosen=chosen, least=least)
+        if header := delimited.find_header(text, is_header):
+            return _TITLE, joined(delimited.sheets(file.path, [text], header))
+    if line := gpu_columns.likely_header(row := delimited.widest_line(text)):
         raise InputError(
-            f"{file.path} has no header; add the fields of its --query-gpu as the first line. "
-            f"Going by its cells, that is: {line}"
+            f"{file.path} has no header; add a first line with the fields that were given to "
+            f"--query-gpu. Judging by the values, that line is: {line}"
         )
-    raise _no_headings(file.path, list(map(sheets.heading, row)))
+    raise _no_headings(file.path, list(map(heading, row)))
 
 
 def _no_headings(path: Path, names: list[str]) -> InputError:
     if len(names) < 2 or any(name[:1].isdigit() for name in names):
         return InputError(
-            f"{path} has no nvidia-smi headings; add the fields of its --query-gpu, or dmon's "
-            "`# gpu` line, as the first line, or log with --query-gpu=timestamp,index,"
-            "utilization.gpu,clocks.sm,clocks_throttle_reasons.active --format=csv."
+            f"{path} has no header that names its GPU readings; add a first line with the fields "
+            "that were given to --query-gpu (for dmon, its `# gpu` line)."
         )
     return InputError(
-        f"{path} has no nvidia-smi headings, but {', '.join(names)[:200]}; name them with --column "
-        f"ROLE=NAME, where the roles are {', '.join(GPU_ROLES)}."
+        f"{path} has no known GPU columns, only {', '.join(names)[:200]}; say what each is with "
+        f"--column ROLE=NAME, where ROLE is one of {', '.join(GPU_ROLES)}."
     )
 
 
@@ -205,19 +189,17 @@ def _last_cell_is_odd(sheet: Sheet) -> bool:
     return bool(lengths[-1] < lengths[:-1].min())
 
 
-def _gpus(sheet: Sheet, name: str) -> dict[str, Ints]:
+def _gpus(sheet: Sheet, name: str | None) -> dict[str, Ints]:
     if not name:
         return {"GPU 0": np.arange(len(sheet))}
     texts, places = cells.distinct(sheet[name])
     if len(texts) > _MAX_GPUS:
         raise InputError(
-            f"{sheet.path} names {len(texts):,} GPUs in {name}; give one host's log at a time, or "
-            "the right column with --column gpu_index=NAME."
+            f"{sheet.path} has {len(texts):,} different GPUs in {name}; use one host's log at a "
+            "time, or name the right column with --column gpu_index=NAME."
         )
-    ids, merged = np.unique(
-        [x.removesuffix(".0") if ":" not in x else x for x in texts.to_pylist()],
-        return_inverse=True,
-    )
+    plain = [x if ":" in x else x.removesuffix(".0") for x in texts.to_pylist()]
+    ids, merged = np.unique(plain, return_inverse=True)
     names = [text if text.startswith(("GPU", "MIG-")) else f"GPU {text}" for text in ids.tolist()]
     return {names[at]: rows for at, rows in groups(merged.astype(np.int16)[places]).items()}
 
@@ -230,11 +212,11 @@ def _times(
         wall_ns = dates.unix_ns(sheet, name, hints)
         if np.ptp(wall_ns) or len(wall_ns) == len(gpus):
             return wall_ns, ""
-        problem = f"its {len(wall_ns):,} rows have one and the same timestamp"
+        problem = f"its {len(wall_ns):,} rows all have the same timestamp"
     if hints.start_ns is None or hints.gpu_interval_s is None:
         return None, (
-            f"{problem}; give --start-time and --gpu-interval, name them with --column "
-            "gpu_time=NAME, or log them next time"
+            f"{problem}; add --start-time and --gpu-interval (the seconds between samples), or if "
+            "a column has the times, --column gpu_time=NAME"
         )
     wall_ns = np.zeros(len(sheet), np.int64)
     for rows in gpus.values():
@@ -246,7 +228,7 @@ def _has_dates(sheet: Sheet, name: str) -> bool:
     """A column that is only called `time` may as well count from the log's start."""
     first = sheet.without(np.arange(len(sheet)) > 0)
     try:
-        return dates.is_unix(first, name) and len(first.cell(name, 0)) > len("14:02:11.")
+        return dates.is_unix(first, name) and len(first.cell(name)) > len("14:02:11.")
     except InputError:
         return False
 
@@ -256,6 +238,6 @@ def _check_one_gpu(sheet: Sheet, wall_ns: Ints) -> None:
     gaps_ns = np.diff(np.sort(wall_ns))
     if len(gaps_ns) > 4 and np.quantile(gaps_ns, 0.4) < np.quantile(gaps_ns, 0.9) / 5:
         raise InputError(
-            f"{sheet.path} seems to mix several GPUs; name their column with --column "
-            "gpu_index=NAME, or add `index` to --query-gpu, or use -i."
+            f"{sheet.path} seems to mix the rows of several GPUs; name the column that tells them "
+            "apart with --column gpu_index=NAME, or add `index` to nvidia-smi's --query-gpu."
         )

@@ -1,7 +1,6 @@
 """Makes sheets of JSON objects. A nested field is a column too."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import chain, repeat
 from pathlib import Path
@@ -13,86 +12,68 @@ import pyarrow.json as arrow_json
 
 from tailcause.importers import json_text, raw
 from tailcause.importers.json_text import Batch, Expand, Record
-from tailcause.importers.sheet import CUT, Column, Sheet, Skip, given, heading, of_arrow
+from tailcause.importers.sheet import Column, Sheet, heading, of_arrow
 from tailcause.model.errors import InputError
 
-MAX_DEPTH, _MAX_FIELDS = 5, 400
+_MAX_DEPTH, _MAX_FIELDS = 5, 400
 _UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError)
 
 
-def sheets(
-    path: Path,
-    blocks: Iterable[str],
-    expand: Expand | None = None,
-    line: int = 1,
-    depth: int = MAX_DEPTH,
-) -> Iterator[Sheet]:
-    """Fields are looked for down to `depth`."""
-    schema = None
+def sheets(path: Path, blocks: Iterable[str]) -> Iterator[Sheet]:
+    """Of objects that are a row each."""
+    schema, line = None, 1
     for block in blocks:
         count = block.count("\n")
         if schema and (sheet := _by_arrow(path, block, schema, np.arange(count) + line)):
             yield sheet
         else:
             for batch in json_text.batches(path, block, line):
-                if not expand and raw.BLOCK_CHARS <= len(block) < 2 * raw.BLOCK_CHARS:
+                if raw.BLOCK_CHARS <= len(block) < 2 * raw.BLOCK_CHARS:
                     schema = _widened(schema, batch.records)
-                yield from (
-                    expanded(path, batch, expand, depth)
-                    if expand
-                    else [of_batch(path, batch, depth)]
-                )
+                yield of_batch(path, batch)
         line += count
 
 
-def of_batch(path: Path, batch: Batch, depth: int = MAX_DEPTH) -> Sheet:
-    skipped = [Skip("with no JSON", len(batch.other_lines), x, True) for x in batch.other_lines[:1]]
-    if batch.cut_line:
-        skipped.append(Skip(CUT, 1, batch.cut_line, True))
-    lines = np.array(batch.lines, np.int64)
-    return Sheet(path, _columns(path, batch.records, depth), lines, tuple(skipped))
+def batches(path: Path, blocks: Iterable[str], line: int = 1) -> Iterator[Batch]:
+    for block in blocks:
+        yield from json_text.batches(path, block, line)
+        line += block.count("\n")
 
 
-def expanded(path: Path, batch: Batch, expand: Expand, depth: int) -> Iterator[Sheet]:
-    rows: list[Record] = []
-    counts = []
-    for record, line in zip(batch.records, batch.lines, strict=True):
-        try:
-            count = len(rows)
-            if isinstance(found := expand(record), dict):
-                (length,) = set(map(len, found.values()))
-                columns = given((heading(key), _array(found[key])) for key in found)
-                yield Sheet(path, columns, np.full(length, line))
-            else:
-                rows += found
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            problem = f"this is not as its tool writes it ({error!r:.100}); save it again."
-            raise InputError(f"{path}, line {line}: {problem}") from None
-        counts.append(len(rows) - count)
-    sheet = of_batch(path, replace(batch, records=rows, lines=[]), depth)
-    yield replace(sheet, lines=np.repeat(np.array(batch.lines, np.int64), counts))
+def expanded(
+    path: Path, found: Iterable[Batch], expand: Expand, is_nested: bool = True
+) -> Iterator[Sheet]:
+    """Of objects that hold many rows each."""
+    for batch in found:
+        rows, lines = list[Record](), list[int]()
+        for record, line in zip(batch.records, batch.lines, strict=True):
+            try:
+                if isinstance(own := expand(record), dict):
+                    (length,) = set(map(len, own.values()))
+                    yield Sheet(path, {x: _array(own[x]) for x in own}, np.full(length, line))
+                else:
+                    rows += own
+            except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+                problem = f"a field is missing or malformed ({error!r:.100}); export it again."
+                raise InputError(f"{path}, line {line}: {problem}") from None
+            lines += [line] * (len(rows) - len(lines))
+        yield of_batch(path, Batch(rows, lines, batch.skipped), _MAX_DEPTH if is_nested else 1)
 
 
-def _columns(path: Path, found: Sequence[Record], depth: int) -> dict[str, Callable[[], Column]]:
-    columns: dict[str, Callable[[], Column]] = {}
-    level: list[tuple[str, Sequence[Record]]] = [("", found)]
-    for left in reversed(range(depth)):
-        below: list[tuple[str, Sequence[Record]]] = []
-        for prefix, objects in level:
-            keys = dict.fromkeys(chain.from_iterable(objects))
-            if (len(columns) + len(keys)) * len(found) > raw.MAX_CELLS:
-                raise raw.too_large(path)
-            if prefix and len(keys) > _MAX_FIELDS:  # its keys are data
-                continue
-            values = chain.from_iterable(map(dict.values, objects))
-            is_nested = left and dict in map(type, values)
-            for key in keys:
-                columns.setdefault(heading(prefix + key), cache(partial(_column, objects, key)))
-                if is_nested and dict in map(type, map(dict.get, objects, repeat(key))):
-                    inner = map(dict.get, objects, repeat(key))
-                    below.append((f"{prefix}{key}.", [x if type(x) is dict else {} for x in inner]))
-        level = below
-    return columns
+def of_batch(path: Path, batch: Batch, depth: int = _MAX_DEPTH) -> Sheet:
+    """Fields are looked for down to `depth`."""
+    columns: dict[str, Column] = {}
+    levels = [("", batch.records, depth)]
+    for prefix, objects, left in levels:
+        keys = dict.fromkeys(chain.from_iterable(objects))
+        raw.check_size(path, (len(columns) + len(keys)) * len(objects) > raw.MAX_CELLS)
+        is_nested = left > 1 and dict in map(type, chain.from_iterable(map(dict.values, objects)))
+        for key in () if prefix and len(keys) > _MAX_FIELDS else keys:  # so many are data
+            columns.setdefault(heading(prefix + key), cache(partial(_column, objects, key)))
+            if is_nested and dict in map(type, map(dict.get, objects, repeat(key))):
+                inner = [x if type(x) is dict else {} for x in map(dict.get, objects, repeat(key))]
+                levels.append((f"{prefix}{key}.", inner, left - 1))
+    return Sheet(path, columns, np.array(batch.lines, np.int64), batch.skipped)
 
 
 def _column(objects: Sequence[Record], key: str) -> Column:
@@ -119,7 +100,7 @@ def _array(values: list[Any]) -> Column:
 def _widened(schema: Any, records: list[Record]) -> Any:
     """With those records' fields too. None if Arrow cannot hold them."""
     try:
-        if not records or max(map(_depth, records)) > MAX_DEPTH:
+        if not records or max(map(_depth, records)) > _MAX_DEPTH:
             return schema
         found = pa.schema(list(pa.infer_type(records)))
         found = pa.unify_schemas([schema or found, found], promote_options="permissive")

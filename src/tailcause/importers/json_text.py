@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from tailcause.importers.sheet import CUT, Skip
 from tailcause.model.errors import InputError
 
 Record = dict[str, Any]
@@ -18,14 +18,12 @@ _BETWEEN = re.compile(rf"[\s,\]]*(?:(?:{_COMMENT}|\[(?=\s*[\[\]{{]))[\s,\]]*){{0
 _BATCH_CHARS = 1 << 19
 
 
-@dataclass
-class Batch:
-    """Some objects with their lines, and the lines that hold none."""
+class Batch(NamedTuple):
+    """Some objects with their lines."""
 
-    records: list[Record] = field(default_factory=list)
-    lines: list[int] = field(default_factory=list)
-    other_lines: list[int] = field(default_factory=list)
-    cut_line: int = 0
+    records: list[Record]
+    lines: list[int]
+    skipped: tuple[Skip, ...] = ()
 
 
 def start_of(text: str) -> int | None:
@@ -40,24 +38,25 @@ def document(path: Path, text: str, hook: Callable[[Any], Any] | None = None) ->
         if (gap := _BETWEEN.match(text, end)) and gap.end() < len(text):
             raise json.JSONDecodeError("Extra data", text, end)
     except RecursionError:
-        raise InputError(f"{path} is nested too deeply to be a trace; check the file.") from None
+        raise InputError(f"{path} is nested too deeply to be a trace; export it again.") from None
     except ValueError as error:
-        raise InputError(f"{path} is not whole JSON ({error}); write it again.") from None
+        raise InputError(f"{path} is not complete JSON ({error}); export it again.") from None
     return found
 
 
 def batches(path: Path, text: str, line: int = 1) -> Iterator[Batch]:
     """A program's other output may be among the objects, and the last may be cut."""
-    decode, skip = json.JSONDecoder(strict=False).raw_decode, _BETWEEN.match
-    batch, is_first, at, counted_to, full_at = Batch(), line == 1, 0, 0, _BATCH_CHARS
-    while (gap := skip(text, at)) and (begin := gap.end()) < len(text):
+    decode, is_first, at, counted_to = json.JSONDecoder(strict=False).raw_decode, line == 1, 0, 0
+    records, lines, others, full_at = list[Record](), list[int](), list[int](), _BATCH_CHARS
+    cut: tuple[Skip, ...] = ()
+    while (gap := _BETWEEN.match(text, at)) and (begin := gap.end()) < len(text):
         line, counted_to = line + text.count("\n", counted_to, begin), begin
         if begin > full_at:
-            yield batch
-            batch, full_at = Batch(), begin + _BATCH_CHARS
+            yield Batch(records, lines)
+            records, lines, full_at = [], [], begin + _BATCH_CHARS
         if text[begin] != "{":
-            if begin == at or not skip(text, begin)[0]:  # type: ignore[index]
-                batch.other_lines.append(line)
+            if begin == at:  # or else the gap was too long for one match
+                others.append(line)
                 begin = text.find("\n", begin) + 1 or len(text)
             at = begin
             continue
@@ -65,18 +64,18 @@ def batches(path: Path, text: str, line: int = 1) -> Iterator[Batch]:
             record, at = decode(text, begin)
         except (ValueError, RecursionError) as error:
             is_deep = isinstance(error, RecursionError)
-            stop = getattr(error, "pos", begin)
-            if is_first or is_deep or text.find("\n", stop) >= 0 or text[-1] == "\n":
+            is_last = text.find("\n", getattr(error, "pos", begin)) < 0 and text[-1] != "\n"
+            if is_first or is_deep or not is_last:
                 why = "it is nested too deeply" if is_deep else getattr(error, "msg", error)
-                raise InputError(
-                    f"{path}, line {line}: this is not a JSON object ({why}); fix or remove it."
-                ) from None
-            batch.cut_line = line
+                problem = f"this is not a JSON object ({why}); correct or delete it."
+                raise InputError(f"{path}, line {line}: {problem}") from None
+            cut = (Skip(CUT, 1, line, True),)
             break
-        batch.records.append(record)
-        batch.lines.append(line)
+        records.append(record)
+        lines.append(line)
         is_first = False
-    yield batch
+    lost = (Skip("lines that are not JSON", len(others), first, True) for first in others[:1])
+    yield Batch(records, lines, (*lost, *cut))
 
 
 def objects(value: Any) -> Iterable[Record]:

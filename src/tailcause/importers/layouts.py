@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, combinations
+from functools import partial
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +18,16 @@ from tailcause.importers import (
     profiler,
     rank_table,
     raw,
-    sheet,
 )
 from tailcause.importers.layout import HOME_MADE, Opened
 from tailcause.importers.log import LatencyLog
 from tailcause.importers.refusals import IsGpuLog
+from tailcause.importers.sheet import Sheet
 from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError
 from tailcause.model.ranks import RankTable
+
+_RANKED = {"rank", "step"}
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Files:
     gpu_logs: list[gpu_log.GpuLog] = field(default_factory=list)
     unread: list[InputError] = field(default_factory=list)  # a folder's other files
     _collectives: list[list[nccl_inspector.Collective]] = field(default_factory=list)
-    _ranked: list[sheet.Sheet] = field(default_factory=list)
+    _ranked: list[Sheet] = field(default_factory=list)
 
 
 def read(
@@ -57,7 +60,7 @@ def read(
     ranked, tables = found._ranked, found.rank_tables
     ranks = {rank for table in tables for rank in np.unique(table.rows["rank"]).tolist()}
     if len(ranked) == len(tables) and len(ranks) < 2:  # an ordinary log, with nothing to compare
-        found.logs += [latency.gather(HOME_MADE, [one], hints) for one in ranked]
+        found.logs += [latency.of_sheet(HOME_MADE, one, hints) for one in ranked]
         tables.clear()
     elif ranked and (sample := rank_table.first_rank(ranked[0], hints)):
         found.samples.append(sample)
@@ -81,25 +84,19 @@ def _try(found: Files, path: Path, hints: Hints) -> InputError | None:
 def _add(found: Files, file: raw.File, hints: Hints) -> None:
     path, opened = file.path, opening.open_file(file, hints)
     if isinstance(opened, Opened):
-        first = next(opened.sheets)
-        blocks, roles = (
-            chain([first], opened.sheets),
-            HOME_MADE.assign(first.columns, hints.columns),
-        )
-        if opened.layout is HOME_MADE and {"rank", "step"} <= roles.keys() and len(first):
-            whole = sheet.joined(blocks, lambda name: name in roles.values())
-            found.rank_tables.append(rank_table.read(whole, hints))
-            found._ranked.append(whole)
+        sheet, layout = latency.gather(*opened, hints), opened.layout
+        if layout is HOME_MADE and layout.assign(sheet.columns, hints.columns).keys() >= _RANKED:
+            found.rank_tables.append(sheet.whole_or_cut(partial(rank_table.read, hints=hints)))
+            found._ranked.append(sheet)
         else:
-            del first
-            found.logs.append(latency.gather(opened.layout, blocks, hints))
-    elif opened.kind == "inspector":
-        found._collectives.append(nccl_inspector.read(path, opened.text))
+            found.logs.append(latency.of_sheet(layout, sheet, hints))
+    elif opened == "inspector":
+        found._collectives.append(nccl_inspector.read(path, file.text()))
     else:
         for table, steps in (
             nsight.read(path, hints.columns.get("step", ""), len(found.samples))
-            if opened.kind == "nsight"
-            else [profiler.read(path, opened.text)]
+            if opened == "nsight"
+            else [profiler.read(path, file.text())]
         ):
             found.rank_tables.append(table)
             found.samples.append(steps)
@@ -123,7 +120,7 @@ def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     if any(path.glob("*.clock.arrows")):
-        raise InputError(f"{path} is a recording, and no log; give it without --latency.")
+        raise InputError(f"{path} is a recording, not a log; pass it without --latency.")
     if found := sorted(file for file in path.glob("[!.]*") if file.is_file()):
         return found
-    raise InputError(f"{path} is not a recording, and has no files; give a recording or a log.")
+    raise InputError(f"{path} is not a recording, and has no files; check the path.")

@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tailcause.model.clock import Clock
+from tailcause.model.columns import LONG_ROWS, Columns
+from tailcause.model.errors import InputError
 from tailcause.model.rows import convert, table
 from tailcause.model.tables import ACTIVITIES, IDS, SPANS, Activity, Ints, Mask, Table
+
+UNDATED = " It has no timestamps, so its rows are taken to follow each other."
 
 
 @dataclass(frozen=True)
@@ -76,3 +81,14 @@ class LatencyLog:
             spans["end_ns"] = spans["start_ns"] + dur_ns
         is_inside = spans["end_ns"] >= spans["start_ns"]
         return is_inside & (spans["start_ns"] >= t_ns[0]) & (spans["end_ns"] <= t_ns[-1]), spans
+
+
+def spans_of(start_ns: Ints, end_ns: Ints, **more: Any) -> Table:
+    columns = {"start_ns": start_ns, "end_ns": end_ns, **more}
+    dtype = np.dtype([(name, SPANS[name]) for name in columns], align=True)
+    return (Columns.table if len(end_ns) >= LONG_ROWS else table)(dtype, len(end_ns), **columns)
+
+
+def check_total(path: Path, dur_ns: Table) -> None:
+    if not dur_ns.sum(dtype=float, where=np.isfinite(dur_ns)) < 1e18:
+        raise InputError(f"The durations in {path} add up to decades; add --unit ms, us or ns.")

@@ -7,10 +7,13 @@ from contextlib import suppress
 import numpy as np
 
 from tailcause.importers import cells, dates, durations
-from tailcause.importers.roles import UNIT_WORDS, split_unit
+from tailcause.importers.counters import Counter
+from tailcause.importers.refusals import RUN
+from tailcause.importers.roles import UNIT_WORDS, UNITS_NS, split_unit
 from tailcause.importers.sheet import Sheet, find
+from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError
-from tailcause.model.tables import Floats
+from tailcause.model.tables import SECOND, Floats
 
 _OWN, _STEP = "(train(ing|er)?_|perf_|timing_|time_)?", "(step|it|iter|iteration|batch|update)"
 _TOTALS = "(total_)?(elapsed|wall|run|train|training|cumulative)_?(time)?|time_elapsed|total_time"
@@ -38,6 +41,8 @@ _HEADINGS = {
 STATED = ("duration", "interval", "rate", "elapsed")
 TIMING = (*STATED, "time", "end")
 _ASIDE = re.compile(r"of|begins|aside|rank|mode|split|phase|is_sample|follows|\w*loss\w*")
+_MAX_BARE_S = 100  # a step with no unit that is longer may as well be in ms
+_IN_SECONDS = ("runtime", "wall")  # as Weights & Biases and fairseq write them
 
 
 def is_wanted(name: str) -> bool:
@@ -91,12 +96,7 @@ def _named(names: Collection[str], role: str) -> Iterator[str]:
 
 def _fits(sheet: Sheet, role: str, name: str, roles: dict[str, str]) -> bool:
     if role == "end":
-        is_date = dates.are_dates(sheet, name)
-        return (
-            bool(re.search(r"\d{4}", sheet.cell(name, 0)))
-            if is_date
-            else dates.is_unix(sheet, name)
-        )
+        return bool(re.search(r"(?i)\d{4}|\de", sheet.cell(name))) and dates.is_unix(sheet, name)
     values, units = durations.amounts(sheet, name)
     if role == "step":
         is_size = name == "batch" and not any(re.search("loss|epoch", x) for x in sheet.columns)
@@ -118,3 +118,41 @@ def is_running_total(values: Floats) -> bool:
 def _rises_and_falls(values: Floats) -> tuple[int, int]:
     changes = np.diff(values)
     return int(np.count_nonzero(changes > 0)), int(np.count_nonzero(changes < 0))
+
+
+def settled(sheet: Sheet, roles: dict[str, str], hints: Hints) -> tuple[str, str, str | None]:
+    """What times the steps: a role of STATED or "end", its column, and its unit. The dates must be
+    Unix nanoseconds by now. What stays ambiguous is an error."""
+    if not (role := next((x for x in TIMING if x in roles), None)):
+        raise InputError(
+            f"{sheet.path} has steps, but no times; log a timestamp with each, or {RUN}."
+        )
+    name = roles[role]
+    if role in ("end", "rate"):
+        return role, name, None
+    sheet = sheet.without(cells.are_missing(sheet[name])).require_rows("a log of steps")
+    (values, own_units), counter = durations.amounts(sheet, name), Counter.of(sheet, roles)
+    unit = unit_of(name) or hints.unit
+    is_known = unit or own_units is not None
+    if "end" in roles and role not in hints.columns and (role == "time" or not is_known):
+        # The clock says whether it is one step's time or all since the row before, and its unit.
+        apart_ns = np.diff(cells.array(sheet[roles["end"]]), prepend=0)
+        is_usual = ~counter.is_first & (apart_ns <= np.quantile(apart_ns, 0.9) + SECOND)
+        readings: dict[str | None, Floats] = {x: values * UNITS_NS[x] for x in ("s", "ms")}
+        readings = {unit: durations.read_ns(sheet, name, unit)[0]} if is_known else readings
+        for kind, counts in (("duration", counter.strides), ("interval", 1)):
+            for one, each_ns in readings.items():
+                share = (each_ns * counts)[is_usual].sum() / max(apart_ns[is_usual].sum(), 1)
+                if role in (kind, "time") and 0.7 < share < 1.3:
+                    return kind, name, one
+        return "end", roles["end"], None
+    has_data_time = "data_time" in roles  # such logs give one step's time, in seconds
+    if name in _IN_SECONDS or (has_data_time and np.median(values) < _MAX_BARE_S):
+        unit = unit if is_known else "s"
+    if role == "time" and counter.usual > 1 and not has_data_time:
+        raise InputError(
+            f"{sheet.path} has a row for every {counter.usual:g} steps, so {name} is ambiguous; "
+            f"add --column duration={name} if it is one step's time, or --column interval={name} "
+            f"if it is the time since the row before{'' if is_known else ', and --unit s or ms'}."
+        )
+    return "duration" if role == "time" else role, name, unit

@@ -47,11 +47,13 @@ def read(path: Path, text: str) -> list[Collective]:
             if not (0 <= one.dur_ns < 1e17 and 0 <= one.number < 2**62 and 0 <= one.rank < 2**31):
                 raise ValueError("a value is out of range")
         except (KeyError, TypeError, ValueError, OverflowError) as error:
-            problem = f"this is no Inspector record ({error!r}); remove it."
+            problem = f"this NCCL Inspector record is malformed ({error!r}); delete it."
             raise InputError(f"{path}, line {line}: {problem}") from None
         found.append(one)
     if not found:
-        raise InputError(f"{path} has no collectives; lower NCCL_INSPECTOR_DUMP_MIN_SIZE_BYTES.")
+        raise InputError(
+            f"{path} has no collectives; rerun with a lower NCCL_INSPECTOR_DUMP_MIN_SIZE_BYTES."
+        )
     return found
 
 
@@ -83,7 +85,7 @@ def join(logs: list[list[Collective]]) -> RankTable:
         f"NCCL Inspector: {counted(len(times), 'collective')} on {counted(len(chosen), 'rank')}."
     ]
     if len(groups) > 1:
-        remarks.append("No communicator spans the job, so ranks are numbered by host and pid.")
+        remarks.append("No NCCL communicator has all ranks, so ranks are numbered by host and pid.")
     hosts = {rank: host for rank, (host, *_) in zip(ranks, chosen, strict=True)}
     arrivals = [f"arriving at {name}" for name in names]
     return RankTable(np.array(rows, OPERATIONS), arrivals, groups, hosts, remarks)

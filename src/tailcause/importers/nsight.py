@@ -39,7 +39,7 @@ def read(path: Path, step_name: str, first_rank: int) -> list[tuple[RankTable, L
             return list(_processes(path, base, step_name, first_rank))
     except (sqlite3.Error, TypeError, ValueError, OverflowError) as error:
         raise InputError(
-            f"{path} is no whole export of Nsight Systems ({error}); write it again with "
+            f"{path} is not a complete Nsight Systems export ({error}); export it again with "
             "`nsys export --type sqlite REPORT.nsys-rep`."
         ) from None
 
@@ -49,7 +49,7 @@ def _processes(
 ) -> Iterator[tuple[RankTable, LatencyLog]]:
     tables = {name for (name,) in base.execute("SELECT name FROM sqlite_master WHERE type='table'")}
     if "StringIds" not in tables:
-        raise InputError(f"{path} is an SQLite database; export its table of times as CSV.")
+        raise InputError(f"{path} is SQLite, but not from Nsight; export its table as CSV.")
     ranges = defaultdict[int, list[_Range]](list)
     for process, *rest, name in base.execute(_RANGES) if "NVTX_EVENTS" in tables else ():
         # PyTorch's emit_nvtx() adds a number of its own to each operator.
@@ -96,7 +96,7 @@ def _step_name(path: Path, ranges: list[_Range], chosen: str) -> str:
             "its steps with --column step=NAME."
         )
     raise InputError(
-        f"{path} has no NVTX ranges to tell its steps by; put each step inside "
+        f"{path} has no NVTX ranges that mark its steps; put each step inside "
         '`torch.cuda.nvtx.range("step")`, and run `nsys profile --trace=cuda,nvtx`.'
     )
 

@@ -98,7 +98,7 @@ def read(path: Path, text: str) -> tuple[RankTable, LatencyLog]:
         return of_events(path, trace, events)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(
-            f"{path} is not a whole profiler trace ({error!r}); export it again."
+            f"{path} is not a complete profiler trace ({error!r}); export it again."
         ) from None
 
 
@@ -106,7 +106,7 @@ def of_events(path: Path, trace: dict[str, Any], parsed: Events) -> tuple[RankTa
     events, names = parsed.table(), list(parsed.names)
     steps, numbers = _steps(events, names)
     if not len(steps):
-        raise InputError(f"{path} has no steps; profile with a schedule, and call its step().")
+        raise InputError(f"{path} has no steps; call the profiler's step() after each of them.")
     if (steps["dur_us"] < 0).any():
         raise ValueError("a step's time")
     computing = events[events["role"] == _KERNEL]

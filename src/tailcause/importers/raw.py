@@ -1,12 +1,12 @@
-"""Gives a file's text in blocks of whole lines, once it is known to be within the limits."""
+"""Gives a file's bytes, or its text in blocks of whole lines, as far as the limits allow."""
 
 import gzip
 import io
 import json
+import os
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,7 @@ from tailcause.model.errors import InputError
 
 MAX_BYTES, MAX_LINES, MAX_CELLS = 2_000_000_000, 50_000_000, 100_000_000
 MAX_WHOLE_BYTES = 500_000_000  # of what must be held at once
-BLOCK_CHARS, _START_BYTES = 1 << 21, 64
-_PARQUET, _GZIP, _MAX_GZIP_LAYERS, _PIECE_BYTES = b"PAR1", b"\x1f\x8b", 2, 1 << 20
+BLOCK_CHARS, _START_BYTES, _GZIP, _MAX_GZIP_LAYERS = 1 << 21, 64, b"\x1f\x8b", 2
 
 
 class _Unzipped(io.RawIOBase):
@@ -41,96 +40,57 @@ class _Unzipped(io.RawIOBase):
 class File:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._piped: bytes | None = None  # a pipe can be read only once
-        with self._reading():
-            size_bytes = path.stat().st_size
-            if size_bytes > MAX_BYTES:
-                raise too_large(path)
-            if not path.is_file():
-                with open(path, "rb") as pipe:
-                    self._piped = b"".join(self._pieces(pipe, MAX_WHOLE_BYTES))
-        with self._opened() as stream:
-            self.start: bytes = stream.peek(_START_BYTES)[:_START_BYTES]
-            self.is_parquet = self.start.startswith(_PARQUET)
-            self._is_packed = isinstance(stream.raw, _Unzipped)
-            self._size_bytes, lines = size_bytes or len(self._piped or b""), 0
-            if self._is_packed or (self._size_bytes > MAX_LINES and not self.is_parquet):
-                self._size_bytes = line_bytes = 0
-                for piece in self._pieces(stream, MAX_BYTES):
-                    self._size_bytes += len(piece)
-                    count = piece.count(b"\n") if b"\n" in piece else 0
-                    lines, line_bytes = lines + count, 0 if count else line_bytes + len(piece)
-                    if lines > MAX_LINES or line_bytes > MAX_WHOLE_BYTES:
-                        raise too_large(path)
+        self._piped: bytes | None = None
+        if not os.path.isfile(path):  # a pipe can be read only once
+            self._piped = self.data()
+        with self.opened() as stream:
+            self.start: bytes = stream.read(_START_BYTES)
+        check_size(path, path.stat().st_size > MAX_BYTES)
 
-    def blocks(self) -> Iterator[str]:
+    def blocks(self, most_chars: int | None = None) -> Iterator[str]:
         """With Unix line ends. Only the last may lack one."""
-        with self._opened() as stream:
+        with self.opened() as stream:
             # A byte that is no text stays visible, or Latin-1's "µs" would read as "s".
             text = io.TextIOWrapper(stream, json.detect_encoding(self.start), "backslashreplace")
+            chars = lines = 0
             while block := text.read(BLOCK_CHARS):
-                if block[-1] != "\n":
-                    block += text.readline(BLOCK_CHARS)
-                if block[-1] != "\n" and (more := text.readline(1)):
-                    self._check_whole()
-                    block += more if more == "\n" else more + text.readline()
+                block += "" if block[-1] == "\n" else text.readline(MAX_WHOLE_BYTES)
+                chars, lines = chars + len(block), lines + block.count("\n")
+                check_size(self.path, chars > (most_chars or MAX_BYTES) or lines > MAX_LINES)
+                check_size(self.path, len(block) > MAX_WHOLE_BYTES)
                 # A crash leaves zeros, joined files keep their marks, and DOS ends with Ctrl-Z.
                 if block := block.replace("\0", "").replace("\ufeff", "").rstrip("\x1a"):
                     yield block
 
     def text(self) -> str:
-        self._check_whole()
-        return "".join(self.blocks())
+        return "".join(self.blocks(MAX_WHOLE_BYTES))
 
     def data(self) -> bytes:
-        self._check_whole()
-        with self._opened() as stream:
-            return bytes(stream.read())
-
-    def seekable(self) -> Path | io.BytesIO:
-        return io.BytesIO(self.data()) if self._is_packed or self._piped else self.path
-
-    def _check_whole(self) -> None:
-        if self._size_bytes > MAX_WHOLE_BYTES:
-            raise too_large(self.path)
-
-    def _pieces(self, stream: Any, most_bytes: int) -> Iterator[bytes]:
-        for piece in iter(partial(stream.read, _PIECE_BYTES), b""):
-            if (most_bytes := most_bytes - len(piece)) < 0:
-                raise too_large(self.path)
-            yield piece
+        with self.opened() as stream:
+            found: bytes = stream.read(MAX_WHOLE_BYTES + 1)
+        check_size(self.path, len(found) > MAX_WHOLE_BYTES)
+        return found
 
     @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        with self._reading(), ExitStack() as stack:
-            stream: Any = (
-                stack.enter_context(open(self.path, "rb"))
-                if self._piped is None
-                else io.BufferedReader(io.BytesIO(self._piped))
-            )
-            for _ in range(_MAX_GZIP_LAYERS):
-                if stream.peek(2).startswith(_GZIP):
-                    stream = io.BufferedReader(_Unzipped(stream), _PIECE_BYTES)
-            yield stream
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def opened(self) -> Iterator[Any]:
         try:
-            yield
+            source: Any = io.FileIO(self.path) if self._piped is None else io.BytesIO(self._piped)
+            with io.BufferedReader(source) as stream:
+                for _ in range(_MAX_GZIP_LAYERS):
+                    if stream.peek(2).startswith(_GZIP):
+                        stream = io.BufferedReader(_Unzipped(stream))
+                yield stream
         except (zlib.error, gzip.BadGzipFile):
             raise InputError(f"{self.path} is a damaged gzip file; copy it again.") from None
         except OSError as error:
-            problem = f"Cannot read {self.path} ({error.strerror}); check the path."
+            problem = f"Cannot read {self.path} ({error.strerror}); check its path and permissions."
             raise InputError(problem) from None
 
 
-def too_large(path: Path) -> InputError:
-    return InputError(
-        f"{path} is over the limit of {MAX_BYTES // 10**6:,} MB unpacked or {MAX_LINES:,} lines, "
-        f"or of {MAX_WHOLE_BYTES // 10**6:,} MB or {MAX_CELLS:,} cells for what is read whole; "
-        "give the part that matters."
-    )
-
-
-def empty(path: Path) -> InputError:
-    return InputError(f"{path} is empty; give a file with one row for each span or sample.")
+def check_size(path: Path, is_too_large: bool) -> None:
+    if is_too_large:
+        raise InputError(
+            f"{path} is over the limit of {MAX_BYTES // 10**6:,} MB uncompressed or {MAX_LINES:,} "
+            f"lines ({MAX_WHOLE_BYTES // 10**6:,} MB or {MAX_CELLS:,} values for a JSON document, "
+            "pipe or GPU log); copy the part that matters into a smaller file."
+        )

@@ -32,7 +32,8 @@ GPU_ROLES = (
     *("gpu_time", "gpu_index", "gpu_util", "gpu_clock", "gpu_throttle", "gpu_temperature"),
     *("gpu_power", "gpu_power_limit", "gpu_memory", "gpu_memory_util", "gpu_memory_clock"),
 )
-TIMES = ("start", "end", "duration")
+EDGES, TIMES = ("start", "end"), ("start", "end", "duration")
+WORDS = ("name", "id", "path", "status", "success", "error", "group", "host")  # and no amounts
 UNITS_NS = {"ns": 1, "us": 1000, "ms": MS, "s": SECOND, "min": 60 * SECOND, "h": 3600 * SECOND}
 UNIT_WORDS = {
     word: words.split()[0]

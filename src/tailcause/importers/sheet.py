@@ -1,7 +1,7 @@
 """A table as any reader gives it: Arrow columns, each row's line, and what was skipped."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial, reduce
 from pathlib import Path
@@ -16,15 +16,18 @@ from tailcause.model.tables import Ints, Mask
 from tailcause.model.units import counted
 
 Column: TypeAlias = Any  # an Arrow array, chunked or not
-CUT = "cut off"
-_MAX_FIRST_LINE = 100  # a lone row before it is the whole file, and no last block
+CUT, NO_TIME, OTHER_TEXT = (
+    "a last line that is cut off",
+    "rows with no time",
+    "lines in another format",
+)
 _T = TypeVar("_T")
 
 
 class Skip(NamedTuple):
     """Rows that were not read. They are a loss if they may have been spans."""
 
-    why: str
+    what: str
     rows: int
     first_line: int
     is_loss: bool = False
@@ -32,10 +35,11 @@ class Skip(NamedTuple):
 
 @dataclass(frozen=True)
 class Sheet:
-    """Its headings are made plain by `heading`. A column is built when it is first asked for."""
+    """Its headings are made plain by `heading`. A column may be a NumPy array, a function that
+    builds it when it is first needed, or None if only its heading was kept."""
 
     path: Path
-    columns: Mapping[str, Callable[[], Column]]
+    columns: Mapping[str, Column]
     lines: Ints
     skipped: tuple[Skip, ...] = ()
     remarks: tuple[str, ...] = ()
@@ -48,91 +52,104 @@ class Sheet:
 
     def __getitem__(self, name: str) -> Column:
         """JSON may have a field only in other parts of the file."""
-        return self.columns[name]() if name in self.columns else pa.nulls(len(self))
+        if (column := self.columns.get(name)) is None:
+            return pa.nulls(len(self))
+        if isinstance(column, np.ndarray):
+            return pa.array(column)
+        return column() if callable(column) else column
 
-    def cell(self, name: str, row: int) -> str:
-        return str(self[name][int(row)]).strip()[:40]
+    def cell(self, name: str, row: int = 0) -> str:
+        return str(self[name][row]).strip()[:40]
 
     def error(self, row: int, problem: str) -> InputError:
-        return InputError(f"{self.path}, {self.place} {self.lines[row]}: {problem}")
+        return InputError(f"{self.path}, {self.place} {self.lines[row]}: {problem}.")
+
+    def refuse(self, is_wrong: Mask, name: str, problem: str) -> None:
+        """If any row is wrong, quotes the first one's cell."""
+        if is_wrong.any():
+            row = int(is_wrong.argmax())
+            raise self.error(row, f"{name} is {self.cell(name, row)!r}, {problem}")
+
+    def require(self, chosen: Mapping[str, str]) -> None:
+        """The columns that the user named must be there."""
+        for role, name in chosen.items():
+            if name and not find(self.columns, [name]):
+                raise InputError(
+                    f"{self.path} has no column {name!r} for {role}; in --column {role}=NAME, "
+                    f"use one of {', '.join(self.columns)[:300]}."
+                )
+
+    def require_rows(self, title: str) -> "Sheet":
+        if not len(self):
+            raise InputError(
+                f"{self.path} was read as {title}, but has no rows with times.{self._skips()} "
+                "Check that the file is complete, and that the run got as far as logging any."
+            )
+        return self
 
     def with_columns(self, **columns: Column) -> "Sheet":
-        return replace(self, columns={**self.columns, **given(columns.items())})
+        return replace(self, columns={**self.columns, **columns})
 
-    def without(self, is_out: Mask, why: str = "", *, is_loss: bool = False) -> "Sheet":
-        """Only what is no row at all, such as a blank line, may go with no reason."""
+    def with_remarks(self, *remarks: str) -> "Sheet":
+        return replace(self, remarks=(*self.remarks, *remarks))
+
+    def without(self, is_out: Mask, what: str = "", *, is_loss: bool = False) -> "Sheet":
+        """Only what is no row at all, such as a blank line, may go unnamed."""
         if not is_out.any():
             return self
-        skip = Skip(why, int(is_out.sum()), int(self.lines[is_out.argmax()]), is_loss)
+        skip = Skip(what, int(is_out.sum()), int(self.lines[is_out.argmax()]), is_loss)
         kept = pa.array(~is_out)
+        filtered = cache(lambda name: self[name].filter(kept))
         return replace(
             self,
-            columns={name: cache(partial(_kept, get, kept)) for name, get in self.columns.items()},
+            columns={name: partial(filtered, name) for name in self.columns},
             lines=self.lines[~is_out],
-            skipped=(*self.skipped, skip) if why else self.skipped,
+            skipped=(*self.skipped, skip) if what else self.skipped,
             last_line_is_open=self.last_line_is_open and not is_out[-1],
         )
 
     def without_last_line(self) -> "Sheet":
         return self.without(np.arange(len(self)) == len(self) - 1, CUT, is_loss=True)
 
-
-def merged(skipped: Iterable[Skip]) -> list[Skip]:
-    found: dict[str, Skip] = {}
-    for one in skipped:
-        known = found.get(one.why, one._replace(rows=0))
-        found[one.why] = known._replace(rows=known.rows + one.rows)
-    return list(found.values())
-
-
-def losses(skipped: Iterable[Skip], place: str) -> list[str]:
-    return [
-        f"{place} {one.first_line} is cut off and was left out"
-        if one.why == CUT
-        else f"rows {one.why} were left out ({one.rows:,}, first on {place} {one.first_line})"
-        for one in merged(skipped)
-        if one.is_loss
-    ]
-
-
-def summary(path: Path, took: Iterable[str], rows: int, more: str, skipped: Iterable[Skip]) -> str:
-    """The one line that says what a read took."""
-    reasons = ", ".join(f"{one.rows:,} {one.why}" for one in merged(skipped))
-    return (
-        f"Read {path.name} as {'; '.join(took)}; {counted(rows, 'row')}{more}, "
-        f"{sum(one.rows for one in skipped):,} skipped{reasons and f' ({reasons})'}."
-    )
-
-
-def whole_or_cut(sheet: Sheet, read: Callable[[Sheet], _T]) -> _T:
-    """A last line with no end that cannot be read was still being written."""
-    try:
-        return read(sheet)
-    except InputError as error:
-        if not sheet.last_line_is_open or not len(sheet):
-            raise
-        if len(sheet) == 1 and sheet.lines[0] < _MAX_FIRST_LINE:
-            raise
+    def whole_or_cut(self, read: Callable[["Sheet"], _T]) -> _T:
+        """A last line with no end that cannot be read was still being written."""
         try:
-            return read(sheet.without_last_line())
-        except InputError:
-            raise error from None
+            return read(self)
+        except InputError as error:
+            if not self.last_line_is_open or len(self) < 2:
+                raise
+            try:
+                return read(self.without_last_line())
+            except InputError:
+                raise error from None
 
+    def summary(self, title: str, roles: Mapping[str, str], more: str = "") -> str:
+        """What the read took. A role's column may be followed by its unit."""
+        used = (x if x.split(" ")[0] == role else f"{role}={x}" for role, x in roles.items())
+        return (
+            f"Read {self.path.name} as {title}: {counted(len(self), 'row')}{more}. "
+            f"Columns used: {', '.join(used)}.{self._skips()}"
+        )
 
-def _kept(get: Callable[[], Column], is_kept: Column) -> Column:
-    return get().filter(is_kept)
+    def losses(self) -> list[str]:
+        return [
+            f"{self.place} {one.first_line} is cut off and was skipped"
+            if one.what == CUT
+            else f"{one.what} were skipped ({one.rows:,}, first on {self.place} {one.first_line})"
+            for one in self._totals()
+            if one.is_loss
+        ]
 
+    def _skips(self) -> str:
+        found = ", ".join(f"{one.what} ({one.rows:,})" for one in self._totals())
+        return found and f" Skipped: {found}."
 
-def given(columns: Iterable[tuple[str, Column]]) -> dict[str, Callable[[], Column]]:
-    """Of two columns with one heading, the first counts."""
-    found: dict[str, Callable[[], Column]] = {}
-    for name, column in columns:
-        found.setdefault(name, partial(_itself, column))
-    return found
-
-
-def _itself(column: Column) -> Column:
-    return pa.array(column) if isinstance(column, np.ndarray) else column
+    def _totals(self) -> Iterable[Skip]:
+        found: dict[str, Skip] = {}
+        for one in self.skipped:
+            known = found.get(one.what, one._replace(rows=0))
+            found[one.what] = known._replace(rows=known.rows + one.rows)
+        return found.values()
 
 
 @lru_cache(maxsize=4096)
@@ -149,65 +166,47 @@ def find(names: Iterable[str], wanted: Iterable[str]) -> str | None:
     return next((spelled[key] for key in keys if key in spelled), None)
 
 
-def _marked(objects: Column) -> Column:
-    """An object counts as a cell too, as `error` may be one."""
-    is_full = reduce(pc.or_, (one.is_valid() for one in objects.flatten()), pa.scalar(False))
-    return pc.if_else(pc.and_(objects.is_valid(), is_full), "a dict", None)
-
-
 def of_arrow(path: Path, table: Any, lines: Ints, place: str = "line") -> Sheet:
-    """A nested field is a column too."""
-    columns = []
+    """A nested field is a column too. So is its object, as `error` may be one."""
+    columns: dict[str, Column] = {}
     while table.num_columns:
-        nested = [at for at, one in enumerate(table.schema) if pa.types.is_struct(one.type)]
-        for at, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
+        for name, column in zip(table.column_names, table.columns, strict=True):
             if pa.types.is_duration(column.type):
                 name, column = f"{name}_{column.type.unit}", column.cast(pa.int64())
+            elif pa.types.is_struct(column.type):
+                is_full = reduce(pc.or_, map(pc.is_valid, column.flatten()), pa.scalar(False))
+                column = pc.if_else(pc.and_(column.is_valid(), is_full), "a dict", None)
             elif pa.types.is_dictionary(column.type):
                 column = column.cast(column.type.value_type)
-            columns.append((heading(name), _marked(column) if at in nested else column))
+            columns.setdefault(heading(name), column)
+        nested = [at for at, one in enumerate(table.schema) if pa.types.is_struct(one.type)]
         table = table.select(nested).flatten()
-    return Sheet(path, given(columns), lines, place=place)
+    return Sheet(path, columns, lines, place=place)
 
 
-def joined(
-    sheets: Iterable[Sheet],
-    is_wanted: Callable[[str], bool] = bool,
-    packed: Callable[[Column], Column] = _itself,
-) -> Sheet:
-    """As one, with only the wanted columns. There must be a sheet."""
-    parts = [
-        replace(one, columns=given((x, packed(one[x])) for x in one.columns if is_wanted(x)))
-        for one in sheets
-    ]
-    if len(parts) == 1:
-        return parts[0]
+def joined(sheets: Iterable[Sheet]) -> Sheet:
+    """There must be a sheet."""
+    parts = list(sheets)
     every = dict.fromkeys(name for one in parts for name in one.columns)
+    kept = {name for one in parts for name, column in one.columns.items() if column is not None}
     return replace(
         parts[-1],
-        columns=given((name, _chained(parts, name)) for name in every),
-        lines=np.concatenate([one.lines for one in parts]),
+        columns=every | {name: _chained([one[name] for one in parts]) for name in kept},
+        lines=np.concatenate([one.lines for one in parts], dtype=np.int32),
         skipped=tuple(skip for one in parts for skip in one.skipped),
     )
 
 
-def _chained(parts: list[Sheet], name: str) -> Column:
-    columns = [one[name] for one in parts]
+def _chained(columns: list[Column]) -> Column:
+    """Parts of different types become floats, or else text."""
     kinds = {one.type for one in columns} - {pa.null()} or {pa.string()}
     is_numeric = kinds == {pa.int64(), pa.float64()}
     kind = kinds.pop() if len(kinds) == 1 else pa.float64() if is_numeric else pa.string()
     chunks: list[Column] = []
     for one in columns:
-        one = pa.nulls(len(one)) if pa.types.is_nested(one.type) and one.type != kind else one
-        chunks += getattr(one := one.cast(kind, safe=False), "chunks", [one])
+        if one.type != kind:
+            is_empty = pa.types.is_null(one.type) or pa.types.is_nested(one.type)
+            one = pa.nulls(len(one), kind) if is_empty else one.cast(kind, safe=False)
+        chunks += getattr(one, "chunks", [one])
     found = pa.chunked_array(chunks, kind)
     return found.combine_chunks() if pa.types.is_primitive(kind) else found  # NumPy needs no copy
-
-
-def check_chosen(
-    path: Path, names: Collection[str], chosen: Mapping[str, str], among: Collection[str]
-) -> None:
-    for role, name in chosen.items():
-        if role in among and name and not find(names, [name]):
-            known = ", ".join(names)[:300]
-            raise InputError(f"{path} has no column {name!r} for {role}; it has {known}.")

@@ -1,12 +1,21 @@
-"""Which statuses are failures, in a log that does not say whose codes they are."""
+"""Which rows failed, by their status, their error or their word for success."""
 
 import re
 import unicodedata
 from http import HTTPStatus
 
-from tailcause.importers import cells
-from tailcause.importers.layout import HTTP_FAILURE
+import numpy as np
 
+from tailcause.importers import cells
+from tailcause.importers.layout import HOME_MADE, HTTP_FAILURE, Layout
+from tailcause.importers.sheet import Sheet
+from tailcause.model.tables import Mask, Outcome, Table
+from tailcause.model.units import some
+
+ROLES = ("status", "success", "error")
+_FALSE = r"(false|f|no|n|0(\.0*)?|falsch|faux|falso|fail.*|error)$"
+# A fraction under the heading `error` is a measurement.
+_NO_ERROR = rf"{cells.MISSING}|(false|no|ok|success|nil|<nil>|\[\]|0|-?\d*[.,]\d+(e.*)?)$"
 _NUMBER = re.compile(r"(?:http[ _]?)?(-?\d{1,9})\b", re.IGNORECASE)
 _HTTP = {code.value for code in HTTPStatus if code >= HTTPStatus.OK} | {499}
 _PREFIX = re.compile(r"^(grpc)?(statuscode|status|codes?)?")
@@ -19,44 +28,48 @@ _FAILURE = re.compile(
     r"|(?!no|without).*(errors?|exception|timeout|failed|failure|refused|reset|unavailable)$"
 )
 _SUCCESS = re.compile(r"ok|succe|done|complete|finished|pass|true$|unset$|good$|noerror$")
-_MAX_SHOWN, _MAX_CHARS = 4, 24
 
 
-class Statuses:
-    """Of one file. What a number means depends on the others in its column."""
+def outcomes(sheet: Sheet, layout: Layout, roles: dict[str, str]) -> tuple[Table, list[str]]:
+    """Each row's Outcome, and any doubt. Where a row says whether it succeeded, that decides."""
+    found, doubts = np.zeros(len(sheet), np.uint8), list[str]()
+    if name := roles.get("error"):
+        found[~cells.matches(sheet[name], _NO_ERROR)] = Outcome.FAILED
+    if (name := roles.get("status")) and layout is HOME_MADE:
+        has_failed, doubts = _guessed(sheet, name)
+        found[has_failed] = Outcome.FAILED
+    elif name:
+        found[cells.matches(sheet[name], layout.failure)] = Outcome.FAILED
+        found[cells.matches(sheet[name], layout.cut_short)] = Outcome.CUT_SHORT
+    if name := roles.get("success"):
+        found[~cells.matches(sheet[name], cells.MISSING)] = 0
+        found[cells.matches(sheet[name], _FALSE)] = Outcome.FAILED
+    return found, [] if name else doubts
 
-    def __init__(self) -> None:
-        self._numbers: set[int] = set()
-        self._unknown: dict[str, None] = {}
 
-    def are_failures(self, texts: list[str]) -> list[bool]:
-        self._numbers |= {int(found[1]) for found in map(_NUMBER.match, texts) if found}
-        is_http = not _HTTP.isdisjoint(self._numbers)
-        return [self._is_failure(text, is_http) for text in texts]
+def _guessed(sheet: Sheet, name: str) -> tuple[Mask, list[str]]:
+    """For a log that does not say whose codes they are."""
+    column, places = cells.distinct(sheet[name])
+    texts = column.to_pylist()
+    numbers = {int(found[1]) for found in map(_NUMBER.match, texts) if found}
+    verdicts = [_is_failure(text, numbers) for text in texts]
+    unknown = [text[:24] for text, x in zip(texts, verdicts, strict=True) if x is None]
+    doubt = (
+        f"In {sheet.path}, rows whose {name} is {some(unknown, 4)} were counted as successes; if "
+        "any of those means failure, add a column named success with true or false."
+    )
+    return np.array(verdicts, bool)[places], [doubt] if unknown else []
 
-    def _is_failure(self, text: str, is_http: bool) -> bool:
-        if found := _NUMBER.match(text):
-            number = int(found[1])
-            if re.match(HTTP_FAILURE, found[1]):
-                return True
-            if is_http:
-                return not HTTPStatus.CONTINUE <= number < HTTPStatus.INTERNAL_SERVER_ERROR
-            return number != 0 and self._numbers != {1}  # an exit code, or gRPC's
-        text = unicodedata.normalize("NFKC", text)
-        word = _PREFIX.sub("", re.sub(r"[\W_]", "", text.lower().partition(":")[0]))
-        if _FAILURE.match(word):
+
+def _is_failure(text: str, numbers: set[int]) -> bool | None:
+    """None if that is not known. What a number means depends on the others in its column."""
+    if found := _NUMBER.match(text):
+        if re.match(HTTP_FAILURE, found[1]):
             return True
-        is_known = text.lower() in cells.MISSING or _SUCCESS.match(word)
-        if not is_known and len(self._unknown) < _MAX_SHOWN:
-            self._unknown[text[:_MAX_CHARS]] = None
-        return False
-
-    def doubt(self) -> str:
-        """What was taken for a success, and may be none."""
-        lone = [str(x) for x in self._numbers] if self._numbers in ({0}, {1}) else []
-        if not (texts := [*self._unknown, *lone]):
-            return ""
-        return (
-            f"statuses of unknown meaning, such as {', '.join(texts)}, were taken as "
-            "successes; if any is a failure, add a `success` column of true and false."
-        )
+        if not _HTTP.isdisjoint(numbers):
+            return not HTTPStatus.CONTINUE <= int(found[1]) < HTTPStatus.INTERNAL_SERVER_ERROR
+        return None if numbers in ({0}, {1}) else int(found[1]) != 0  # an exit code, or gRPC's
+    text = unicodedata.normalize("NFKC", text).lower()
+    if _FAILURE.match(word := _PREFIX.sub("", re.sub(r"[\W_]", "", text.partition(":")[0]))):
+        return True
+    return False if re.match(cells.MISSING, text) or _SUCCESS.match(word) else None

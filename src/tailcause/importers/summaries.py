@@ -1,6 +1,5 @@
 """Says what stands out in a log that has a server's totals over time, and no single requests."""
 
-import re
 from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +12,7 @@ from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError
 from tailcause.model.tables import SECOND, Floats, Mask
 
+_RUN = "start the server with `tailcause run -- COMMAND`"
 _VLLM_LINE = (
     r"(?P<time>\d\d:\d\d:\d\d).{0,200}?Running: \d+ reqs,.{0,40}? (?:Waiting|Pending): "
     r"(?P<waiting>\d+) reqs,.{0,40}? GPU KV cache usage: (?P<cache>\d+\.?\d*)%"
@@ -23,16 +23,16 @@ def check(path: Path, head: str, blocks: Iterable[str], hints: Hints) -> None:
     if text_rows.has(text_rows.plain(head), _VLLM_LINE):
         rows = text_rows.sheets(path, blocks, [_VLLM_LINE], are_others_lost=False)
         raise InputError(
-            f"{path} is vLLM's server log, and has no request's time. {_vllm(joined(rows))} "
-            "To time requests, run `tailcause record --scrape http://HOST:PORT/metrics`, or start "
-            "the server with `tailcause run -- COMMAND`."
+            f"{path} is vLLM's server log, which does not time each request. "
+            f"{_vllm(joined(rows))} To time requests, run `tailcause record --scrape "
+            f"http://HOST:PORT/metrics`, or {_RUN}."
         )
     if header := delimited.find_header(head, {"timestamp", "50", "total_request_count"}.issubset):
         found = _locust(joined(delimited.sheets(path, blocks, header)), hints)
         raise InputError(
-            f"{path} is Locust's history: {found} To judge single requests, have a listener on "
-            "events.request write start_time,response_time_ms,name,error rows, or start the server "
-            "with `tailcause run -- COMMAND`."
+            f"{path} is Locust's history, which does not time each request: {found} "
+            "To time requests, have a listener on events.request write a CSV file with "
+            f"start_time,response_time_ms,name,error, or {_RUN}."
         )
 
 
@@ -50,9 +50,9 @@ def _vllm(sheet: Sheet) -> str:
 
 
 def _locust(sheet: Sheet, hints: Hints) -> str:
-    is_total = cells.mapped(sheet["name"], lambda x: bool(re.fullmatch("Aggregated|", x)))
+    is_total = cells.matches(sheet["name"], "Aggregated$|$")
     is_whole = ~cells.are_missing(sheet["50"]) & ~cells.are_missing(sheet["timestamp"])
-    if not len(sheet := sheet.without(~(is_total.astype(bool) & is_whole))):
+    if not len(sheet := sheet.without(~(is_total & is_whole))):
         return "it has no requests."
     median_ms, count = cells.numbers(sheet, "50"), cells.numbers(sheet, "total_request_count")
     usual_ms, t_ns = np.median(median_ms), dates.unix_ns(sheet, "timestamp", hints)

@@ -31,8 +31,11 @@ def layout_of(names: Collection[str], hints: Hints, *, is_lenient: bool = True) 
     return ANY_TABLE if meanings.may_fit(names, hints.columns) else None
 
 
-def opened(layout: Layout, sheets: Iterator[Sheet], hints: Hints) -> Opened:
+def opened(sheets: Iterator[Sheet], hints: Hints, layout: Layout | None = None) -> Opened:
+    """`layout` is what the headings say, if the caller has asked."""
     first = next(sheets)
+    if not (layout := layout or layout_of(first.columns, hints)):
+        raise refusal(first.path, first.columns, hints)
     if layout in (HOME_MADE, ANY_TABLE) and len(first):
         meant = meanings.assign(first, hints.columns)
         is_counted = "step" in meant or hints.columns.keys() & {"elapsed", "rate"}
@@ -40,9 +43,8 @@ def opened(layout: Layout, sheets: Iterator[Sheet], hints: Hints) -> Opened:
             if is_counted and (name := find(first.columns, ["timestamp", "ts", "date"])):
                 raise first.error(
                     0,
-                    f"{name} is {first.cell(name, 0)!r}, which is no Unix time or whole date; "
-                    "write it as ISO 8601, or if it counts from the start, give "
-                    f"--column elapsed={name}.",
+                    f"{name} is {first.cell(name)!r}, which is not a Unix time or a complete date; "
+                    f"if it is the time since the run began, add --column elapsed={name}",
                 )
             raise refusal(first.path, first.columns, hints)
         layout = ANY_TABLE if layout is ANY_TABLE or _has_steps(first, meant, hints) else layout
@@ -57,7 +59,7 @@ def _has_steps(sheet: Sheet, meant: dict[str, str], hints: Hints) -> bool:
     if (name := roles.get("duration", "")) == meant.get("elapsed"):
         if "step" not in meant and len(sheet) > _MIN_GROWING_ROWS:
             raise InputError(
-                f"{sheet.path}: {name} only grows; give --column elapsed={name} if it is a running "
+                f"{sheet.path}: {name} only grows; add --column elapsed={name} if it is a running "
                 f"total, or --column duration={name} if it is each row's own time."
             )
         return "step" in meant

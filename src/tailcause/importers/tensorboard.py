@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tailcause.importers.sheet import CUT, Sheet, Skip, given
+from tailcause.importers.sheet import CUT, Sheet, Skip
 from tailcause.model.errors import InputError
 
 MARK = b"brain.Event:"
@@ -35,15 +35,15 @@ def sheet(path: Path, data: bytes) -> Sheet:
         except (LookupError, struct.error):
             raise InputError(f"{path} is damaged in record {number}; copy it again.") from None
     if not rows:
-        raise InputError(f"{path} has no logged values; give the events file of the training run.")
+        raise InputError(f"{path} has no logged values; use the events file of the training run.")
     tag = max(rows, key=lambda one: len(set(rows[one][1::3])))
     numbers, steps, wall_s = np.frombuffer(rows[tag]).reshape(-1, 3).T
     return Sheet(
         path,
-        given({"step": steps, "wall_time": wall_s}.items()),
+        {"step": steps, "wall_time": wall_s},
         numbers.astype(np.int64),
         (Skip(CUT, 1, number + 1, True),) if at < len(data) else (),
-        (f"The steps are those at which {tag[:100].decode(errors='replace')} was logged.",),
+        (f"Steps are timed by when {tag[:100].decode(errors='replace')} was logged.",),
         place="record",
     )
 

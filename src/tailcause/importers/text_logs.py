@@ -12,7 +12,7 @@ from tailcause.importers.known import bars
 from tailcause.importers.known.training import ANY_LINES
 from tailcause.importers.layout import Layout, Opened
 from tailcause.importers.raw import File
-from tailcause.importers.sheet import Sheet, find
+from tailcause.importers.sheet import OTHER_TEXT, Sheet, find
 from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError
 
@@ -45,7 +45,7 @@ def with_steps(file: File, text: str, hints: Hints) -> Opened | None:
     sheet = sheet.without(cells.are_missing(sheet[roles.get("step", "")]))
     timed = (~cells.are_missing(sheet[roles[x]]) for x in roles.keys() & meanings.TIMING)
     count = max(map(np.count_nonzero, timed), default=0)
-    updates = len(bars.LAYOUT.prepare(_sample(file, bars.LAYOUT, text), hints))
+    updates = len(bars.LAYOUT.prepare(_sample(file, bars.LAYOUT, text)))
     says_more = "data_time" in roles or hints.columns.keys() & meanings.STATED
     if count >= max(_MIN_LINES, updates) or (count > 1 and says_more):
         return Opened(ANY_LINES, fields.sheets(file.path, file.blocks(), _COUNTS))
@@ -59,18 +59,28 @@ def as_named(file: File, text: str, hints: Hints) -> Opened | None:
     if not (name := find(next(fields.sheets(file.path, [text], "")).columns, [chosen])):
         return None
     sheets = fields.sheets(file.path, file.blocks(), re.escape(name.partition("_")[0]))
-    return Opened(_NAMED, (x.without(cells.are_missing(x[name]), "of other text") for x in sheets))
+    return Opened(_NAMED, (x.without(cells.are_missing(x[name]), OTHER_TEXT) for x in sheets))
 
 
 def refusal(file: File, text: str) -> InputError:
     sheet = next(fields.sheets(file.path, [text], ""))
-    names, times = islice(sheet.columns, _MAX_NAMES), {}
+    names, options = islice(sheet.columns, _MAX_NAMES), []
     often = [name for name in names if len(sheet) - sheet[name].null_count >= _MIN_LINES]
     for name in (name for name in often if name != "time_of_day"):
         own = sheet.without(cells.are_missing(sheet[name]))
         with suppress(InputError):
             values, units = durations.amounts(own, name)
             if len(own) and (units is not None or refusals.is_time(name)):
-                times[name] = meanings.is_running_total(values)
-    is_undated = {"date", "time_of_day"}.isdisjoint(often)
-    return refusals.no_fields(file.path, times, is_undated and any("loss" in x for x in often))
+                role = "elapsed" if meanings.is_running_total(values) else "duration"
+                options.append(f"--column {role}={name}")
+    if options:
+        return InputError(
+            f"{file.path} is not in a known format. If one of its numbers is the time of a step or "
+            f"request, add {' or '.join(options[:6])}. Otherwise {refusals.RUN}."
+        )
+    if {"date", "time_of_day"}.isdisjoint(often) and any("loss" in x for x in often):
+        return refusals.only_losses(file.path)
+    return InputError(
+        f"{file.path} has no step or request times in a known format; use a CSV file with a header "
+        f"such as start,duration_ms, or {refusals.RUN}."
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from tailcause.importers.sheet import CUT, Column, Sheet, Skip
+from tailcause.importers.sheet import CUT, OTHER_TEXT, Column, Sheet, Skip
 from tailcause.model.budgets import phase_in
 
 FOLLOWS = "follows"
@@ -41,9 +41,7 @@ def sheets(
         skipped = []
         if others and others[-1] == len(texts) - 1 and are_others_lost:
             skipped.append(Skip(CUT, 1, others.pop() + line, True))
-        skipped += [
-            Skip("of other text", len(others), n + line, are_others_lost) for n in others[:1]
-        ]
+        skipped += [Skip(OTHER_TEXT, len(others), n + line, are_others_lost) for n in others[:1]]
         found = list(filter(None, matches))
         columns = {name: cache(partial(_group, found, name)) for name in first.groupindex}
         columns[FOLLOWS] = cache(partial(announced, texts, np.flatnonzero(is_row).tolist()))

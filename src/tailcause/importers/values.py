@@ -29,19 +29,19 @@ class Hints:
     def __post_init__(self) -> None:
         if unknown := self.columns.keys() - {*ROLES, *GPU_ROLES}:
             raise InputError(
-                f"{min(unknown)!r} is no column role; use one of {', '.join(ROLES)}, or for --gpu "
-                f"{', '.join(GPU_ROLES)}."
+                f"--column does not know {min(unknown)!r}; before the =, write one of "
+                f"{', '.join(ROLES)}, or for a GPU log {', '.join(GPU_ROLES)}."
             )
         if self.unit not in (None, *UNITS_NS):
-            raise InputError(f"The unit {self.unit!r} is not known; use s, ms, us or ns.")
+            raise InputError(f"--unit is {self.unit!r}; use s, ms, us or ns.")
         if self.date_order not in (None, "dmy", "mdy"):
-            raise InputError(f"--date-order is {self.date_order!r}; give dmy or mdy.")
+            raise InputError(f"--date-order is {self.date_order!r}; use dmy (day first) or mdy.")
         if self.zone is None:
-            raise InputError(
-                f"The time zone {self.timezone!r} is not known; try UTC or Europe/Paris."
-            )
+            raise InputError(f"--timezone is {self.timezone!r}; use one like UTC or Europe/Paris.")
         if self.gpu_interval_s is not None and not 0 < self.gpu_interval_s <= 3600:
-            raise InputError(f"--gpu-interval is {self.gpu_interval_s:g}; give up to 3600 seconds.")
+            raise InputError(
+                f"--gpu-interval is {self.gpu_interval_s:g}; use 0.001 to 3600 seconds."
+            )
         self.start_ns  # noqa: B018 - raises if it is no time
 
     @property
@@ -49,15 +49,15 @@ class Hints:
         if self.start_time is None:
             return None
         from tailcause.importers.dates import unix_ns
-        from tailcause.importers.sheet import Sheet, given
+        from tailcause.importers.sheet import Sheet
 
         cell = pa.array([str(self.start_time).strip().encode(errors="replace")], pa.string())
-        sheet = Sheet(Path(), given([("time", cell)]), np.ones(1, np.int64))
+        sheet = Sheet(Path(), {"time": cell}, np.ones(1, np.int64))
         try:
             return int(unix_ns(sheet, "time", self)[0])
         except InputError:
             raise InputError(
-                f"--start-time is {self.start_time!r}; give Unix seconds, or a date such as "
+                f"--start-time is {self.start_time!r}; use Unix seconds, or a date such as "
                 "2026-01-31T14:02:11Z."
             ) from None
 

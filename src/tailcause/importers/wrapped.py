@@ -15,8 +15,12 @@ class Unwrapped(File):
     def __init__(self, file: File) -> None:
         vars(self).update(vars(file))
 
-    def blocks(self) -> Iterator[str]:
-        return ("\n".join(map(_inner, block.split("\n"))) for block in super().blocks())
+    def blocks(self, most_chars: int | None = None) -> Iterator[str]:
+        return map(unwrapped, super().blocks(most_chars))
+
+
+def unwrapped(text: str) -> str:
+    return "\n".join(map(_inner, text.split("\n")))
 
 
 def is_wrapped(head: str) -> bool:

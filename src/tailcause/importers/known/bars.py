@@ -1,30 +1,24 @@
 """tqdm's progress bars, as Slurm or a redirect saves them."""
 
-import re
-from itertools import pairwise
-
 import numpy as np
 
 from tailcause.importers import cells, durations
 from tailcause.importers.layout import Layout
 from tailcause.importers.sheet import Sheet
-from tailcause.importers.values import Hints
 from tailcause.model.tables import SECOND, Floats
 
-_OTHER_WORK = re.compile(
-    r"(?i)\b(e?val|evaluat\w+|validat\w+|test(ing)?|sanity|predict\w*|(down)?loading|fetching|map"
+_OTHER_WORK = (
+    r".*\b(e?val|evaluat\w+|validat\w+|test(ing)?|sanity|predict\w*|(down)?loading|fetching|map"
     r"|captur\w+|process\w+|adding|render\w+|tokeniz\w+|generating|writing|saving)\b[^=]*$"
 )
+_OTHERS = "other progress bars"
 _SMOOTHING = 0.3  # tqdm's default weight of the newest update in its rate
 _MIN_UPDATES, _CHECKED_UPDATES = 10, 50
 
 
-def _main_bar(sheet: Sheet, _: Hints) -> Sheet:
+def _main_bar(sheet: Sheet) -> Sheet:
     """The bars of one length that ran longest, with each update once."""
-    if not len(sheet):
-        return sheet
-    is_other = cells.mapped(sheet["label"], lambda x: bool(_OTHER_WORK.search(x))).astype(bool)
-    if not len(sheet := sheet.without(is_other, "of other bars")):
+    if not len(sheet := sheet.without(cells.matches(sheet["label"], _OTHER_WORK), _OTHERS)):
         return sheet
     step, elapsed_s = cells.numbers(sheet, "step"), durations.read_ns(sheet, "elapsed", "s")[0]
     elapsed_s, lengths = elapsed_s / SECOND, cells.distinct(sheet["of"])[1]
@@ -34,20 +28,14 @@ def _main_bar(sheet: Sheet, _: Hints) -> Sheet:
     ran_s = np.bincount(kinds, np.diff(elapsed_s[order])[is_update].clip(0), count)
     has_enough = np.bincount(kinds, minlength=count) >= _MIN_UPDATES
     is_own = lengths == np.lexsort((ran_s, has_enough))[-1]
-    sheet, step, elapsed_s = (
-        sheet.without(~is_own, "of other bars"),
-        step[is_own],
-        elapsed_s[is_own],
-    )
+    sheet, step, elapsed_s = sheet.without(~is_own, _OTHERS), step[is_own], elapsed_s[is_own]
     # A bar is drawn again after each printed line, and by each rank.
     is_new_bar = np.r_[True, step[1:] < step[:-1] / 2]
     reached = np.maximum.accumulate(step + np.cumsum(is_new_bar) * (step.max() + 1))
     is_new = np.diff(reached, prepend=-1) > 0
-    sheet, step, elapsed_s = sheet.without(~is_new, "repeated"), step[is_new], elapsed_s[is_new]
+    sheet, step, elapsed_s = sheet.without(~is_new, "redraws"), step[is_new], elapsed_s[is_new]
     each_s = np.fmax(cells.numbers(sheet, "s_per"), 1 / cells.numbers(sheet, "per_s").clip(1e-9))
-    bars = map(
-        slice, *zip(*pairwise([*np.flatnonzero(is_new_bar[is_new]), len(step)]), strict=True)
-    )
+    bars = np.split(np.arange(len(step)), np.flatnonzero(is_new_bar[is_new])[1:])
     exact = [_exact_s(step[bar], elapsed_s[bar], each_s[bar]) for bar in bars]
     is_exact = 2 * sum(not np.array_equal(x, np.round(x)) for x in exact) > len(exact)
     return sheet.with_columns(elapsed_s=np.concatenate(exact) if is_exact else elapsed_s)
@@ -71,7 +59,7 @@ def _exact_s(step: Floats, elapsed_s: Floats, each_s: Floats) -> Floats:
 
 LAYOUT = Layout(
     "tqdm's progress bar",
-    {"step": "step", "elapsed": "elapsed_s", "others": "label s_per per_s"},
+    {"step": "step", "elapsed": "elapsed_s"},
     lines=(
         r"(?<![\d.])(?P<step>\d{1,12})(?:/(?P<of>\d{1,12})|it) "
         r"\[(?P<elapsed>(?:\d{1,4}:)?\d\d:\d\d)"
@@ -80,6 +68,7 @@ LAYOUT = Layout(
         r"(?P<label>[^|:]{1,60}): +(?:\d+%|\d+it)",
     ),
     prepare=_main_bar,
+    needs="label s_per per_s",
     has_other_text=True,
     has_steps=True,
 )

@@ -13,12 +13,14 @@ from tailcause.importers import cells
 from tailcause.importers.delimited import Header, split
 from tailcause.importers.json_text import Record, objects
 from tailcause.importers.layout import NEVER, Layout
-from tailcause.importers.sheet import Sheet, find
-from tailcause.importers.values import Hints
+from tailcause.importers.sheet import Sheet
 
 _JMETER_FIELDS = "timeStamp elapsed label responseCode responseMessage threadName dataType success"
 _GUIDELLM_STARTS = ("request_start", "resolve_start", "worker_start", "queued")
-_K6_REQUESTS = ("http_req_duration", "grpc_req_duration")
+_K6_SKIPS = {
+    "other metrics": {"metric_name metric": "(?!(http|grpc)_req_duration$)"},
+    "definitions of metrics": {"type": "(?!Point$)"},
+}
 
 
 def jmeter_header(text: str) -> Header | None:
@@ -27,19 +29,13 @@ def jmeter_header(text: str) -> Header | None:
     row = split(line[0], ",") if line else []
     if not line or row[7:8] not in (["true"], ["false"]):
         return None
-    return Header(
-        [*_JMETER_FIELDS.split(), *(f"field {n + 1}" for n in range(8, len(row)))],
-        ",",
-        line.start(),
-        line.start(),
-    )
+    names = [*_JMETER_FIELDS.split(), *(f"field {n + 1}" for n in range(8, len(row)))]
+    return Header(names, ",", line.start(), line.start())
 
 
-def _without_sub_results(sheet: Sheet, _: Hints) -> Sheet:
+def _without_sub_results(sheet: Sheet) -> Sheet:
     """A redirect or a page's resource follows its sample, as `label-0`, `label-1` and so on."""
-    if not (label := find(sheet.columns, ["label"])) or not len(sheet):
-        return sheet
-    texts, places = cells.distinct(sheet[label])
+    texts, places = cells.distinct(sheet["label"])
     stems = pc.replace_substring_regex(texts, r"(-\d+)+$", "")
     parents = cells.array(pc.index_in(stems, texts).fill_null(-1))[places]
     is_part = (parents >= 0) & (parents != places)
@@ -49,15 +45,7 @@ def _without_sub_results(sheet: Sheet, _: Hints) -> Sheet:
     is_part &= places[above] == parents
     # Samplers may be named so by hand, but a sample's parts always begin with the 0th.
     is_part &= cells.mask(pc.ends_with(texts, "-0"))[places[(above + 1).clip(max=len(sheet) - 1)]]
-    return sheet.without(is_part, "inside other samples")
-
-
-def _k6_requests(sheet: Sheet, _: Hints) -> Sheet:
-    metric = sheet[find(sheet.columns, ["metric_name", "metric"]) or ""]
-    is_request = cells.mapped(metric, lambda text: text.lower() in _K6_REQUESTS).astype(bool)
-    if "type" in sheet.columns:
-        is_request &= cells.mapped(sheet["type"], lambda text: text == "Point").astype(bool)
-    return sheet.without(~is_request, "of other metrics")
+    return sheet.without(is_part, "sub-samples")
 
 
 def _k6(marks: str, end: str, duration: str, tags: str) -> Layout:
@@ -71,13 +59,8 @@ def _k6(marks: str, end: str, duration: str, tags: str) -> Layout:
         unit="ms",
         failure=r"[45]\d\d\b",  # as its `expected_response` has it, where that is missing
         cuts_seconds=True,
-        prepare=_k6_requests,
+        skips=_K6_SKIPS,
     )
-
-
-def _without_warm_up(sheet: Sheet, _: Hints) -> Sheet:
-    is_early = cells.mapped(sheet["metadata_benchmark_phase"], lambda text: text == "warmup")
-    return sheet.without(is_early.astype(bool), "of the warm-up")
 
 
 def _guidellm_requests(report: Record) -> Iterator[Record]:
@@ -115,10 +98,10 @@ def _vllm_requests(result: Record) -> dict[str, list[Any]]:
     return found
 
 
-def _last_run(sheet: Sheet, _: Hints) -> Sheet:
+def _last_run(sheet: Sheet) -> Sheet:
     """`--append-result` adds a run to the file, and each has a clock of its own."""
     last = np.flatnonzero(cells.mask(sheet["is_first"].cast(pa.bool_()))).max(initial=0)
-    sheet = sheet.without(np.arange(len(sheet)) < last, "of earlier runs", is_loss=True)
+    sheet = sheet.without(np.arange(len(sheet)) < last, "requests of earlier runs", is_loss=True)
     return replace(sheet, lines=np.arange(1, len(sheet) + 1), place="request")
 
 
@@ -130,12 +113,13 @@ _JMETER = Layout(
         "name": "label",
         "success": "success",
         "status": "response_code",
-        "others": "latency connect idle_time",
     },
     "timestamp elapsed response_code|thread_name|all_threads|response_message|data_type",
     unit="ms",
+    other_times="latency connect idle_time",
     failure=r"[45]\d\d\b|Non HTTP",
     prepare=_without_sub_results,
+    needs="label",
 )
 LAYOUTS = (
     _JMETER,
@@ -190,7 +174,7 @@ LAYOUTS = (
         "metadata_request_end_ns|metrics_request_latency_value",
         failure=NEVER,
         cut_short="true",
-        prepare=_without_warm_up,
+        skips={"warm-up requests": {"metadata_benchmark_phase": "warmup$"}},
     ),
     Layout(
         "a GuideLLM report",
@@ -223,13 +207,12 @@ LAYOUTS = (
             "size": "input_lens",
             "tokens": "output_lens",
             "success": "success",
-            "others": "is_first",
         },
         "ttfts itls|input_lens|start_times",
         unit="s",
         has_own_clock=True,
         rows=_vllm_requests,
         prepare=_last_run,
-        is_whole=True,
+        needs="is_first",
     ),
 )

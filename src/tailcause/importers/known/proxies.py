@@ -6,8 +6,7 @@ import numpy as np
 
 from tailcause.importers import cells
 from tailcause.importers.layout import HTTP_FAILURE, Layout
-from tailcause.importers.sheet import Sheet, find
-from tailcause.importers.values import Hints
+from tailcause.importers.sheet import Sheet
 
 _LOCAL_TIME = r"\d\d/[A-Za-z]{3}/\d{4}:\d\d:\d\d:\d\d(?: [-+]\d{4})?"
 _DATE = rf"(?:{_LOCAL_TIME}|\d{{4}}-\d\d-\d\dT[\d:.]{{8,18}}(?:Z|[-+][\d:]{{4,5}})?)"
@@ -18,20 +17,10 @@ COMMON_LOG = rf'\[(?P<time>{_DATE})\](?: {_WORD}){{0,4}}? +{_REQUEST} "?(?P<stat
 _NGINX_ID = r" (?P<request_id>[0-9a-f]{32})\s*$"
 
 
-def _longer_time(sheet: Sheet, _: Hints) -> Sheet:
+def _longer_time(sheet: Sheet) -> Sheet:
     """Of two times with no names, the whole request's is the longer."""
     times = (cells.numbers(sheet, name) for name in ("request_time", "next_time"))
     return sheet.with_columns(request_time=np.fmax(*times))
-
-
-def _without_tcp(sheet: Sheet, _: Hints) -> Sheet:
-    """Envoy logs a TCP connection as a request with no method and the status 0."""
-    if not (name := find(sheet.columns, ["method", "request"])):
-        return sheet
-    is_none = cells.mapped(sheet[find(sheet.columns, ["response_code"]) or ""], lambda x: x == "0")
-    return sheet.without(
-        cells.are_missing(sheet[name]) & is_none.astype(bool), "of TCP connections"
-    )
 
 
 _NGINX = Layout(
@@ -43,9 +32,9 @@ _NGINX = Layout(
         "path": "request_uri uri path request",
         "status": "status",
         "id": "request_id req_id",
-        "others": "upstream_response_time upstream_header_time upstream_connect_time",
     },
     unit="s",
+    other_times="upstream_response_time upstream_header_time upstream_connect_time",
     cuts_seconds=True,
 )
 _ENVOY = Layout(
@@ -57,11 +46,11 @@ _ENVOY = Layout(
         "path": "path x_envoy_origin_path request",
         "status": "response_code status",
         "id": "request_id x_request_id",
-        "others": "upstream_service_time x_envoy_upstream_service_time response_duration",
     },
     unit="ms",
+    other_times="upstream_service_time x_envoy_upstream_service_time response_duration",
     failure=rf"{HTTP_FAILURE}|0$",
-    prepare=_without_tcp,
+    skips={"TCP connections": {"method request": cells.MISSING, "response_code": "0$"}},
 )
 _TRAEFIK = Layout(
     "Traefik's access log",
@@ -72,10 +61,10 @@ _TRAEFIK = Layout(
         "path": "request_path",
         "status": "downstream_status origin_status",
         "id": "trace_id request_x_request_id",
-        "others": "origin_duration overhead",
     },
     "duration start_utc|start_local",
     unit="ns",
+    other_times="origin_duration overhead",
 )
 LAYOUTS = (
     _TRAEFIK,
@@ -116,13 +105,7 @@ LAYOUTS = (
     replace(
         _NGINX,
         title="Gin's or Ollama's log",
-        columns={
-            "end": "time",
-            "duration": "latency",
-            "method": "method",
-            "path": "path",
-            "status": "status",
-        },
+        columns={**_NGINX.columns, "duration": "latency"},
         lines=(
             r"\[GIN\] (?P<time>\d{4}/\d\d/\d\d - [\d:]{8}) \| *(?P<status>\d{3}) *\| *"
             r'(?P<latency>\d\S*) *\|[^|]*\| *(?P<method>[A-Z]+) +"?(?P<path>[^\s"?]*)',
@@ -150,5 +133,6 @@ LAYOUTS = (
             rf'(?:(?: +{_WORD})*? +[\["]?(?P<next_time>{_SECONDS})[\]"]?(?![^ ]))?',
         ),
         prepare=_longer_time,
+        needs="request_time next_time",
     ),
 )

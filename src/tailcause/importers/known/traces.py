@@ -11,9 +11,8 @@ from tailcause.importers import cells
 from tailcause.importers.json_text import Record, objects
 from tailcause.importers.layout import Layout
 from tailcause.importers.sheet import Sheet, find
-from tailcause.importers.values import Hints
 
-_ENTRIES = {"2", "5", "span_kind_server", "span_kind_consumer", "server", "consumer"}
+_ENTRY = "[25]$|(span_kind_|SpanKind.)?(server|consumer)$"
 _TAGS = {
     "http.response.status_code": "status",
     "http.status_code": "status",
@@ -81,27 +80,23 @@ def _zipkin_span(span: Record) -> tuple[Record]:
 def _printed_span(span: Record) -> tuple[Record]:
     context, status = span.get("context") or {}, span.pop("status", None) or {}
     span["trace_id"], span["id"] = context.get("trace_id"), context.get("span_id")
-    span["kind"] = str(span.get("kind")).removeprefix("SpanKind.")
-    _add_tags(
-        span, (span.get("attributes") or {}) | {"otel.status_code": status.get("status_code")}
-    )
+    tags = span.get("attributes") or {}
+    _add_tags(span, tags | {"otel.status_code": status.get("status_code")})
     return (span,)
 
 
-def _requests(sheet: Sheet, _: Hints) -> Sheet:
+def _requests(sheet: Sheet) -> Sheet:
     trace, own, parent = (
         cells.text(sheet[find(sheet.columns, [x]) or ""]) for x in ("trace_id", "id", "parent_id")
     )
     key, parent_key = (pc.binary_join_element_wise(trace, x, " ") for x in (own, parent))
     is_root = cells.mask(pc.equal(pc.ascii_ltrim(parent, "0"), ""))
-    is_inside = (
-        ~is_root & cells.mask(pc.is_in(parent_key, key)) & cells.mask(pc.not_equal(own, parent))
-    )
-    sheet = sheet.with_columns(key=key).without(is_inside, "inside requests")
+    is_inside = ~is_root & cells.mask(pc.and_(pc.is_in(parent_key, key), pc.not_equal(own, parent)))
+    sheet = sheet.with_columns(key=key).without(is_inside, "child spans")
     # One whose parent is elsewhere is a request if a server took it, and else a part of one.
-    is_entry = cells.mapped(sheet["kind"], lambda text: text.lower() in _ENTRIES).astype(bool)
+    is_entry = cells.matches(sheet["kind"], _ENTRY)
     if (is_request := is_entry | is_root[~is_inside]).any():
-        sheet = sheet.without(~is_request, "whose request is not in the file")
+        sheet = sheet.without(~is_request, "spans whose request is not in the file")
     # A client and its server may share a span's id. The client's part is the longer.
     keys, places = cells.distinct(sheet["key"])
     if len(keys) == len(sheet):
@@ -109,7 +104,7 @@ def _requests(sheet: Sheet, _: Hints) -> Sheet:
     order = np.argsort(-np.nan_to_num(cells.numbers(sheet, "duration")), kind="stable")
     is_again = np.ones(len(sheet), bool)
     is_again[order[np.unique(places[order], return_index=True)[1]]] = False
-    return sheet.without(is_again, "repeated")
+    return sheet.without(is_again, "repeated spans")
 
 
 _ZIPKIN = Layout(
@@ -126,7 +121,6 @@ _ZIPKIN = Layout(
         "queue": "queue_s",
         "size": "size",
         "tokens": "tokens",
-        "others": "id parent_id kind",
     },
     "trace_id id timestamp duration "
     "local_endpoint|remote_endpoint|annotations|binary_annotations|parent_id|kind",
@@ -134,7 +128,7 @@ _ZIPKIN = Layout(
     rows=_zipkin_span,
     inside='"traceId"',
     prepare=_requests,
-    is_whole=True,
+    needs="trace_id id parent_id kind duration",
 )
 LAYOUTS = (
     replace(

@@ -8,38 +8,37 @@ import pyarrow.compute as pc
 from tailcause.importers import cells
 from tailcause.importers.fields import DATE, RANK
 from tailcause.importers.layout import Layout
-from tailcause.importers.sheet import Sheet
+from tailcause.importers.sheet import OTHER_TEXT, Sheet
 from tailcause.importers.text_rows import FOLLOWS
-from tailcause.importers.values import Hints
 from tailcause.model import units
 
 _STAMP, _NUMBER = f"(?P<date>{DATE})", r"\d{1,12}(?:\.\d+)?"
 _STEP, _OF = r"(?P<step>\d{1,12})", r"(?P<of>\d{1,12})"
 
 
-def _in_one_unit(sheet: Sheet, _: Hints) -> Sheet:
+def _in_one_unit(sheet: Sheet) -> Sheet:
     took_ms = np.fmin(cells.numbers(sheet, "ms"), cells.numbers(sheet, "s") * 1000)
     return sheet.with_columns(step_time_ms=took_ms)
 
 
-def _from_each_start(sheet: Sheet, _: Hints) -> Sheet:
+def _from_each_start(sheet: Sheet) -> Sheet:
     step = np.fmax(cells.numbers(sheet, "step"), cells.numbers(sheet, "begins") - 1)
     return sheet.with_columns(step=step)
 
 
-def _without_evaluations(sheet: Sheet, _: Hints) -> Sheet:
+def _without_evaluations(sheet: Sheet) -> Sheet:
     is_aside = ~cells.are_missing(sheet["aside"])
-    if asides := cells.text(sheet["aside"].filter(is_aside)).to_pylist():
+    if asides := cells.text(sheet["aside"]).filter(is_aside).to_pylist():
         remark = f"The times of steps {units.some(asides, 6)} include an evaluation."
-        sheet = replace(sheet, remarks=(remark,))
+        sheet = sheet.with_remarks(remark)
     is_after = np.r_[False, is_aside[:-1]]
     follows = pc.if_else(is_after, "evaluation", cells.text(sheet[FOLLOWS]))
-    return sheet.with_columns(follows=follows).without(is_aside, "of other text")
+    return sheet.with_columns(follows=follows).without(is_aside, OTHER_TEXT)
 
 
 ANY_TABLE = Layout("a table of steps", {}, has_steps=True, has_other_text=True)
 ANY_LINES = replace(ANY_TABLE, title="lines with step numbers")
-_KNOWN = replace(ANY_TABLE, columns={"step": "step", "others": "ms s"})
+_KNOWN = replace(ANY_TABLE, columns={"step": "step"})
 LAYOUTS = (
     replace(
         _KNOWN,
@@ -52,6 +51,7 @@ LAYOUTS = (
             RANK,
         ),
         prepare=_in_one_unit,
+        needs="ms s",
     ),
     replace(
         _KNOWN,
