@@ -44,7 +44,9 @@ def test_the_demo_works_when_installed_from_a_git_url_with_no_compiler(ebpf, tmp
     assert "5 of 5 injected faults were diagnosed correctly" in demo.stdout, (
         demo.stdout + demo.stderr
     )
-    assert re.search(r"respect_rate_limit \(shop.py:12\); without it, [\d.]+ ms", demo.stdout)
+    assert re.search(
+        r"respect_rate_limit \(shop.py:12\); without it, median [\d.]+ ms", demo.stdout
+    )
 
 
 def leftovers():

@@ -199,6 +199,9 @@ def _job(job: Job, options: Options) -> Result:
         blind += _slow_core(series, found)
     if options.has_profiles:
         _add_other_profiles(result, job, shown, whole)
+        result.profiles = [
+            replace(x, noun=reporting.noun_of(x.name, whole, steps_name)) for x in result.profiles
+        ]
     advise = None if steps is None else budget.incident_adviser(steps)
     if steps is not None and advise:
         result.slowdowns = list(map(advise, plans.without_startup(steps, result.slowdowns)))

@@ -15,7 +15,7 @@ from tailcause.cli.output import print_json, progress, say
 from tailcause.model.errors import InputError, as_input_error
 
 app = typer.Typer(
-    help="Inject known faults, and measure how well tailcause diagnoses them.",
+    help="Measure the accuracy of tailcause on injected faults.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )

@@ -166,7 +166,7 @@ def describe(session: Json, *, only_wrong: bool) -> list[str]:
         if not (only_wrong and x["right"]):
             found = "not given" if x["ms"] is None else f"{x['ms']:.2f} ms"
             rank = f"rank {x['rank']}: " if x["rank"] else ""
-            lines.append(f"{rank}{x['of']} {found}, truly {x['true_ms']:.2f} ms")
+            lines.append(f"{rank}{x['of']} {found}, actually {x['true_ms']:.2f} ms")
     for x in session["faults"]:
         name = f"{x['fault']} ({x['lost_ms']:.0f} ms lost)"
         if not x["hurt"]:
@@ -184,7 +184,7 @@ def describe(session: Json, *, only_wrong: bool) -> list[str]:
     ]
     late = [] if session["late_rank"] is None else [session["late_rank"]]
     if session["stragglers"] != late:
-        lines.append(f"late ranks {session['stragglers']}, truly {late}")
+        lines.append(f"late ranks {session['stragglers']}, actually {late}")
     return lines
 
 

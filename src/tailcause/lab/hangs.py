@@ -69,7 +69,7 @@ def run(
         ThreadPoolExecutor(_AT_ONCE) as pool,
     ):
         for trial in pool.map(lambda one: _play(rig, one, folder, python, uses_ebpf), trials):
-            say(f"Played {trial.kind} with {trial.backend}.")
+            say(f"Ran {trial.kind} with {trial.backend}.")
     (folder / LABELS).write_text(json.dumps(list(map(asdict, trials))))
 
 
@@ -150,7 +150,9 @@ def _is_right(trial: Trial, hang: Any) -> bool:
 
 
 def text(rows: list[dict[str, Any]]) -> str:
-    lines = ["| Fault | Backend | Told after | Right, live | Right, afterwards | Innocent ranks |"]
+    lines = [
+        "| Fault | Backend | Reported after | Right, live | Right, afterwards | Innocent ranks |"
+    ]
     lines.append("|---|---|---|---|---|---|")
     for row in rows:
         delay = "never" if row["delay_s"] is None else f"{row['delay_s']:.1f} s"

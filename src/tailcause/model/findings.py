@@ -240,6 +240,7 @@ class Profile:
     gpu_idle_ms: float | None = None
     load: Load | None = None
     token_gaps: TokenGaps | None = None
+    _noun: str = field(default="span", repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

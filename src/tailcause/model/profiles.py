@@ -115,6 +115,7 @@ class SpanProfile:
     load: Load | None = None
     token_gaps: TokenGaps | None = None
     states: StateTimes | None = None  # of usual spans, where the page is to be drawn
+    noun: str = "span"
 
 
 @dataclass(frozen=True)

@@ -182,6 +182,7 @@ def _profile(found: SpanProfile) -> Profile:
         gpu_idle_ms=_ms(sum(filter(None, idle_ns))) if idle_ns and None not in idle_ns else None,
         load=_load(found.load) if found.load else None,
         token_gaps=_token_gaps(found.token_gaps) if found.token_gaps else None,
+        _noun=counted_in(found.name) if found.source == "metrics" else found.noun,
         tail=tuple(
             TailCause(
                 **vars(replace(_cause(one.part), excess_ms=_ms(one.part.excess_ns))),

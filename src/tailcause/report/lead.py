@@ -124,5 +124,5 @@ def server_lines(findings: Findings) -> list[str]:
 def _latency(profile: Profile, *, is_alone: bool) -> str:
     if profile.p50_ms is None:
         return ""
-    of = "Latency" if is_alone else f"Latency of {profile.name}, the busiest"
+    of = "Latency" if is_alone else f"Latency of {profile.name}, the busiest route"
     return f" {of}: median {profiles.ms(profile.p50_ms)}, p99 {profiles.ms(profile.p99_ms)}."

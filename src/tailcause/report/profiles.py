@@ -99,14 +99,15 @@ def _is_start_up(incident: Incident) -> bool:
 def headline(profile: Profile, wait: TypicalPart) -> str:
     share = f"{wait.ms / (profile.p50_ms or wait.ms):.0%}"
     if wait.part == "input_pipeline":
-        return f"{profile.name} is input-bound: {share} of a usual span is spent waiting for data."
+        spent = f"{share} of a usual {profile._noun} is spent waiting for data"
+        return f"{profile.name} is input-bound: {spent}."
     return (
         f"{share} of a usual {shown_name(profile.name)} is spent on one wait: {title(wait.part)}."
     )
 
 
 def figures(profile: Profile) -> str:
-    count = counted(profile.count, "span")
+    count = counted(profile.count, profile._noun)
     if profile.failed:
         count += f", {profile.failed:,} failed"
     if profile.p50_ms is None:
@@ -143,7 +144,7 @@ def gpu_idling(profile: Profile) -> str:
 
 
 def part_words(part: TypicalPart) -> str:
-    gain = f"without it, {between(part.without_range_ms)}" if part.without_range_ms else ""
+    gain = f"without it, median {between(part.without_range_ms)}" if part.without_range_ms else ""
     return "; ".join(filter(None, (where(part.site), gain)))
 
 
@@ -201,7 +202,7 @@ def show(
     large = [one for one in profile.typical if one.ms >= _LEAST_SHARE * (profile.p50_ms or 0)]
     if large:
         parts = "   ".join(f"{ms(one.ms)} {title(one.part)}" for one in large)
-        page.line(("a usual span    ", "dim"), parts, indent=2)
+        page.line((f"a usual {profile._noun:8}", "dim"), parts, indent=2)
         first = main_wait(profile) or large[0]
         # A sleep may be meant, but when it is much of a span its line is worth knowing.
         for part in (one for one in large if one is first or _is_long_sleep(one, profile)):

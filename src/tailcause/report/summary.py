@@ -90,7 +90,8 @@ def toll(incidents: Sequence[Incident]) -> str:
 
 def tally(findings: Findings) -> str:
     """One sentence on all the incidents."""
-    spans = counted(findings.spans, "span")
+    nouns = {one._noun for one in findings.profiles}
+    spans = counted(findings.spans, nouns.pop() if len(nouns) == 1 else "span")
     if findings.intervals:
         spans = f"{counted(findings.spans, 'request')} over " if findings.spans else ""
         spans += counted(findings.intervals, "scraped interval")

@@ -34,12 +34,17 @@ def is_large(found: Slowdown, min_loss_ns: float) -> bool:
     return found.method in _ALWAYS or found.excess_ns >= min_loss_ns
 
 
+def noun_of(name: str, named: dict[str, Table], steps_name: str | None) -> str:
+    """What a report calls the spans of that name."""
+    is_requests = len(named.get(name, ())) and named[name]["source"][0] in REQUESTS
+    return "step" if name == steps_name else "request" if is_requests else "span"
+
+
 def numbered(found: Slowdown, named: dict[str, Table], steps_name: str | None) -> Slowdown:
     """With the job's own step numbers. One that never ended comes after the last that did."""
     if (spans := named.get(found.name)) is None or not len(spans):
         return found
-    is_requests = spans["source"][0] in REQUESTS
-    noun = "step" if found.name == steps_name else "request" if is_requests else "span"
+    noun = noun_of(found.name, named, steps_name)
     first, last = np.searchsorted(spans["end_ns"], [found.start_ns, found.end_ns], "right").tolist()
     own = np.asarray(spans[max(first - 1, 0) : max(last, first + 1)])
     numbers = np.where(
