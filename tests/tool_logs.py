@@ -172,6 +172,13 @@ REQUESTS = {
         ),
         '<?xml version="1.0"?>\n<testResults version="1.2">\n',
     ),
+    "gatling": each(
+        lambda r: (
+            f"USER\tShop\tSTART\t{r.start_s * 1000:.0f}\nREQUEST\t\tget\t{r.start_s * 1000:.0f}\t"
+            f"{r.end_s * 1000:.0f}\t{'KO' if r.has_failed else 'OK'}\t "
+        ),
+        f"RUN\tshop.Simulation\tsimulation\t{T0}000\t \t3.9.5\n",
+    ),
     "k6 csv": each(
         lambda r: (
             f"http_reqs,{int(r.end_s)},1.000000,GET,http://a/b,{r.status}\n"

@@ -7,6 +7,7 @@ import re
 from datetime import datetime, timezone
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import cli
 
@@ -52,7 +53,7 @@ def test_data_time_is_a_part_of_the_step():
     (profile,) = findings.profiles
     (loading,) = (one for one in profile.typical if one.part == "input_pipeline")
     assert (loading.ms / profile.p50_ms, profile.p99_ms) == pytest.approx((0.78, 2122), rel=0.01)
-    assert "validation or other work (3)" in findings.remarks[0]
+    assert "validation rows and others with no training loss (3)" in findings.remarks[0]
     (incident,) = diagnose("detectron2_metrics.json").incidents
     assert incident.causes[0].excess_ms == pytest.approx(113_000, rel=0.01)
 
@@ -111,8 +112,8 @@ def test_stalls_that_most_answers_share_are_given_as_gaps():
 
 def test_nvidia_smis_table():
     assert diagnose("nvidia_smi_table.log").remarks[-1].partition(": ")[2] == (
-        "12 samples; 58 to 147 W, 0 to 97% busy, 48 to 67 C, 9000 to 9700 MiB, idle from 10:00:40 "
-        "on, throttle reasons not logged."
+        "12 samples over 55 s; 58 to 147 W, 0 to 97% busy (median 97%), 48 to 67 C, 9000 to 9700 "
+        "MiB, idle from 10:00:40 on, throttle reasons not logged."
     )
 
 
@@ -161,3 +162,28 @@ def test_a_runs_folder_may_hold_other_files_and_its_steps_twice(tmp_path):
     counts = {one["name"]: one["count"] for one in findings["profiles"]}
     assert counts == {"step in trainer_tqdm.log": 120, f"step in {EVENTS}": 99}
     assert any("not read" in text and "llmc_main.log" in text for text in findings["unobserved"])
+
+
+def test_locusts_running_percentiles_are_not_taken_for_each_seconds(tmp_path):
+    each_ms = np.array([300 if 5 <= n < 8 else 20 for n in range(30)])
+    head = "Timestamp,Name,50%,Total Request Count,Total Median Response Time,"
+    rows = (
+        f"{TEN_S + n:.0f},Aggregated,20,{10 * n + 10},20,{each_ms[: n + 1].mean()}\n"
+        for n in range(30)
+    )
+    (tmp_path / "f").write_text(f"{head}Total Average Response Time\n{''.join(rows)}")
+    with pytest.raises(InputError, match="mean rose from 20 to 300 ms from 10:00:05 to 10:00:07"):
+        tailcause.diagnose(tmp_path / "f", timezone="UTC")
+
+
+def test_a_gpu_log_with_names_of_its_own(tmp_path):
+    rows = "".join(f"{TEN_S + n},{n}\n" for n in range(41))
+    (tmp_path / "f").write_text(f"Time,GPU_Usage\n{rows}")
+    assert "0 to 40% busy (median 20%)" in tailcause.diagnose(tmp_path / "f").remarks[-1]
+    (tmp_path / "f").write_text(f"Time,gpu_busy\n{rows}")
+    with pytest.raises(InputError, match="--column gpu_util=NAME"):
+        tailcause.diagnose(tmp_path / "f")
+    assert (
+        "41 samples"
+        in tailcause.diagnose(tmp_path / "f", columns={"gpu_util": "gpu_busy"}).remarks[-1]
+    )

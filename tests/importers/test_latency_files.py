@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tailcause import InputError
-from tailcause.importers import latency
+from tailcause.importers import latency, raw
 from tailcause.importers.values import Hints
 
 T0 = 1_800_000_000  # 2027-01-15 08:00:00 UTC
@@ -81,6 +81,20 @@ def test_any_lines_give_requests_once_their_duration_is_named(tmp_path):
     with pytest.raises(InputError, match="--column duration=took"):
         read(tmp_path, text)
     assert times_ms(read(tmp_path, text, columns={"duration": "took"}))[2] == (2250, 2500)
+
+
+def test_syslogs_times_of_day_space_the_rows(tmp_path):
+    stamps = ("Jan 14 23:59:58", "Jan 14 23:59:59", "Jan 15 00:00:09")
+    text = "".join(f"{stamp} db postgres[7]: LOG:  duration: 250 ms\n" for stamp in stamps)
+    log = read(tmp_path, text, columns={"duration": "duration"}, start_time=str(T0))
+    assert times_ms(log) == [(0, 250), (1000, 1250), (11_000, 11_250)]
+
+
+def test_no_result_depends_on_where_a_block_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(raw, "BLOCK_CHARS", 100)
+    rows = [f"{day:02}/01/2027 08:00:00Z,250,{1 if day < 9 else 0}\n" for day in range(2, 16)]
+    log = read(tmp_path, "".join(["start,duration_ms,status\n", *rows]))
+    assert (times_ms(log)[-1], log.spans["failed"].sum()) == ((0, 250), 7)
 
 
 def test_parquet(tmp_path):

@@ -98,6 +98,9 @@ def test_each_way_to_tell_the_time_gives_the_same_steps(tmp_path, form):
     [
         ("Wall time,Step,Value", lambda x: f"{T0 + x.total_s},{x.step},1.2"),
         ("step,elapsed_s", lambda x: f"{x.step},{x.total_s}"),
+        ("time/time_elapsed,time/total_timesteps", lambda x: f"{x.total_s},{x.step}"),
+        ("main/loss,iteration,elapsed_time", lambda x: f"1.2,{x.step},{x.total_s}"),
+        ("epoch,time,lr/pg0", lambda x: f"{x.step},{x.total_s},0.1"),
         ("iteration,step_time_ms", lambda x: f"{x.step},{x.s * 1000}"),
     ],
 )
@@ -187,3 +190,19 @@ def test_the_steps_that_a_resumed_job_skips_are_not_timed(tmp_path):
         shown,
     )
     assert (log.spans["size"].sum(), set(each_s(log))) == (18, {6})
+
+
+def test_finished_bars_are_laid_end_to_end(tmp_path):
+    bars = "Epoch {0}/5: 100%|###| 200/200 [01:{1}<00:00, 2.00it/s]\nEpoch {0} | Loss: 1.2\n"
+    bars += "100%|###| 9/9 [00:03<00:00, 3.00it/s]"
+    log = read(tmp_path, lambda x: bars.format(*x), enumerate([40, 40, 40, 58, 40], 1))
+    assert (log.spans["size"].sum(), each_s(log).tolist()) == (1000, [0.5, 0.5, 0.5, 0.59, 0.5])
+
+
+def test_a_tables_running_total_is_not_offered_as_a_duration(tmp_path):
+    def row(x):
+        return f"{x.step},{x.total_s}"
+
+    with pytest.raises(InputError, match=r"Add --column elapsed=clock_s, and"):
+        read(tmp_path, row, head="step,clock_s\n")
+    check(read(tmp_path, row, head="step,clock_s\n", columns={"elapsed": "clock_s"}))

@@ -186,6 +186,17 @@ def test_a_samples_parts_count_once(save):
     assert "sub-samples (30)" in findings.remarks[0]
 
 
+@pytest.mark.parametrize(("has_samples", "name"), [(True, "get"), (False, "visit")])
+def test_a_transaction_counts_only_in_place_of_its_samples(save, has_samples, name):
+    total = '{},{},visit,200,"Number of samples in transaction : {}, failing : 0",t,,true'
+    rows = [total.format(f"{T0}000", 0, 0)]
+    for n in range(20):
+        rows += [f"{T0 + n}000,5,get,200,OK,t,text,true"] * has_samples
+        rows.append(total.format(f"{T0 + n}000", 5, 1))
+    log = latency.read(save("\n".join([JMETER, *rows, ""])), Hints())
+    assert (log.names, len(log.spans)) == ([name], 20)
+
+
 def test_a_tools_short_log_still_has_its_figures(save):
     findings = tailcause.diagnose(latency=save(REQUESTS["jaeger"](story(1))))
     assert (findings.spans, whole(findings).max_ms) == (1, 99)

@@ -17,6 +17,7 @@ from tailcause.importers.values import Hints
 from tailcause.model.columns import blockwise
 from tailcause.model.tables import MS, SECOND, Ints
 
+DAY_NS = 86400 * SECOND
 _EARLIEST_S, _LATEST_S = 6e8, 8e9  # 1989 to 2223: narrow enough to tell s from ms, us and ns
 _ZONE_STEP_S = 900  # a zone's offset changes only on a quarter of an hour
 _EPOCH, _SAMPLE_CELLS, _BLOCK_CELLS, _MAX_DATE_CHARS = datetime(1970, 1, 1), 1000, 50_000, 80
@@ -73,6 +74,11 @@ def unix_ns(sheet: Sheet, name: str, hints: Hints) -> Ints:
         lambda x: x.astype(np.int64) * unit_ns + np.rint(np.modf(x)[0] * unit_ns).astype(np.int64),
         values,
     )
+
+
+def over_midnights(of_day_ns: Ints) -> Ints:
+    """Times of day, counted on from the day before the first."""
+    return of_day_ns + (1 + np.cumsum(np.diff(of_day_ns, prepend=0) < -DAY_NS / 2)) * DAY_NS
 
 
 def are_whole_seconds(t_ns: Ints) -> bool:

@@ -66,9 +66,10 @@ def has_rows(text: str, header: Header) -> bool:
 
 
 def are_headings(names: list[str]) -> bool:
-    """Few of them hold a number."""
+    """Few of them hold a number, and none is a Unix time."""
     numbers = sum(bool(re.search(r"(^|_)\d+(_\d|$)", name)) for name in names)
-    return sum(map(bool, names)) > 1 and 3 * numbers <= len(names)
+    has_time = any(re.fullmatch(r"\d{10}[\d_]*", name) for name in names)
+    return sum(map(bool, names)) > 1 and 3 * numbers <= len(names) and not has_time
 
 
 def sheets(path: Path, blocks: Iterable[str], header: Header) -> Iterator[Sheet]:

@@ -13,11 +13,12 @@ from tailcause.importers import text_rows
 from tailcause.importers.sheet import OTHER_TEXT, Column, Sheet, Skip, heading
 
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
+_DAY = r"\d\d[-/]\d\d|[IWE]\d{4}|(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) +\d\d?"
 DATE = rf"\d{{4}}[-/]\d\d[-/]\d\d[ T]{_TIME}(?:Z|[-+]\d\d:?\d\d\b)?"
 RANK = r"^.{0,60}?\[(?:rank ?|default)(?P<rank>\d{1,6})\]"
 _STAMP = re.compile(
     rf"(?P<date>{DATE}|\d\d[-/.]\d\d[-/.]\d{{4}} {_TIME})"
-    rf"|(?:^\W{{0,3}}|(?<![\d:])(?:\d\d[-/]\d\d|[IWE]\d{{4}}) )(?P<time_of_day>{_TIME})"
+    rf"|(?:^\W{{0,3}}|(?<![\d:])(?:{_DAY}) )(?P<time_of_day>{_TIME})"
 )
 _NOISE = re.compile(r"\b(?:INFO|DEBUG|WARNING)\b|\d+/\d+ \[[\d:]+<.*")  # a level, or a bar
 _WORD, _NUMBER = r"[A-Za-z_][\w/.]{0,40}", r"\d{1,3}(?:,\d{3})+(?!\d)|\d+(?:[.:]\d+)*(?:e[-+]?\d+)?"

@@ -59,7 +59,7 @@ _HEADINGS = {
     "sm_clk clock_sm sm_mhz gpu_clock graphics_clock clock_mhz",
     "gpu_memory_clock": "clocks_current_memory clocks_mem mclk mem_clock memory_clock mem_mhz",
     "gpu_util": "utilization_gpu sm util gpu_util util_gpu utilization gpu_utilization sm_util "
-    "gpu_pct",
+    "gpu_pct gpu_usage gpu_load",
     "gpu_memory_util": "utilization_memory mem mem_util util_mem memory_util",
     "gpu_memory": "memory_used fb mem_used_mib mem_used_mb memory_used_mb mem_mib mem_mb "
     "memory_mib",

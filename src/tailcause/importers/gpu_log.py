@@ -29,7 +29,7 @@ from tailcause.model.errors import InputError
 from tailcause.model.rows import groups
 from tailcause.model.signals import THROTTLE_REASONS, Signal
 from tailcause.model.tables import SECOND, Floats, Ints
-from tailcause.model.units import counted, some
+from tailcause.model.units import counted, long_duration, some
 
 _OVERVIEW = {
     Signal.GPU_POWER: "W",
@@ -74,11 +74,15 @@ class GpuLog:
 
     def overview(self) -> list[str]:
         return [
-            f"{gpu} in {self.path.name}: {counted(len(rows), 'sample')}; "
+            f"{gpu} in {self.path.name}: {counted(len(rows), 'sample')}{self._length(rows)}; "
             + ", ".join([*self._ranges(rows), *self._idleness(rows), self._reasons(rows)])
             + "."
             for gpu, rows in self.gpus.items()
         ]
+
+    def _length(self, rows: Ints) -> str:
+        length_ns = 0 if self.wall_ns is None else int(np.ptp(self.wall_ns[rows]))
+        return f" over {long_duration(length_ns)}" if length_ns else ""
 
     def _ranges(self, rows: Ints) -> list[str]:
         found = []
@@ -87,6 +91,8 @@ class GpuLog:
             if len(seen := values[np.isfinite(values)] / SIGNALS[signal].worth):
                 edges = dict.fromkeys(f"{edge:g}" for edge in (seen.min(), seen.max()))
                 found.append(f"{' to '.join(edges)} {unit}".replace(" %", "%"))
+                if signal == Signal.GPU_UTIL and len(edges) > 1:
+                    found[-1] += f" (median {np.median(seen):g}%)"
             elif signal == Signal.GPU_UTIL and signal in self.values:
                 found.append("utilisation not reported")
         return found

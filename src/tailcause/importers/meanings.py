@@ -21,7 +21,7 @@ _TOTALS = "(total_)?(elapsed|wall|run|train|training|cumulative)_?(time)?|time_e
 _HEADINGS = {
     "step": (
         rf"{_OWN}global_?(step|iter)|current_steps|num_updates",
-        rf"{_OWN}(iter|iteration)(_train|_num)?",
+        rf"{_OWN}(iter|iterations?)(_train|_num)?",
         rf"{_OWN}step(_num|_number|_id|_idx)?",
         "batch_idx|batch|progress",
         rf"{_OWN}epoch(_train)?",
@@ -120,7 +120,9 @@ def _rises_and_falls(values: Floats) -> tuple[int, int]:
     return int(np.count_nonzero(changes > 0)), int(np.count_nonzero(changes < 0))
 
 
-def settled(sheet: Sheet, roles: dict[str, str], hints: Hints) -> tuple[str, str, str | None]:
+def settled(
+    sheet: Sheet, roles: dict[str, str], hints: Hints, unit: str | None
+) -> tuple[str, str, str | None]:
     """What times the steps: a role of STATED or "end", its column, and its unit. The dates must be
     Unix nanoseconds by now. What stays ambiguous is an error."""
     if not (role := next((x for x in TIMING if x in roles), None)):
@@ -132,7 +134,7 @@ def settled(sheet: Sheet, roles: dict[str, str], hints: Hints) -> tuple[str, str
         return role, name, None
     sheet = sheet.without(cells.are_missing(sheet[name])).require_rows("a log of steps")
     (values, own_units), counter = durations.amounts(sheet, name), Counter.of(sheet, roles)
-    unit = unit_of(name) or hints.unit
+    unit = unit_of(name) or unit
     is_known = unit or own_units is not None
     if "end" in roles and role not in hints.columns and (role == "time" or not is_known):
         # The clock says whether it is one step's time or all since the row before, and its unit.

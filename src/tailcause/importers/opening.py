@@ -7,6 +7,8 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Literal
 
+import numpy as np
+
 from tailcause.importers import (
     delimited,
     gpu_columns,
@@ -24,7 +26,7 @@ from tailcause.importers import (
 from tailcause.importers.json_text import Batch, Record, objects
 from tailcause.importers.known import LAYOUTS, load_tests, training
 from tailcause.importers.layout import HOME_MADE, Opened
-from tailcause.importers.sheet import heading
+from tailcause.importers.sheet import Sheet, heading
 from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError
 
@@ -76,7 +78,7 @@ def _open(file: raw.File, head: str, hints: Hints) -> Opened | Document:
 def _json(file: raw.File, sample: str, blocks: Iterator[str], hints: Hints) -> Opened:
     """The layout is that of the sample's first objects. The first block may be the sample."""
     path, batches = file.path, json_text.batches(file.path, sample)
-    names = json_rows.of_batch(path, first := next(batches)).columns
+    names = (sheet := json_rows.of_batch(path, first := next(batches))).columns
     many = next((x for x in LAYOUTS if x.rows and x.fits(names) and x.inside in sample), None)
     if many and many.rows:
         if (block := next(blocks)) is sample:  # it may be one large object, so it is parsed once
@@ -88,19 +90,19 @@ def _json(file: raw.File, sample: str, blocks: Iterator[str], hints: Hints) -> O
     layout, is_alone = tables.layout_of(names, hints), len(first.records) == 1
     if is_alone and layout in (None, HOME_MADE, training.ANY_TABLE):
         if rows := _longest_list(first.records[0]):
-            inner = json_rows.of_batch(path, Batch(rows, [1] * len(rows))).columns
-            if found := tables.layout_of(inner, hints):
+            inner = json_rows.of_batch(path, Batch(rows, [1] * len(rows)))
+            if found := tables.layout_of(inner.columns, hints):
                 sheets = json_rows.expanded(path, json_rows.batches(path, blocks), _longest_list)
                 with refusals.or_kind(path, sample):
                     return tables.opened(sheets, hints, found)
-            names = names if layout else inner
+            sheet = inner
         refusals.check_kind(path, sample)
     # The program's other records may come first.
     later = (json_rows.of_batch(path, x).columns for x in islice(batches, _MAX_START_UP_BLOCKS))
     if layout := layout or next(filter(None, (tables.layout_of(x, hints) for x in later)), None):
         return tables.opened(json_rows.sheets(path, blocks), hints, layout)
     refusals.check_kind(path, sample)
-    raise tables.refusal(path, names, hints)
+    raise tables.refusal(sheet, hints)
 
 
 def _longest_list(record: Record) -> list[Record]:
@@ -151,5 +153,9 @@ def _text(file: raw.File, head: str, hints: Hints) -> Opened:
         raise refusals.IsGpuLog(file.path)
     names = list(map(heading, delimited.widest_line(head)))
     if delimited.are_headings(names) or refusals.are_statistics(names):
-        raise tables.refusal(file.path, names, hints)
+        sheet = Sheet(file.path, dict.fromkeys(names), np.zeros(0, int))
+        if found := delimited.find_header(head, lambda cells: cells == names):
+            with suppress(InputError):  # its values only make the advice better
+                sheet = next(delimited.sheets(file.path, [head], found))
+        raise tables.refusal(sheet, hints)
     raise text_logs.refusal(file, head)

@@ -56,7 +56,6 @@ _KINDS = {
     "line; use the job's output as it was printed",
 }
 _STATISTIC = re.compile(r"(?:^|_)(mean|avg|average|median|p50|p9\d+|9\d)(?:_|$)")
-_TIME = re.compile(r"time|latency|took|dur|elapsed|cost|sec|(^|_)(ms|s|us|ns)($|_)")
 
 
 class IsGpuLog(InputError):
@@ -96,28 +95,9 @@ def or_kind(path: Path, text: str) -> Iterator[None]:
         raise
 
 
-def is_time(name: str) -> bool:
-    return bool(_TIME.search(name))
-
-
 def are_statistics(names: Collection[str]) -> bool:
     return len({found[1] for found in map(_STATISTIC.search, names) if found}) > 1
 
 
 def only_losses(path: Path) -> InputError:
     return InputError(f"{path} has losses, but no times; log a timestamp with each, or {RUN}.")
-
-
-def no_columns(path: Path, names: Collection[str]) -> InputError:
-    if are_statistics(names := list(filter(None, names))):
-        return InputError(
-            f"{path} has means or percentiles, not the time of each step or request; have the "
-            "tool save a row for each, or start the job or server with `tailcause run -- COMMAND`."
-        )
-    if any("loss" in name for name in names) and not any(map(is_time, names)):
-        return only_losses(path)
-    return InputError(
-        f"{path} has no column that is known to say how long a step or request took. It has "
-        f"{', '.join(names)[:300]}. Add --column duration=NAME, and --column start=NAME or "
-        "--column end=NAME for the timestamps."
-    )

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tailcause.importers import cells, durations, names, refusals, statuses, times
+from tailcause.importers import cells, durations, names, statuses, tables, times
 from tailcause.importers.layout import HOME_MADE, Layout
 from tailcause.importers.log import UNDATED, LatencyLog, check_total, spans_of
 from tailcause.importers.roles import EDGES, TIMES, UNITS_NS, has_times
@@ -33,7 +33,7 @@ def read(sheet: Sheet, layout: Layout, hints: Hints) -> LatencyLog:
     if layout is HOME_MADE or len(hints.columns.keys() & TIMES) == 2:
         roles = times.with_best_two(sheet, roles, hints)
     if not (has_times(roles) or "duration" in roles):
-        raise refusals.no_columns(sheet.path, sheet.columns)
+        raise tables.refusal(sheet, hints)
     failed, doubts = statuses.outcomes(sheet, layout, roles)
     is_timed = _are_timed(sheet, roles, failed > 0)
     sheet = sheet.without(~is_timed, NO_TIME, is_loss=True).require_rows(layout.title)

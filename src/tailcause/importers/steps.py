@@ -17,13 +17,14 @@ from tailcause.model.columns import as_slice, blockwise, lean
 from tailcause.model.rows import lengths_ns
 from tailcause.model.tables import SECOND, Floats, Ints, Mask, SpanSource, Table
 
-_SAME_LINE_NS, _DAY_NS = 5 * SECOND, 86400 * SECOND
+_SAME_LINE_NS = 5 * SECOND
 
 
 def read(sheet: Sheet, layout: Layout, hints: Hints) -> LatencyLog:
-    roles = meanings.assign(sheet := _of_training(sheet), {**layout.columns, **hints.columns})
+    chosen = {**layout.assign(sheet.columns, {}), **hints.columns}
+    roles = meanings.assign(sheet := _of_training(sheet), chosen)
     sheet = _counted_and_dated(sheet, roles, hints).require_rows(layout.title)
-    role, roles[role], unit = meanings.settled(sheet, roles, hints)
+    role, roles[role], unit = meanings.settled(sheet, roles, hints, hints.unit or layout.unit)
     roles = {x: roles[x] for x in ("step", "epoch", "end", role, "data_time") if x in roles}
     if role not in ("duration", "interval"):  # nothing says what it is a part of
         roles.pop("data_time", None)
@@ -100,7 +101,8 @@ def _of_training(sheet: Sheet) -> Sheet:
             )
     if 2 * has_loss.sum() > len(sheet):
         is_other |= ~has_loss & cells.are_missing(sheet["begins"])
-    return sheet if is_other.all() else sheet.without(is_other, "rows of validation or other work")
+    what = "validation rows and others with no training loss"
+    return sheet if is_other.all() else sheet.without(is_other, what)
 
 
 def _once(sheet: Sheet, roles: dict[str, str]) -> Sheet:
@@ -128,9 +130,7 @@ def _clock_ns(sheet: Sheet, name: str, role: str, unit: str | None) -> Ints:
     if role == "end":
         return cells.array(sheet[name])
     t_ns = np.rint(np.nan_to_num(durations.read_ns(sheet, name, unit)[0])).astype(np.int64)
-    if name == "time_of_day":  # the day is in the place of the year, which is not known
-        t_ns += (1 + np.cumsum(np.diff(t_ns, prepend=0) < -_DAY_NS / 2)) * _DAY_NS
-    return t_ns
+    return dates.over_midnights(t_ns) if name == "time_of_day" else t_ns
 
 
 def _coarsened(sheet: Sheet, roles: dict[str, str], t_ns: Ints) -> Sheet:
@@ -145,7 +145,7 @@ def _coarsened(sheet: Sheet, roles: dict[str, str], t_ns: Ints) -> Sheet:
     stretch = np.minimum((t_ns - t_ns[is_first][run]) // each_ns, (whole - 1).clip(0)[run])
     is_kept: Mask = is_first | is_last | (np.diff(stretch, prepend=0) > 0)
     remark = f"Its times are whole seconds, so steps are averaged over {each_ns // SECOND} s."
-    return sheet.without(~is_kept).with_remarks(remark)
+    return sheet.without(~is_kept, "rows averaged with the next").with_remarks(remark)
 
 
 def _between(counter: Counter, t_ns: Ints, role: str) -> tuple[Floats, Floats]:
@@ -155,7 +155,7 @@ def _between(counter: Counter, t_ns: Ints, role: str) -> tuple[Floats, Floats]:
     if (is_jump := counts > 10 * counter.usual).any() and np.isfinite(dur_ns).any():
         usual_ns = np.nanmedian(dur_ns / counts.clip(1))
         dur_ns[is_jump & (dur_ns < 0.2 * counts * usual_ns)] = np.nan  # it resumed at that step
-    if role == "elapsed" and t_ns[0] < _DAY_NS and 0 < counter.step[0] <= counter.usual:
+    if role == "elapsed" and t_ns[0] < dates.DAY_NS and 0 < counter.step[0] <= counter.usual:
         counts[0], dur_ns[0] = counter.step[0], t_ns[0] or np.nan
     counts[np.isnan(dur_ns)] = counter.usual  # of no span, and then most logs' are all alike
     return lean(counts), dur_ns

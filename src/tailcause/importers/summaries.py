@@ -54,17 +54,24 @@ def _locust(sheet: Sheet, hints: Hints) -> str:
     is_whole = ~cells.are_missing(sheet["50"]) & ~cells.are_missing(sheet["timestamp"])
     if not len(sheet := sheet.without(~(is_total & is_whole))):
         return "it has no requests."
-    median_ms, count = cells.numbers(sheet, "50"), cells.numbers(sheet, "total_request_count")
-    usual_ms, t_ns = np.median(median_ms), dates.unix_ns(sheet, "timestamp", hints)
+    took_ms, count = cells.numbers(sheet, "50"), cells.numbers(sheet, "total_request_count")
     total = f"{count.max():,.0f} " if not (count % 1).any() else ""
-    found = f"{len(sheet):,} samples of {total}requests. Their median"
-    if not (is_slow := median_ms > 1.5 * usual_ms).any():
-        return f"{found} was {_range(median_ms)} ms."
-    worst = _worst(is_slow, median_ms - usual_ms)
+    found, figure = f"{len(sheet):,} samples of {total}requests", "median"
+    is_new = np.diff(count, prepend=0) > 0
+    total_ms = count * cells.numbers(sheet, "total_average_response_time")
+    # Its percentiles may be of all requests so far. Then only its sums tell of each sample.
+    so_far_ms = cells.numbers(sheet, "total_median_response_time")
+    if np.allclose(took_ms, so_far_ms, rtol=0.1, atol=1) and is_new.any():
+        took_ms = np.diff(total_ms[is_new], prepend=0) / np.diff(count[is_new], prepend=0)
+        sheet, took_ms, figure = sheet.without(~is_new), took_ms.round(1), "mean"
+    usual_ms, t_ns = np.median(took_ms), dates.unix_ns(sheet, "timestamp", hints)
+    if not (is_slow := took_ms > 1.5 * usual_ms).any():
+        return f"{found}. Their {figure} was {_range(took_ms)} ms, and typically {usual_ms:g}."
+    worst = _worst(is_slow, took_ms - usual_ms)
     first, last = (datetime.fromtimestamp(t / SECOND, hints.zone) for t in t_ns[worst][[0, -1]])
     return (
-        f"{found} rose from {usual_ms:g} to {median_ms[worst].max():g} ms from {first:%H:%M:%S} "
-        f"to {last:%H:%M:%S}."
+        f"{found}. Their {figure} rose from {usual_ms:g} to {took_ms[worst].max():g} ms from "
+        f"{first:%H:%M:%S} to {last:%H:%M:%S}."
     )
 
 

@@ -2,12 +2,21 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
-from tailcause.importers import cells, durations, fields, meanings, refusals, text_rows
+from tailcause.importers import (
+    cells,
+    dates,
+    durations,
+    fields,
+    meanings,
+    refusals,
+    tables,
+    text_rows,
+)
 from tailcause.importers.known import bars
 from tailcause.importers.known.training import ANY_LINES
 from tailcause.importers.layout import Layout, Opened
@@ -15,10 +24,29 @@ from tailcause.importers.raw import File
 from tailcause.importers.sheet import OTHER_TEXT, Sheet, find
 from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError
+from tailcause.model.tables import SECOND
 
 _COUNTS = r"step|iter|batch|epoch|updates|\d ?/ *\d"
 _MIN_LINES, _MAX_NAMES = 3, 1000
-_NAMED = Layout("lines of text", {"end": "date"}, name=None)
+
+
+def _by_time_of_day(sheet: Sheet) -> Sheet:
+    """Syslog's dates have no year."""
+    if "date" in sheet.columns or cells.are_missing(sheet["time_of_day"]).any():
+        return sheet
+    t_ns = dates.over_midnights(durations.read_ns(sheet, "time_of_day", "s")[0].astype(np.int64))
+    remark = "Its dates are incomplete, so times count from its first row; --start-time sets that."
+    return sheet.with_columns(time_of_day_s=t_ns / SECOND).with_remarks(remark)
+
+
+_NAMED = Layout(
+    "lines of text",
+    {"end": "date time_of_day_s"},
+    name=None,
+    cuts_seconds=True,
+    prepare=_by_time_of_day,
+    needs="time_of_day",
+)
 
 
 def known(file: File, layouts: Iterable[Layout], text: str) -> Opened | None:
@@ -64,19 +92,15 @@ def as_named(file: File, text: str, hints: Hints) -> Opened | None:
 
 def refusal(file: File, text: str) -> InputError:
     sheet = next(fields.sheets(file.path, [text], ""))
-    names, options = islice(sheet.columns, _MAX_NAMES), []
-    often = [name for name in names if len(sheet) - sheet[name].null_count >= _MIN_LINES]
-    for name in (name for name in often if name != "time_of_day"):
-        own = sheet.without(cells.are_missing(sheet[name]))
-        with suppress(InputError):
-            values, units = durations.amounts(own, name)
-            if len(own) and (units is not None or refusals.is_time(name)):
-                role = "elapsed" if meanings.is_running_total(values) else "duration"
-                options.append(f"--column {role}={name}")
-    if options:
+    often = {
+        name: column
+        for name in islice(sheet.columns, _MAX_NAMES)
+        if len(sheet) - (column := sheet[name]).null_count >= _MIN_LINES
+    }
+    if options := tables.options_for_times(replace(sheet, columns=often)):
         return InputError(
-            f"{file.path} is not in a known format. If one of its numbers is the time of a step or "
-            f"request, add {' or '.join(options[:6])}. Otherwise {refusals.RUN}."
+            f"{file.path} is not in a known format. If one of its numbers times the steps or "
+            f"requests, add {options}. Otherwise {refusals.RUN}."
         )
     if {"date", "time_of_day"}.isdisjoint(often) and any("loss" in x for x in often):
         return refusals.only_losses(file.path)

@@ -5,7 +5,7 @@ import numpy as np
 from tailcause.importers import cells, durations
 from tailcause.importers.layout import Layout
 from tailcause.importers.sheet import Sheet
-from tailcause.model.tables import SECOND, Floats
+from tailcause.model.tables import SECOND, Floats, Ints
 
 _OTHER_WORK = (
     r".*\b(e?val|evaluat\w+|validat\w+|test(ing)?|sanity|predict\w*|(down)?loading|fetching|map"
@@ -22,6 +22,8 @@ def _main_bar(sheet: Sheet) -> Sheet:
         return sheet
     step, elapsed_s = cells.numbers(sheet, "step"), durations.read_ns(sheet, "elapsed", "s")[0]
     elapsed_s, lengths = elapsed_s / SECOND, cells.distinct(sheet["of"])[1]
+    if (step == cells.numbers(sheet, "of")).all():
+        return _finished_bars(sheet, step, elapsed_s, lengths)
     order = np.argsort(lengths, kind="stable")
     is_update = (np.diff(step[order]) > 0) & (np.diff(lengths[order]) == 0)
     kinds, count = lengths[order][1:][is_update], lengths.max() + 1
@@ -39,6 +41,15 @@ def _main_bar(sheet: Sheet) -> Sheet:
     exact = [_exact_s(step[bar], elapsed_s[bar], each_s[bar]) for bar in bars]
     is_exact = 2 * sum(not np.array_equal(x, np.round(x)) for x in exact) > len(exact)
     return sheet.with_columns(elapsed_s=np.concatenate(exact) if is_exact else elapsed_s)
+
+
+def _finished_bars(sheet: Sheet, step: Floats, took_s: Floats, lengths: Ints) -> Sheet:
+    """A terminal or a notebook keeps only the last drawing of each. They are laid end to end."""
+    drawn = np.array([step, took_s, cells.distinct(sheet["label"])[1]])
+    is_kept = np.diff(drawn, prepend=-1).any(axis=0)
+    is_kept &= lengths == np.bincount(lengths, took_s * is_kept).argmax()
+    totals = {"step": step[is_kept].cumsum(), "elapsed_s": took_s[is_kept].cumsum()}
+    return sheet.without(~is_kept, _OTHERS).with_columns(**totals)
 
 
 def _exact_s(step: Floats, elapsed_s: Floats, each_s: Floats) -> Floats:

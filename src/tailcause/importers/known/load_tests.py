@@ -33,6 +33,19 @@ def jmeter_header(text: str) -> Header | None:
     return Header(names, ",", line.start(), line.start())
 
 
+def _single_samples(sheet: Sheet) -> Sheet:
+    """A transaction's row repeats its samples, unless it was saved in their place."""
+    counts = cells.mapped(sheet["response_message"], _samples_in, float)
+    if 2 * np.isnan(counts).sum() >= np.nansum(counts):
+        counts[counts > 0] = 0
+    return _without_sub_results(sheet.without(counts == 0, "totals of transactions"))
+
+
+def _samples_in(message: str) -> float:
+    found = re.match(r"Number of samples in transaction : (\d{1,9})", message)
+    return float(found[1]) if found else np.nan
+
+
 def _without_sub_results(sheet: Sheet) -> Sheet:
     """A redirect or a page's resource follows its sample, as `label-0`, `label-1` and so on."""
     texts, places = cells.distinct(sheet["label"])
@@ -118,8 +131,8 @@ _JMETER = Layout(
     unit="ms",
     other_times="latency connect idle_time",
     failure=r"[45]\d\d\b|Non HTTP",
-    prepare=_without_sub_results,
-    needs="label",
+    prepare=_single_samples,
+    needs="label response_message",
 )
 LAYOUTS = (
     _JMETER,
@@ -138,6 +151,16 @@ LAYOUTS = (
     ),
     _k6("metric_name timestamp metric_value", "timestamp", "metric_value", ""),
     _k6("metric type data_time data_value", "data_time", "data_value", "data_tags_"),
+    Layout(
+        "Gatling's simulation.log",
+        {"start": "start", "end": "end", "name": "name", "status": "status"},
+        lines=(
+            r"^REQUEST\t(?:[^\t]*\t){1,3}(?P<name>[^\t]*)\t(?P<start>\d{13})\t(?P<end>\d{13})\t"
+            r"(?P<status>OK|KO)",
+        ),
+        failure="KO",
+        has_other_text=True,
+    ),
     Layout(
         "hey's results",
         {"start": "offset", "duration": "response_time", "status": "status_code"},

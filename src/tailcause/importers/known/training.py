@@ -39,7 +39,16 @@ def _without_evaluations(sheet: Sheet) -> Sheet:
 ANY_TABLE = Layout("a table of steps", {}, has_steps=True, has_other_text=True)
 ANY_LINES = replace(ANY_TABLE, title="lines with step numbers")
 _KNOWN = replace(ANY_TABLE, columns={"step": "step"})
+_IN_SECONDS = replace(ANY_TABLE, unit="s")
 LAYOUTS = (
+    replace(_IN_SECONDS, title="Ultralytics' results", marks="epoch time lr_pg0"),
+    replace(_IN_SECONDS, title="Chainer's log", marks="iteration elapsed_time main_loss"),
+    replace(
+        _IN_SECONDS,
+        title="Stable-Baselines3's progress",
+        columns={"step": "time_iterations time_total_timesteps", "elapsed": "time_time_elapsed"},
+        marks="time_time_elapsed time_total_timesteps",
+    ),
     replace(
         _KNOWN,
         title="Megatron's output",
