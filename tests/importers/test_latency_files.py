@@ -97,6 +97,14 @@ def test_no_result_depends_on_where_a_block_ends(tmp_path, monkeypatch):
     assert (times_ms(log)[-1], log.spans["failed"].sum()) == ((0, 250), 7)
 
 
+@pytest.mark.parametrize("odd", ["2027-01-15 09:00:07+01:00", "15 Jan 2027 08:00:07 UTC"])
+def test_dates_may_be_spelled_otherwise_in_one_block(tmp_path, monkeypatch, odd):
+    monkeypatch.setattr(raw, "BLOCK_CHARS", 100)
+    stamps = [odd if n == 7 else f"2027-01-15T08:00:{n:02}.000000001Z" for n in range(20)]
+    log = read(tmp_path, "start,duration_ms\n" + "".join(f"{x},250\n" for x in stamps))
+    assert times_ms(log) == [(1000 * n, 1000 * n + 250) for n in range(20)]
+
+
 def test_parquet(tmp_path):
     start = pa.array([T0 * 1000, T0 * 1000 + 1000], pa.timestamp("ms", "UTC"))
     pq.write_table(

@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tailcause.importers.sheet import Column, Sheet
+from tailcause.importers.sheet import Column, Sheet, as_text
 from tailcause.model.tables import Floats, Ints, Mask
 
 MISSING = r"(?:-{0,2}|#?n/?a|\[n/a\]|nan|null|none|\[not supported\]|[-+]?inf(?:inity)?)$"
 _NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _THOUSANDS = r"^-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
+_NUMBERS, _DATES = (pa.int64(), pa.float64()), (pa.timestamp("ns", "UTC"), pa.timestamp("ns"))
 _TRIAL_CELLS = 64
 
 
@@ -37,7 +38,7 @@ def is_number(column: Column) -> bool:
 def text(column: Column) -> Column:
     """Empty where a cell has no value. Arrow leaves a quote after a space in its cell."""
     try:
-        column = column.cast(pa.string())
+        column = as_text(column)
     except pa.ArrowException:  # lists, or bytes that are no text
         column = pa.array([x if x is None else ascii(x) for x in column.to_pylist()], pa.string())
     return pc.utf8_trim(column.fill_null(""), ' \t\n"\u00a0')
@@ -87,12 +88,12 @@ def cast(column: Column, kind: Any) -> Column | None:
 
 
 def typed(column: Column) -> Column:
-    """As numbers, if all its cells are plain ones or empty."""
-    if not is_text(column):
+    """As numbers, or as dates with times, if all its cells are plain ones or empty."""
+    if not is_text(column) or not len(column):
         return column
     is_empty = pc.equal(column, "")
     filled = pc.if_else(is_empty, None, column) if pc.any(is_empty).as_py() else column
-    found = (cast(filled, kind) for kind in (pa.int64(), pa.float64()))
+    found = (cast(filled, kind) for kind in (_DATES if ":" in str(column[0]) else _NUMBERS))
     return next((one for one in found if one is not None), column)
 
 
@@ -113,7 +114,7 @@ def numbers(sheet: Sheet, name: str, column: Column | None = None) -> Floats:
     if not is_number(column := typed(sheet[name] if column is None else column)):
         column = typed(pc.if_else(are_missing(column), None, text(column)))
     if not is_number(column):
-        column = pc.replace_substring(pc.utf8_normalize(column, "NFKC"), "\u2212", "-")
+        column = pc.replace_substring(pc.utf8_normalize(as_text(column), "NFKC"), "\u2212", "-")
         column = _with_points(
             sheet, name, pc.replace_substring_regex(column, "^[+]|[ '\u2019]", "")
         )

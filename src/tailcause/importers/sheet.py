@@ -59,7 +59,8 @@ class Sheet:
         return column() if callable(column) else column
 
     def cell(self, name: str, row: int = 0) -> str:
-        return str(self[name][row]).strip()[:40]
+        one = self[name][row : row + 1]
+        return str((as_text(one) if pa.types.is_timestamp(one.type) else one)[0]).strip()[:40]
 
     def error(self, row: int, problem: str) -> InputError:
         return InputError(f"{self.path}, {self.place} {self.lines[row]}: {problem}.")
@@ -166,6 +167,15 @@ def find(names: Iterable[str], wanted: Iterable[str]) -> str | None:
     return next((spelled[key] for key in keys if key in spelled), None)
 
 
+def as_text(column: Column) -> Column:
+    """Arrow's own cast of a date with a zone needs the system's table of zones."""
+    if not (pa.types.is_timestamp(column.type) and column.type.tz):
+        return column.cast(pa.string())
+    return pc.binary_join_element_wise(
+        as_text(column.cast(pa.timestamp(column.type.unit))), "Z", ""
+    )
+
+
 def of_arrow(path: Path, table: Any, lines: Ints, place: str = "line") -> Sheet:
     """A nested field is a column too. So is its object, as `error` may be one."""
     columns: dict[str, Column] = {}
@@ -204,9 +214,10 @@ def _chained(columns: list[Column]) -> Column:
     kind = kinds.pop() if len(kinds) == 1 else pa.float64() if is_numeric else pa.string()
     chunks: list[Column] = []
     for one in columns:
-        if one.type != kind:
-            is_empty = pa.types.is_null(one.type) or pa.types.is_nested(one.type)
-            one = pa.nulls(len(one), kind) if is_empty else one.cast(kind, safe=False)
+        if one.type != kind and (pa.types.is_null(one.type) or pa.types.is_nested(one.type)):
+            one = pa.nulls(len(one), kind)
+        elif one.type != kind:
+            one = one.cast(kind, safe=False) if is_numeric else as_text(one)
         chunks += getattr(one, "chunks", [one])
     found = pa.chunked_array(chunks, kind)
     return found.combine_chunks() if pa.types.is_primitive(kind) else found  # NumPy needs no copy
