@@ -34,9 +34,9 @@ _WHOLE_DATE = re.compile(
     r"|(?=.*[A-Za-z]{3})(?=.*(?<![\d:])\d\d?(?![\d:])).*(?<![\d.,+])\d{4}(?!\d)"  # a month's name
 )
 _NO_DATE = "which is not a complete date and time; write it as ISO 8601: 2026-01-31T14:02:11Z"
-_NO_UNIX_TIME = (
-    "which is not a Unix time or a date; if it counts seconds since the run began, add "
-    "--start-time with the date and time when it did"
+NO_UNIX_TIME = (
+    "which is not a Unix time or a complete date; if it is a spreadsheet's day number, save it as "
+    "a date, and if it is the time since the run began, add"
 )
 
 
@@ -67,7 +67,7 @@ def unix_ns(sheet: Sheet, name: str, hints: Hints) -> Ints:
         return found
     values, unit_ns = cells.numbers(sheet, name), _unit_ns(sheet, name) or SECOND
     low, high = (edge * SECOND / unit_ns for edge in (_EARLIEST_S, _LATEST_S))
-    sheet.refuse(~((values > low) & (values < high)), name, _NO_UNIX_TIME)
+    sheet.refuse(~((values > low) & (values < high)), name, f"{NO_UNIX_TIME} --start-time")
     if pa.types.is_integer(sheet[name].type):
         return np.asarray(cells.array(sheet[name]).astype(np.int64, copy=False) * unit_ns)
     return blockwise(

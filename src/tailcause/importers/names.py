@@ -57,4 +57,5 @@ def _merged(names: list[str], places: Table) -> tuple[list[str], Table]:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", text_rows.plain(name)).casefold().rstrip(".")
+    name = unicodedata.normalize("NFKC", text_rows.plain(name))
+    return name.casefold().replace(". ", " ").rstrip(".")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Literal
@@ -50,8 +51,9 @@ def open_file(file: raw.File, hints: Hints) -> Opened | Document:
         return _open(file, head, hints)
     except InputError:
         if wrapped.is_wrapped(head):
+            (inner := copy(file)).unwrap = wrapped.unwrapped
             with suppress(InputError):
-                return _open(wrapped.Unwrapped(file), wrapped.unwrapped(head), hints)
+                return _open(inner, inner.unwrap(head), hints)
         raise
 
 

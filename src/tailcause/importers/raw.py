@@ -5,7 +5,7 @@ import io
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ class _Unzipped(io.RawIOBase):
 class File:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.unwrap: Callable[[str], str] = str  # gives the lines that are inside its lines
         self._piped: bytes | None = None
         if not os.path.isfile(path):  # a pipe can be read only once
             self._piped = self.data()
@@ -60,7 +61,7 @@ class File:
                 check_size(self.path, len(block) > MAX_WHOLE_BYTES)
                 # A crash leaves zeros, joined files keep their marks, and DOS ends with Ctrl-Z.
                 if block := block.replace("\0", "").replace("\ufeff", "").rstrip("\x1a"):
-                    yield block
+                    yield self.unwrap(block)
 
     def text(self) -> str:
         return "".join(self.blocks(MAX_WHOLE_BYTES))

@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from tailcause.importers import cells, durations, gpu_columns, meanings, refusals
+from tailcause.importers import cells, dates, durations, gpu_columns, meanings, refusals
 from tailcause.importers.known import LAYOUTS
 from tailcause.importers.known.training import ANY_TABLE
 from tailcause.importers.layout import HOME_MADE, Layout, Opened
@@ -44,11 +44,8 @@ def opened(sheets: Iterator[Sheet], hints: Hints, layout: Layout | None = None) 
         is_counted = "step" in meant or hints.columns.keys() & {"elapsed", "rate"}
         if layout is ANY_TABLE and not (is_counted and meant.keys() & meanings.TIMING):
             if is_counted and (name := find(first.columns, ["timestamp", "ts", "date"])):
-                raise first.error(
-                    0,
-                    f"{name} is {first.cell(name)!r}, which is not a Unix time or a complete date; "
-                    f"if it is the time since the run began, add --column elapsed={name}",
-                )
+                problem = f"{dates.NO_UNIX_TIME} --column elapsed={name}"
+                first.refuse(np.ones(1, bool), name, problem)
             raise refusal(first, hints)
         layout = ANY_TABLE if layout is ANY_TABLE or _has_steps(first, meant, hints) else layout
     return Opened(layout, chain([first], sheets))

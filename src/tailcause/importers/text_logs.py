@@ -21,7 +21,7 @@ from tailcause.importers.known import bars
 from tailcause.importers.known.training import ANY_LINES
 from tailcause.importers.layout import Layout, Opened
 from tailcause.importers.raw import File
-from tailcause.importers.sheet import OTHER_TEXT, Sheet, find
+from tailcause.importers.sheet import NO_TIME, OTHER_TEXT, Sheet, find
 from tailcause.importers.values import Hints
 from tailcause.model.errors import InputError
 from tailcause.model.tables import SECOND
@@ -32,8 +32,9 @@ _MIN_LINES, _MAX_NAMES = 3, 1000
 
 def _by_time_of_day(sheet: Sheet) -> Sheet:
     """Syslog's dates have no year."""
-    if "date" in sheet.columns or cells.are_missing(sheet["time_of_day"]).any():
+    if "date" in sheet.columns or "time_of_day" not in sheet.columns:
         return sheet
+    sheet = sheet.without(cells.are_missing(sheet["time_of_day"]), NO_TIME, is_loss=True)
     t_ns = dates.over_midnights(durations.read_ns(sheet, "time_of_day", "s")[0].astype(np.int64))
     remark = "Its dates are incomplete, so times count from its first row; --start-time sets that."
     return sheet.with_columns(time_of_day_s=t_ns / SECOND).with_remarks(remark)

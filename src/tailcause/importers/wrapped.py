@@ -2,21 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
-
-from tailcause.importers.raw import File
 
 # The program's line as a field of a JSON object, or its JSON after a prefix.
 _FIELD = re.compile(r'"(?:log|message|textPayload)": ?(?=")')
 _PREFIXED = re.compile(r'[^{"]{1,300}(?=\{")')
-
-
-class Unwrapped(File):
-    def __init__(self, file: File) -> None:
-        vars(self).update(vars(file))
-
-    def blocks(self, most_chars: int | None = None) -> Iterator[str]:
-        return map(unwrapped, super().blocks(most_chars))
 
 
 def unwrapped(text: str) -> str:

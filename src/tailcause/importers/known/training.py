@@ -16,11 +16,6 @@ _STAMP, _NUMBER = f"(?P<date>{DATE})", r"\d{1,12}(?:\.\d+)?"
 _STEP, _OF = r"(?P<step>\d{1,12})", r"(?P<of>\d{1,12})"
 
 
-def _in_one_unit(sheet: Sheet) -> Sheet:
-    took_ms = np.fmin(cells.numbers(sheet, "ms"), cells.numbers(sheet, "s") * 1000)
-    return sheet.with_columns(step_time_ms=took_ms)
-
-
 def _from_each_start(sheet: Sheet) -> Sheet:
     step = np.fmax(cells.numbers(sheet, "step"), cells.numbers(sheet, "begins") - 1)
     return sheet.with_columns(step=step)
@@ -54,13 +49,11 @@ LAYOUTS = (
         title="Megatron's output",
         lines=(
             rf"iteration[\s=:]+{_STEP}\s*/\s*{_OF} ?\|.{{0,400}}?"
-            r"elapsed[ _]time[ _]per[ _]iteration"
-            rf"[ _]\(?(?:ms\)?[:=] *(?P<ms>{_NUMBER})|s\)?[:=] *(?P<s>{_NUMBER}))(?=[\s|])",
+            r"elapsed[ _]time[ _]per[ _]iteration[ _]\(?(?P<step_time_unit>m?s)\)?[:=] *"
+            rf"(?P<step_time>{_NUMBER})(?=[\s|])",
             _STAMP,
             RANK,
         ),
-        prepare=_in_one_unit,
-        needs="ms s",
     ),
     replace(
         _KNOWN,
