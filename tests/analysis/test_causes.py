@@ -356,6 +356,29 @@ def test_without_probes_a_busy_process_of_the_job_is_no_contention(holder, expec
     assert top(episode([WORK], [WORK, (State.RUNNABLE, 20)], {}, busy, story)) == expected
 
 
+@pytest.mark.parametrize(("parent", "cause"), [(JOB, "cpu_contention"), (1, "unknown")])
+def test_without_probes_a_sleep_is_only_put_down_to_the_jobs_own_helpers(parent, cause):
+    story = Story("procfs")
+    story.task(WORKER, "other", parent_pid=parent, is_target=True)
+    usual = {"other": (WORKER, State.ASLEEP)}
+    starved = {"other": (WORKER, State.RUNNABLE), "usage": [(Use.CPU, 0, NEIGHBOUR, 0, 10**7, 1)]}
+    assert top(episode([WORK], [WORK, (State.ASLEEP, 30)], usual, starved, story))[0] == cause
+
+
+def test_without_probes_a_quota_stops_every_span_in_flight():
+    story = Story("procfs")
+    story.sink.note(Uses(JOB, "cgroup", ["/", "/job"]))
+    free, busy = (
+        {"signals": {(Signal.THROTTLED, "/job"): 0}},
+        [(Use.CPU, 0, NEIGHBOUR, 0, 10**7, 1)],
+    )
+    stopped = {"signals": {(Signal.THROTTLED, "/job"): 0.75}, "usage": busy}
+    seen = episode([WORK], [WORK, (State.RUNNABLE, 30)], free, stopped, story).telemetry()
+    seen["spans"]["start_ns"][3:] = seen["spans"]["start_ns"][:-3].copy()  # four at a time
+    (incident,) = diagnosed(seen).incidents
+    assert [one.cause for one in incident.causes if one.excess_ms > 100] == ["cpu_throttling"]
+
+
 def test_scraped_means_get_what_befell_the_job_and_not_the_host():
     busy_host = {"signals": {Signal.RUNQ_DELAY: 5}}
     seen = episode(

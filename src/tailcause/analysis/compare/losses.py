@@ -114,14 +114,15 @@ def _fill_in_from_counters(c: Contrast, by_state: dict[State, dict[int, float]])
     """Samples of /proc name no waker and no holder, and a quota reads as time in the run queue."""
     asleep_ns, queued_ns = c.excess[State.ASLEEP], c.excess[State.RUNNABLE]
     if asleep_ns > T.NOISE_SHARE * c.lost_ns:
-        # The job's most active other threads stand in for the one that was awaited.
-        others = [tid for tid in c.scope.threads(c.scope.own_pids) if tid not in c.slow.tids]
+        # The most active threads that it could have awaited stand in for the one that it did.
+        others = [tid for tid in c.scope.threads(_family(c)) if tid not in c.slow.tids]
         held_up = c.growth_in(others)[[State.RUNNABLE, State.DISK]]
         held_up *= min(asleep_ns / max(held_up.sum(), 1), 1)
         queued_ns += held_up[0]
         by_state[State.DISK][0] = by_state[State.DISK].get(0, 0) + held_up[1]
         by_state[State.ASLEEP][0] -= held_up.sum()
-    counted_ns = c.highest_rise(Signal.THROTTLED)[1] * SECOND
+    # Each moment of it stops all the spans in flight.
+    counted_ns = c.highest_rise(Signal.THROTTLED)[1] * SECOND * max(c.slow.in_flight, 1)
     # cpu.stat misses a period at each edge.
     stopped_ns = queued_ns if counted_ns > T.DOMINANT_SHARE * queued_ns else counted_ns
     by_state[State.THROTTLED][0] += stopped_ns
@@ -133,3 +134,11 @@ def _fill_in_from_counters(c: Contrast, by_state: dict[State, dict[int, float]])
     is_seen = users and used_ns >= min(T.MINOR_SHARE * queued_ns, 2 * T.MIN_EXCESS_NS)
     own = min(c.slow.tids, default=0) if c.slow.overlaps else 0
     by_state[State.RUNNABLE] = shared_out(queued_ns, users if is_seen else {own: 1})
+
+
+def _family(c: Contrast) -> set[int]:
+    """The spans' processes, and those below them, such as a loader's workers."""
+    tasks, found = list(filter(None, map(c.scope.task, c.scope.own_pids))), set(c.slow.pids)
+    while children := {task.pid for task in tasks if task.parent_pid in found} - found:
+        found |= children
+    return found
