@@ -49,6 +49,5 @@ def measure(rows: int, has_counter: bool) -> float:
 if __name__ == "__main__":
     sizes = [int(word) for word in sys.argv[1:] if word != "--steps"] or SIZES
     cpu_s = np.array([measure(rows, "--steps" in sys.argv) for rows in sizes])
-    print(
-        "Each took", ", ".join(f"{x:.1f}" for x in cpu_s[1:] / cpu_s[:-1]), "times the last's CPU."
-    )
+    if ratios := ", ".join(f"{x:.1f}" for x in cpu_s[1:] / cpu_s[:-1]):
+        print(f"Each took {ratios} times the CPU time of the one before.")
