@@ -137,6 +137,7 @@ def test_options_settle_what_the_file_does_not_say(tmp_path):
     ("content", "message"),
     [
         ("", "is empty"),
+        (f'start,name,duration\n{T0},"a\n\nb",1\n{T0},c,x\n', "line 5: duration is 'x'"),
         ("start,end\n", "no rows"),
         ("a,b\n1,2\n", "--column"),
         (f"start;duration;pid\n{T0};1;4.312\n", "whole number"),

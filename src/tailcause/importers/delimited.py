@@ -84,8 +84,12 @@ def sheets(path: Path, blocks: Iterable[str], header: Header) -> Iterator[Sheet]
         is_open, breaks = bool(block[block.rfind("\n") + 1 :].strip()), block.count("\n")
         sheet = Sheet(path, {}, np.arange(breaks + is_open) + line, (), (), header.delimiter == ",")
         sheet = replace(sheet, last_line_is_open=is_open)
-        if (table := _by_arrow(block, header)) is None or len(table) != len(sheet):
+        table = _by_arrow(block, header)
+        if table is None or (len(table) != len(sheet) and block.count('"') % 2):
             table, sheet = _by_python(block, header, sheet, line)
+        elif len(table) != len(sheet):  # some cells have several lines
+            heights = 1 + sum(cells.array(pc.count_substring(x, "\n")) for x in table.columns)
+            sheet = replace(sheet, lines=line + np.cumsum(heights) - heights)
         columns = {name: table.column(names.index(name)) for name in names if name}
         yield _only_rows(replace(sheet, columns=columns), table, header)
         line += breaks
@@ -135,7 +139,7 @@ def _by_arrow(block: str, header: Header) -> Any:
 
 
 def _by_python(block: str, header: Header, sheet: Sheet, line: int) -> tuple[Any, Sheet]:
-    """For rows of other widths, and cells of several lines."""
+    """For rows of other widths, and quotes that are not closed."""
     reader = csv.reader(io.StringIO(block), delimiter=header.delimiter, skipinitialspace=True)
     width, rows, lines, row, at = len(header.cells), [], [], list[str](), line
     try:
