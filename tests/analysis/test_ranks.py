@@ -1,8 +1,10 @@
 """Who was late, on generated recordings whose nodes all have different clocks."""
 
+import io
 import json
 import mmap
 import os
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -27,6 +29,7 @@ from tailcause.model.states import State
 from tailcause.model.tables import CLOCK, LEDGER, SECOND, Call, Use
 from tailcause.model.telemetry import Telemetry
 from tailcause.model.verdicts import Fact
+from tailcause.report import summary, terminal
 
 STEPS = 300
 EPISODE = np.where(np.arange(STEPS) // 50 == 3, 30.0, 0)
@@ -61,6 +64,14 @@ def test_the_late_rank_has_its_cause_and_the_others_wait_for_it(tmp_path):
     waited = Fact("rank_wait", rank=5, host="node002")
     assert [(part.cause, part.facts) for part in tops.values()] == 7 * [("peer", (waited,))]
     assert "clock" in by_key(found.result.remarks)
+
+
+def test_the_first_screen_is_of_the_late_rank_and_counts_its_delay_once(tmp_path):
+    findings = analyse(tmp_path, on([5], EPISODE)).findings
+    terminal.show(findings, shown := io.StringIO())
+    lost_s = re.search(r"8 incidents, .*, ([\d.]+) s lost", shown.getvalue())[1]
+    assert float(lost_s) == pytest.approx(1.5, rel=0.1)
+    assert summary.worst_first(findings.incidents)[0].rank == 5
 
 
 def test_the_late_rank_is_found_when_the_others_spin_while_they_wait(tmp_path):

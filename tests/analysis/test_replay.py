@@ -1,6 +1,7 @@
 """Predictions, against made-up runs that are then made again without the part."""
 
 import heapq
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -135,3 +136,18 @@ def test_a_late_rank_gains_only_until_another_is_the_slowest(next_ms, saved_ms):
     late = next(one for one in found if one.job.rank == 1)
     sleep = next(one for one in late.typical if one.part == "sleep")
     assert (late.percentiles.p50_ns - sleep.p50_without_ns) / MS == pytest.approx(saved_ms, abs=2)
+
+
+def test_no_gain_is_predicted_beside_a_rank_that_could_not_be_replayed():
+    delays = [Delay(State.TIMER, lambda rank: 30 + 3 * rank)]
+    first, late = pipeline.explain(list(GeneratedJob(2, 60, delays=delays).nodes())).result.profiles
+
+    late = replace(late, typical=tuple(replace(x, p50_without_ns=None) for x in late.typical))
+
+    def without_ns(first):
+        late_one = collectives.together([first, late], {first.job, late.job}, 2)[1]
+        return next(one for one in late_one.typical if one.part == "sleep").p50_without_ns
+
+    assert (late.percentiles.p50_ns - without_ns(first)) / MS == pytest.approx(33, abs=2)
+    unplayed = tuple(replace(one, if_alone=None) for one in first.typical)
+    assert without_ns(replace(first, typical=unplayed)) is None

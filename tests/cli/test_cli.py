@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from made_up import NEIGHBOUR, WALL_NS, WORK, Story, episode
@@ -186,6 +187,19 @@ sys.stderr.write("on stderr\n"); print("no newline", end="")
     assert b"on stderr\n" in result.stderr
     assert (len(dur_ms), dur_ms.argmax()) == (29, 19)
     assert b"application" in result.stderr
+
+
+@pytest.mark.live
+def test_step_pattern_keeps_the_jobs_step_numbers(tmp_path):
+    code = "import time\nfor n in range(100, 130): time.sleep(0.02); print('iter', n)"
+    job = "--step-pattern", r"iter (?P<step>\d+)", "--", sys.executable, "-c", code
+    cli("run", "--no-ebpf", "-o", "rec", *job, cwd=tmp_path)
+    (span,) = tailcause.diagnose(tmp_path / "rec", step=110).slowest
+    assert (span.first_step, span.last_step) == (110, 110)
+
+
+def test_version():
+    assert cli("--version").stdout == f"tailcause {version('tailcause')}\n"
 
 
 @pytest.mark.live

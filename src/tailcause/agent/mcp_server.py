@@ -61,11 +61,17 @@ class Folder:
         return found
 
     def explain_span(
-        self, path: str, id: str | None = None, at: str | None = None, slowest: int = 0
+        self,
+        path: str,
+        id: str | None = None,
+        at: str | None = None,
+        slowest: int = 0,
+        step: int | None = None,
     ) -> dict[str, Any]:
         """Explains why individual steps or requests were slow. Select them by `id` (a request or
-        trace id), `at` (ISO 8601 or Unix seconds) or `slowest` (a count). Default: the slowest."""
-        wanted = span_queries.wanted(slowest or int(id is None and at is None), id)
+        trace id), `at` (ISO 8601 or Unix seconds), `step` (its number) or `slowest` (a count).
+        Default: the slowest."""
+        wanted = span_queries.wanted(slowest or int((id, at, step) == (None,) * 3), id, step)
         found = self._findings(path, Options(wanted=wanted, has_profiles=False), at)
         return {key: found[key] for key in ("slowest", "unobserved", "simulated")}
 
@@ -103,7 +109,7 @@ def serve(root: Path) -> None:
         from mcp.server.mcpserver.exceptions import ToolError
         from mcp.types import ToolAnnotations
     except ImportError:
-        step = "install tailcause's `mcp` extra, with Python 3.11 or later"
+        step = "pip install 'tailcause[mcp]', with Python 3.11 or later"
         raise TailcauseError(f"The MCP SDK is missing; {step}.") from None
 
     def explained(tool: Callable[..., Any]) -> Callable[..., Any]:

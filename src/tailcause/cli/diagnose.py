@@ -41,7 +41,7 @@ def diagnose(
     recordings: Annotated[
         list[Path] | None,
         Argument(
-            metavar="[PATH]...",
+            metavar="PATH",
             help="Recordings, logs, traces, GPU logs, NCCL dumps, or folders of them.",
         ),
     ] = None,

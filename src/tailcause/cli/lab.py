@@ -118,9 +118,7 @@ def real(
 
 
 @app.command()
-def score(
-    folders: Annotated[list[Path], Argument(metavar="DIR...")], as_json: AsJson = False
-) -> None:
+def score(folders: Annotated[list[Path], Argument(metavar="DIR")], as_json: AsJson = False) -> None:
     """Score saved recordings again. Writes results.json and accuracy.png into the first DIR."""
     from tailcause.lab import gpu_campaign, gpu_score, hangs, ranks, score, summary, tables
 
@@ -241,7 +239,7 @@ def gpu(
 
 @app.command("stand-in", context_settings={"allow_interspersed_args": False})
 def stand_in(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...")],
+    command: Annotated[list[str], Argument(metavar="-- COMMAND")],
     gpus: Annotated[int, Option(min=1, max=8, help="Number of simulated GPUs.")] = 1,
     log: Annotated[
         Path | None,

@@ -38,7 +38,7 @@ MaxDiskMb = Annotated[
 
 
 def run(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...")],
+    command: Annotated[list[str], Argument(metavar="-- COMMAND")],
     output: Annotated[
         Path | None,
         Option(

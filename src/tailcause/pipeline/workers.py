@@ -24,7 +24,7 @@ def workers(cluster: str | None) -> Iterator[Map]:
     try:
         from distributed import Client
     except ImportError:
-        raise TailcauseError("--cluster needs Dask; install tailcause's `dask` extra.") from None
+        raise TailcauseError("--cluster needs Dask; pip install 'tailcause[dask]'.") from None
     try:
         client = Client(cluster, timeout=_CONNECT_S, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -35,7 +35,7 @@ class Line(NamedTuple):
 
 
 def budget_of(findings: Findings) -> Budget | None:
-    """The rank that waits least for the others sets their pace. Mere durations are no budget."""
+    """A straggler, or the rank that waits least, sets the pace. Mere durations are no budget."""
 
     def waited_s(budget: Budget) -> float:
         return sum(part.seconds for part in budget.parts if part.part == "communication")
@@ -47,6 +47,8 @@ def budget_of(findings: Findings) -> Budget | None:
         for one in findings.budgets
         if sum(x.seconds for x in one.parts if x.part != "unknown") > _LEAST_SHARE * one.wall_s
     ]
+    late = [one.rank for one in findings.stragglers[:1]]
+    known = [one for one in known if one.rank in late] or known
     return min(known, key=lambda one: (-round(one.steps, -1), waited_s(one)), default=None)
 
 

@@ -1,5 +1,6 @@
 """The totals and phrases that the terminal and the page share."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -24,9 +25,14 @@ def is_urgent(incident: Incident) -> bool:
     return incident.method in ("event", "hang", "failures", "exit")
 
 
-def severity(incident: Incident) -> tuple[bool, float, int]:
-    """The worst sorts first."""
-    return not is_urgent(incident), -incident.excess_ms, -(incident.failed_spans or 0)
+def is_of_waiting_rank(incident: Incident) -> bool:
+    return incident.rank is not None and incident.causes[0].cause == "peer"
+
+
+def severity(incident: Incident) -> tuple[bool, bool, float, int]:
+    """The worst sorts first, and a late rank before those that waited for it."""
+    size = -incident.excess_ms, -(incident.failed_spans or 0)
+    return not is_urgent(incident), is_of_waiting_rank(incident), *size
 
 
 def worst_first(incidents: Sequence[Incident]) -> list[Incident]:
@@ -75,7 +81,11 @@ def are_serial(incidents: Sequence[Incident]) -> bool:
 def toll(incidents: Sequence[Incident]) -> str:
     """The time lost, or else how long they lasted and how many they hit."""
     if are_serial(incidents):
-        lost_ms = sum(one.excess_ms for one in incidents)
+        # Ranks wait for each other, so all of them lose the same time.
+        by_rank: dict[int | None, float] = defaultdict(float)
+        for one in incidents:
+            by_rank[one.rank] += one.excess_ms
+        lost_ms = by_rank.pop(None, 0) + max(by_rank.values(), default=0)
         return f"{duration(lost_ms * MS)} lost" if lost_ms else ""
     length_s = until_s = 0.0
     for one in sorted(incidents, key=lambda one: one.start):

@@ -219,7 +219,7 @@ def _fitting(page: Page, groups: list[Cost]) -> list[list[Incident]]:
         if not chosen or lines <= _INCIDENTS_UNTIL:
             chosen.append(same)
             lines += _FEW + sum(1 + len(cause.evidence) for cause in same[0].causes)
-    largest = max(ordered, key=lambda same: same[0].excess_ms, default=None)
+    largest = min(ordered, key=lambda same: severity(same[0])[1:], default=None)
     return [*chosen, largest] if largest and largest not in chosen else chosen
 
 

@@ -23,9 +23,12 @@ def less_often(
     return f"{verb} every {every * times:,} steps, not {every:,}{settings and ': '}{settings}"
 
 
-def more_workers(count: int, workers: int, needs_lasting: bool, is_iterable: bool) -> str:
+def more_workers(
+    count: int, workers: int, needs_lasting: bool, is_iterable: bool, exceeds_cpus: bool
+) -> str:
     words = f"give the loader num_workers={count}, not {workers}"
     words += ", and persistent_workers=True" if needs_lasting else ""
+    words += "; they mostly wait, so they may outnumber the CPUs" if exceeds_cpus else ""
     if is_iterable and not workers:
         words += "; its IterableDataset must then split its items by get_worker_info()"
     return words
@@ -35,8 +38,8 @@ def load_less(frame: str | None, workers: int | None = None, cpus: float | None 
     words = f"do less work per item in {frame}" if frame else "load less data per batch"
     if cpus:
         return (
-            f"{words}, or give the job more than {_cpus(cpus)}: num_workers={workers} already "
-            "saturates that"
+            f"{words}, or give the job more than {_cpus(cpus)}, which it already fills with "
+            f"num_workers={workers}"
         )
     return words if workers is not None else f"{words}, or load batches ahead in other processes"
 

@@ -36,6 +36,9 @@ def together(
 def _replayed(share: Share, ranks: list[SpanProfile]) -> Share:
     if share.if_alone is None or share.part in _FOR_OTHERS:
         return share
+    alike = (one for rank in ranks for one in rank.typical if one.part == share.part)
+    if any(one.if_alone is None and one.ns > T.MINOR_SHARE * share.ns for one in alike):
+        return share  # that rank could not be replayed, and would gain too
     waits_ns = np.array([_wait_ns(one) for one in ranks])
     own_ns = np.array([_without_ns(one, share.part) for one in ranks]) - waits_ns[:, None]
     # The rank that comes last waits only for the collective itself.

@@ -53,7 +53,7 @@ class Otlp:
                 self._serve_grpc(*parse_address(grpc_address))
         except ImportError:
             raise InputError(
-                "Receiving OTLP needs more packages; install the `otlp` extra."
+                "Receiving OTLP needs more packages; pip install 'tailcause[otlp]'."
             ) from None
         except RuntimeError as error:
             raise InputError(f"Cannot listen for OTLP ({error}); choose another address.") from None

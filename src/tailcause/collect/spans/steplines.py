@@ -7,7 +7,7 @@ from tailcause.collect.sink import Sink
 from tailcause.collect.spans import relay
 from tailcause.model.tables import MS, SpanSource
 
-_MAX_STEP_MS = 1e9
+_MAX_STEP_MS, _MAX_STEP = 1e9, 2**31 - 1
 
 
 class StepLines:
@@ -48,7 +48,8 @@ class StepLines:
             start_ns = previous[0]
         else:
             return
-        self._sink.add_span("step", start_ns, end_ns, size=steps, source=SpanSource.LINE)
+        number = step + 1 if 0 <= step < _MAX_STEP else 0
+        self._sink.add_span("step", start_ns, end_ns, steps, source=SpanSource.LINE, step=number)
 
     def close(self) -> None:
         self.poll(0)

@@ -18,12 +18,12 @@ from tailcause.model.findings import Cause
 MS = 10**6
 _BLOCK_BYTES, _MANY_BLOCKS = 512, 2048  # a megabyte is more than logs and lookups move
 _MIN_COLD_NS = 100 * MS  # a bare interpreter starts in less
-_UNKNOWN_ADVICE = "record the job with `tailcause run`, which measures more"
+_UNKNOWN_ADVICE = "where a second process is allowed, record with `tailcause run`, which sees more"
 # For evidence that only this mode goes by. The other phrases are the registry's.
 _OWN_PHRASES = {
     "own_disk_wait": "{ns:t} waiting for the process's own I/O",
     "siblings_ran": "{ns:t} asleep while other threads of the process ran",
-    "uncounted": "{ns:t} that the sandbox's counters do not explain",
+    "uncounted": "{ns:t} that no counter explains, such as a sleep or a wait for the network",
 }
 
 

@@ -87,6 +87,8 @@ def advised(
     most_ns = as_is_ns - took_ns(count) - handing_ns
     fewest_ns = as_is_ns - times_ns[count] - 2 * handing_ns
     is_crowded = block.by_part_ns.get("cpu_contention", 0) > T.MINOR_SHARE * block.ns
+    if is_crowded and not workers:  # so not by its loader
+        return replace(item, advice=Fact("load_less", frame=frame))
     if fewest_ns < T.MINOR_SHARE * waited_ns or is_crowded:
         is_full = is_crowded or least_ns * slower >= times_ns[count]
         tip = Fact("load_less", frame=frame, workers=workers, cpus=cpus if is_full else None)
@@ -97,6 +99,7 @@ def advised(
         workers=workers,
         needs_lasting=not is_lasting and bool(firsts[1:].any()),
         is_iterable=loader.get("is_iterable") == "True",
+        exceeds_cpus=count > 2 * max(cpus, 1),
     )
     is_faithful = abs(as_is_ns - batches.ns) < T.CLOSE_SHARE * batches.ns
     if not (is_faithful and least_ns) or block.steps.job.id.rank is not None:
