@@ -205,6 +205,12 @@ REQUESTS = {
             f'{r.ms:8}ms |       192.0.2.1 | POST     "/api/chat"'
         )
     ),
+    "torchserve": each(
+        lambda r: (
+            f"{iso(r.end_s)[:23].replace('.', ',')} [INFO ] W-9000-m ACCESS_LOG - /192.0.2.1:5269 "
+            f'"POST /predictions/m HTTP/1.1" {r.status} {r.ms:.0f}'
+        )
+    ),
     "guidellm": guidellm("request_"),
     "guidellm 0.2": guidellm(""),
     "vllm": vllm,

@@ -42,3 +42,10 @@ def test_rare_routes_are_no_baseline_for_each_other(tmp_path):
     findings = tailcause.diagnose(path)
     assert {one.name: one.count for one in findings.profiles}["other requests"] == 15
     assert findings.incidents == ()
+
+
+def test_a_line_may_stand_for_very_many_steps(tmp_path):
+    rows = (f"{200_000 * row},{16_000 * row}\n" for row in range(1, 31))
+    (path := tmp_path / "log.csv").write_text("step,elapsed_s\n" + "".join(rows))
+    (profile,) = tailcause.diagnose(path).profiles
+    assert (profile.count, profile.p50_ms) == (6_000_000, 80)

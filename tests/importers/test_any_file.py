@@ -187,3 +187,20 @@ def test_a_gpu_log_with_names_of_its_own(tmp_path):
         "41 samples"
         in tailcause.diagnose(tmp_path / "f", columns={"gpu_util": "gpu_busy"}).remarks[-1]
     )
+
+
+def test_a_units_word_may_be_the_next_numbers_name(tmp_path):
+    (tmp_path / "f").write_text("".join(f"fit F1: 0.93 seconds: 2.{n % 3}\n" for n in range(30)))
+    with pytest.raises(InputError, match="add --column duration=seconds"):
+        tailcause.diagnose(tmp_path / "f")
+    assert (
+        tailcause.diagnose(tmp_path / "f", columns={"duration": "seconds"}).profiles[0].p50_ms
+        == 2100
+    )
+
+
+def test_jmeters_xml_has_its_labels_as_they_were_typed(tmp_path):
+    sample = '<httpSample t="20" ts="{}000" s="true" lb="Home &amp; more"/>\n'
+    rows = "".join(sample.format(int(TEN_S) + n) for n in range(20))
+    (tmp_path / "f").write_text(f"<testResults>\n{rows}</testResults>\n")
+    assert tailcause.diagnose(tmp_path / "f").profiles[0].name == "Home & more"

@@ -28,7 +28,7 @@ _FIELD = re.compile(
     r"|(?<![\w/.]))"
     rf"(?P<value>{_NUMBER}|nan\b)(?: ?/ *(?P<of>{_NUMBER})(?![/.]))?"
     rf"(?: ?(?P<per>{_PER})\b(?![ :=]*\d)"
-    r"|(?P<unit>m ?[\d.]+s| ?(?:ms|s|secs?|seconds|min|m|h))\b(?!/))?"
+    r"|(?P<unit>m ?[\d.]+s| ?(?:ms|s|secs?|seconds|min|m|h))\b(?!/|[:=] ?\d))?"
     r"(?P<mean>(?:,? [\d. ]+/s)? +\( *[\d.]+s?[,)])?"
 )
 _COUNTED = re.compile(r"(?:^|_)((?:global_)?(?:step|iter|iteration|batch|epoch))$")

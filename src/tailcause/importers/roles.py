@@ -52,7 +52,7 @@ UNIT_WORDS = {
 def split_unit(name: str) -> tuple[str, str | None]:
     stem, _, last = name.rpartition("_")
     is_unit = last in UNIT_WORDS and last not in ("min", "m", "h")  # `latency_min` is the least
-    return (stem, UNIT_WORDS[last]) if stem and is_unit else (name, None)
+    return (stem or name, UNIT_WORDS[last]) if is_unit else (name, None)
 
 
 def has_times(roles: Collection[str]) -> bool:

@@ -87,9 +87,8 @@ def refusal(sheet: Sheet, hints: Hints) -> InputError:
     return InputError(
         f"{path} has {some([name[:40] for name in names], _MAX_SHOWN)}, and none of those is known "
         f"to time a step or request. Add {options_for_times(sheet) or '--column duration=NAME'}, "
-        "and if it has timestamps, --column start=NAME or --column end=NAME."
-        + of_gpus
-        * any("gpu" in name for name in names)
+        "and if it has timestamps, --column start=NAME or --column end=NAME. "
+        f"If none does, {refusals.RUN}." + of_gpus * any("gpu" in name for name in names)
     )
 
 

@@ -8,6 +8,8 @@ RELATIVE_BELOW_S = 6e8  # earlier times come from a log that counts from its own
 
 
 def duration(ns: float) -> str:
+    if ns >= 1000 * SECOND:
+        return long_duration(ns)
     if abs(ns) >= SECOND:
         return f"{ns / SECOND:.2f} s"
     return f"{ns / MS:.0f} ms" if abs(ns) >= 10 * MS else f"{ns / MS:.2g} ms"

@@ -10,7 +10,7 @@ from tailcause.analysis.breakdown.series import Series, source_name
 from tailcause.analysis.breakdown.sizes import counts_of
 from tailcause.analysis.compare import state_times
 from tailcause.analysis.compare.span_set import SpanSet
-from tailcause.analysis.limits import MAX_PROFILED_NAMES, MAX_PROFILED_RANKS
+from tailcause.analysis.limits import MAX_PROFILED_NAMES, MAX_PROFILED_RANKS, MAX_REPEATED_STEPS
 from tailcause.analysis.queries.tail import Tail
 from tailcause.analysis.queries.usual import Usual
 from tailcause.model import thresholds as T
@@ -51,7 +51,8 @@ def durations_ns(spans: Table) -> Floats:
     dur_ns = float_lengths_ns(spans)
     if counts.max(initial=1) == 1:
         return np.asarray(dur_ns[as_slice(is_good)])
-    return np.repeat(dur_ns / counts, counts * is_good)
+    times = np.ceil(counts * min(MAX_REPEATED_STEPS / counts.sum(), 1)).astype(np.int64)
+    return np.repeat(dur_ns / counts, times * is_good)
 
 
 def of(series: Series, incidents: Sequence[Slowdown], *, reads_ledger: bool) -> SpanProfile:

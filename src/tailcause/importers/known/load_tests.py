@@ -1,5 +1,6 @@
 """What load generators save."""
 
+import html
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -39,6 +40,11 @@ def _single_samples(sheet: Sheet) -> Sheet:
     if 2 * np.isnan(counts).sum() >= np.nansum(counts):
         counts[counts > 0] = 0
     return _without_sub_results(sheet.without(counts == 0, "totals of transactions"))
+
+
+def _with_plain_labels(sheet: Sheet) -> Sheet:
+    labels = cells.mapped(pc.fill_null(sheet["label"], ""), html.unescape, object)
+    return _single_samples(sheet.with_columns(label=pa.array(labels, pa.string())))
 
 
 def _samples_in(message: str) -> float:
@@ -142,6 +148,7 @@ LAYOUTS = (
         title="JMeter's XML",
         marks="",
         has_other_text=True,
+        prepare=_with_plain_labels,
         # A sample's parts are indented.
         lines=(
             r'^<(?:httpS|s)ample(?=[^>]*? t="(?P<elapsed>\d+)")(?=[^>]*? ts="(?P<timestamp>\d+)")',

@@ -112,6 +112,16 @@ LAYOUTS = (
         ),
         has_other_text=True,
     ),
+    Layout(
+        "TorchServe's access log",
+        {"end": "time", "duration": "duration", "path": "request", "status": "status"},
+        lines=(
+            r"^(?P<time>\d{4}-\d\d-\d\d[ T][\d:]{8},\d{3}) (?:.*ACCESS_LOG )?- /\S+:\d+ "
+            rf"{_REQUEST} (?P<status>\d{{3}}) (?P<duration>\d+)\s*$",
+        ),
+        unit="ms",
+        has_other_text=True,
+    ),
     replace(
         _NGINX,
         title="ingress-nginx's access log",
