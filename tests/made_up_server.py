@@ -12,8 +12,8 @@ MASTER = 90
 
 
 class Server(Story):
-    def __init__(self, per_s=40, work_ms=10, seed=0):
-        super().__init__()
+    def __init__(self, per_s=40, work_ms=10, seed=0, source="ebpf", has_sites=False):
+        super().__init__(source, has_sites)
         self._noise = np.random.default_rng(seed)
         self.per_s, self.work_ms, self.due_ns = per_s, work_ms, self.now_ns
         self._stuck = []

@@ -7,8 +7,10 @@ from made_up import JOB, NEIGHBOUR, WORKER, diagnosed
 from made_up_server import Server
 
 import tailcause
+from tailcause.model.rows import table
+from tailcause.model.sites import STACK, Doing
 from tailcause.model.states import State
-from tailcause.model.tables import MS, SECOND
+from tailcause.model.tables import ACTIVITIES, MS, SAMPLES, SECOND, Activity, Call, Use
 from tailcause.store import writer
 
 HOG = (State.RUNNABLE, 12, NEIGHBOUR)
@@ -129,3 +131,49 @@ def test_a_time_means_the_stuck_request_and_not_a_health_check(tmp_path):
         server.sink.add_span("GET /health", start_ns - MS, start_ns + MS, pid=JOB, tid=JOB)
     (span,) = tailcause.diagnose(saved(server, tmp_path / "rec"), at=at).slowest
     assert span.name == "POST /a"
+
+
+@pytest.mark.parametrize(("source", "has_capacity"), [("ebpf", True), ("procfs", False)])
+def test_python_threads_fill_several_cpus_only_if_the_gil_was_seen(source, has_capacity):
+    server = Server(30, source=source).serve(30)
+    for tid in range(JOB + 1, JOB + 5):
+        server.task(tid, "job", pid=JOB, is_target=True)
+        for t_ns in range(SECOND, server.now_ns, 100 * MS):
+            server.book(tid, t_ns, t_ns + 20 * MS, State.RUNNING)
+    (profile,) = findings(server).profiles
+    assert (profile.load.capacity_per_s is not None) == has_capacity
+
+
+def test_a_standstill_that_ends_well_is_explained_by_its_stacks():
+    server = Server(has_sites=True).serve(20)
+    server.task(JOB + 1, "job", pid=JOB, is_target=True)
+    stack = server.sink.site_labels.number(STACK, "item (app.py:8) < run (_api.py:2)", "0 0 t")
+    start_ns, end_ns = server.now_ns, server.now_ns + 4 * SECOND
+    server.book(JOB, start_ns, end_ns, State.ASLEEP)
+    server.book(JOB + 1, start_ns, end_ns, State.TIMER)
+    for t_ns in range(start_ns, end_ns, 40 * MS):
+        server.sink.add_span("POST /a", t_ns, end_ns, **server._columns(reply_bytes=1))
+        seen = {"start_ns": t_ns, "end_ns": t_ns + 40 * MS, "pid": JOB, "tid": JOB + 1}
+        server.sink.add(
+            "activities", table(ACTIVITIES, 1, kind=Activity.STACK, value=stack, **seen)
+        )
+    server.now_ns = server.due_ns = end_ns
+    (incident,) = findings(server.serve(20)).incidents
+    assert (incident.method, incident.causes[0].cause) == ("ledger", "application")
+    assert incident.causes[0].site.stack[0] == "item (app.py:8)"
+
+
+@pytest.mark.parametrize(("doing", "cause"), [(Doing.ON_SOCKET, "peer"), (Doing.OTHER, "unknown")])
+def test_an_event_loop_has_a_peer_only_on_a_connection_that_it_opened(doing, cause):
+    server, traffic = Server(has_sites=True), (Use.LINK_TX, 7, JOB, 0, 100, 1, 1, 1)
+    for count, wait_ms in ((600, 12), (150, 150), (600, 12)):
+        for _ in range(count):
+            start_ns, ran_ns = server.now_ns, server.now_ns + 2 * MS
+            server.now_ns += 24 * MS
+            server.book(JOB, start_ns, ran_ns, State.RUNNING)
+            server.book(JOB, ran_ns, server.now_ns, State.NETWORK, NEIGHBOUR, Call.POLL)
+            server.sink.add_span("GET /", start_ns, ran_ns + wait_ms * MS, **server._columns())
+            server.sink.add_row("usage", start_ns, server.now_ns, *traffic)
+            seen = {"start_ns": ran_ns, "end_ns": server.now_ns, "dur_ns": 22 * MS, "tid": JOB}
+            server.sink.add("samples", table(SAMPLES, 1, state=State.NETWORK, doing=doing, **seen))
+    assert server.first_part().cause == cause

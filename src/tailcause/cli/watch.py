@@ -72,8 +72,8 @@ def watch(
         list[str] | None,
         Option(
             metavar='"99% < 500ms"',
-            help="Post to the webhook only for outages, or when this SLO's error budget is "
-            "burning fast.",
+            help="Post to the webhook only when this SLO's error budget is burning fast, or a "
+            "--pid target crashes.",
         ),
     ] = None,
     output: Annotated[

@@ -208,7 +208,8 @@ def show(
         for part in (one for one in large if one is first or _is_long_sleep(one, profile)):
             if words := part_words(part):
                 page.line(f"{title(part.part)}: {words}", indent=18)
-            if with_advice and part.advice and part.ms > _BOUND_SHARE * (profile.p50_ms or 0):
+            is_large = part.part != "unknown" and part.ms > _BOUND_SHARE * (profile.p50_ms or 0)
+            if with_advice and part.advice and is_large:
                 page.line(("try: ", "dim"), part.advice, indent=18)
     if profile.phases:
         page.line(("step phases     ", "dim"), phase_times(profile), indent=2)

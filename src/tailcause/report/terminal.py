@@ -36,6 +36,7 @@ from tailcause.report.summary import (
 # On one screen, no further incident or profile is begun past these lines.
 _INCIDENTS_UNTIL, _PROFILES_UNTIL = 18, 26
 _FEW, _MANY = 4, 100
+_OUTAGES = {"failures": ": failed requests", "hang": ": a hang", "exit": ": a crash"}
 KINDS = {
     "hang": "hung",
     "baseline": "compared with the baseline",
@@ -191,12 +192,13 @@ def _show_groups(page: Page, incidents: Sequence[Incident], shows_all: bool) -> 
     for cost in groups if len(incidents) > len(groups) > 1 or groups[2:] else ():
         cause, where = cost.example, profiles.where(cost.example.site)
         share = f"{cost.excess_ms / max(sum(one.excess_ms for one in every), 1):.0%}"
+        kind = _OUTAGES.get(cost.incidents[0].method, "")
         amount = duration(cost.excess_ms * MS) if are_serial(incidents) else share
         page.line(
             f"{amount if cost.excess_ms else '':>9}  ",
             (cause.cause, "bold red"),
             f" from {named(cause.culprit)}" if cause.culprit else f"{where and ': '}{where}",
-            (f"  ({counted(len(cost.incidents), 'incident')})", "dim"),
+            (f"  ({counted(len(cost.incidents), 'incident')}{kind})", "dim"),
         )
     chosen = (
         [[one] for one in worst_first(incidents)[:_MANY]] if shows_all else _fitting(page, every)

@@ -34,6 +34,7 @@ INTERVAL_QUANTILES = (0.025, 0.975)
 _USUAL_FAILURE_SHARES = (0.01, T.NOTABLE_SHARE)  # some always fail; more is never usual
 _MAX_FAILURE_GAP_SPANS = 10  # failures that are farther apart are not one run
 _NO_REQUESTS = (SpanSource.LINE, SpanSource.STEP_HOOK, SpanSource.METRICS)
+HANG_NS = 2 * SECOND
 _NEVER_NS = 30 * SECOND  # until then, while others are answered, a request is only slow
 _FAILURE_ODDS = 100  # against a false run in a whole log, or in the 40 s that `watch` sees
 
@@ -141,6 +142,22 @@ def standstills(job: Job, spans: Table) -> Iterator[Table]:
         yield lost.take(at)
 
 
+def silence(spans: Table) -> Window | None:
+    """The longest time in which requests came and none was answered, if it would be a hang."""
+    if len(spans) < T.MIN_SAMPLES:
+        return None
+    replies_ns = np.sort(np.r_[spans["start_ns"].min(), spans["end_ns"]])
+    at = int(np.diff(replies_ns).argmax())
+    first_ns, last_ns = replies_ns[at : at + 2]
+    came_ns = spans["start_ns"][(spans["start_ns"] < last_ns) & (spans["end_ns"] > first_ns)]
+    if (
+        len(came_ns) < T.MIN_SAMPLES
+        or last_ns - (first_ns := max(first_ns, came_ns.min())) < HANG_NS
+    ):
+        return None
+    return Window(np.array([first_ns]), np.array([last_ns]))
+
+
 def _last_seen(job: Job, spans: Table) -> Table:
     """A request that blocks its loop is the last that a hook hears of. If its route is new, only
     the silence after it tells that it is stuck."""
@@ -182,7 +199,7 @@ def _unanswered(spans: Table) -> Iterator[Table]:
         is_sure = len(rows) >= T.MIN_SAMPLES or (rows["failure"] != Failure.ABANDONED).any()
         # Clients that leave sooner than a usual reply comes have not waited for a stuck server.
         has_waited = np.median(lengths_ns(rows)) > 2 * usual_ns
-        if is_sure and has_waited and length_ns > max(2 * SECOND, T.LARGE_RISE_TIMES * usual_ns):
+        if is_sure and has_waited and length_ns > max(HANG_NS, T.LARGE_RISE_TIMES * usual_ns):
             yield rows
 
 

@@ -12,7 +12,7 @@ from tailcause.analysis.window import Window
 from tailcause.model import thresholds as T
 from tailcause.model.profiles import Load
 from tailcause.model.rows import lengths_ns
-from tailcause.model.tables import SECOND, Activity, Level, Table
+from tailcause.model.tables import SECOND, Activity, Level, SpanSource, Table
 from tailcause.model.verdicts import Fact, Slowdown
 
 
@@ -44,6 +44,16 @@ def of(job: Job, incidents: list[Slowdown]) -> Load | None:
         )
     # What a nearly idle server spends is mostly not for its requests.
     if not found or served < T.MIN_SPANS or found.utilisation < T.NOISE_SHARE:
+        return Load(per_s)
+    # Python's threads may take turns for the GIL, which only the probes can tell.
+    is_python = requests["source"][0] == SpanSource.REQUEST_HOOK
+    processes = len(np.unique(requests["pid"]))
+    if (
+        is_python
+        and found.is_cpus
+        and not scope.has_probes
+        and found.what.values["count"] > processes
+    ):
         return Load(per_s)
     capacity_per_s = served / window.length_s / found.utilisation
     place = bottleneck.busiest(scope, window, found.tids)[0]

@@ -68,7 +68,29 @@ def merged(
             during = [x for x in during if outage.worst_ns > T.LARGE_RISE_TIMES * x.normal_ns]
         slowdowns = [one for one in slowdowns if all(one is not x for x in during)]
         found[at] = _with_slowdowns(outage, during)
-    return slowdowns + found
+    return [_with_blockers(job, one) for one in slowdowns] + found
+
+
+def _with_blockers(job: Job, slow: Slowdown) -> Slowdown:
+    """A standstill that all its requests outlived is no outage, but its stacks tell as much."""
+    is_unknown = slow.parts and slow.parts[0].cause == "unknown"
+    if not (job.has_ledger and is_unknown and slow.worst_ns > failures.HANG_NS):
+        return slow
+    spans = job.users_requests
+    rows = spans.compress((spans["end_ns"] >= slow.start_ns) & (spans["start_ns"] <= slow.end_ns))
+    if (window := failures.silence(rows)) is None:
+        return slow
+    scope = Scope(job, window.start_ns, min(window.end_ns, window.start_ns + READ_BLOCK_NS))
+    if not (blockers := _blockers(scope, rows, window)):
+        return slow
+    (stack, cause), (lead, *others) = blockers[0], slow.parts
+    facts = Fact("no_replies", ns=window.length_ns), Fact("blocked_in", stack=_brief(stack))
+    place, kind = Place(stack=stack), EvidenceKind(Basis.INFERRED, True, True)
+    advice = Fact("try_deadline", frame=place.frame)
+    part = Part(cause, None, kind, facts, advice=advice, place=place)
+    same_ns = sum(one.excess_ns or 0 for one in others if one.cause == cause)
+    part = replace(part, excess_ns=(lead.excess_ns or 0) + same_ns)
+    return replace(slow, parts=(part, *(one for one in others if one.cause != cause)))
 
 
 def _is_during(one: Slowdown, outage: Slowdown) -> bool:

@@ -194,9 +194,12 @@ def _for_clients(c: Contrast, waits: Losses) -> Claim | None:
     seen = c.sampled(Focus((State.NETWORK,)))[0].samples
     accepted_ns = sum(x.ns for one, x in seen.items() if one.doing == Doing.ON_ACCEPTED)
     opened_ns = sum(x.ns for one, x in seen.items() if one.doing in _ON_OPENED)
-    if opened_ns >= T.NOISE_SHARE * accepted_ns:
+    is_polling = c.grown_share("resource", Call.POLL)[State.NETWORK] > 0.5
+    is_loop = is_polling and load.shares_threads(c.slow)
+    # Any new request ends an event loop's wait, so that alone is no sign of a dependency.
+    if opened_ns >= T.NOISE_SHARE * accepted_ns and (opened_ns or not (is_loop and seen)):
         return None
-    if load.shares_threads(c.slow) and c.grown_share("resource", Call.POLL)[State.NETWORK] > 0.5:
+    if is_loop:
         return unknown(waits, Fact("idle_loop"), order=Order.LAST_BACKLOG)
     return Claim("peer", waits, Basis.MEASURED, [Fact("client_wait")], advice=Fact("try_buffering"))
 
