@@ -31,7 +31,7 @@ def said(cause):
             marks=pytest.mark.long,
         ),
         ("lock", "lock_contention", "held by reload_weights" + OWN),
-        ("dependency", "peer", r"the late replies came from python \(pid \d+\)\n"),
+        ("dependency", "peer", r"the late replies came from python[\d.]* \(pid \d+\)\n"),
         pytest.param(
             "batch", "application", "remove the sleep in batcher" + OWN, marks=pytest.mark.long
         ),

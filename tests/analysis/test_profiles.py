@@ -221,6 +221,7 @@ def test_the_least_loss_can_be_set_either_way(steps, min_loss_ms, told, hidden):
     assert found.profiles[0].tail[0].excess_ms > 10
 
 
+@pytest.mark.live
 def test_a_job_gives_ids_and_failures(tmp_path):
     code = """
 import time, tailcause
