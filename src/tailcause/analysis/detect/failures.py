@@ -150,10 +150,10 @@ def silence(spans: Table) -> Window | None:
     at = int(np.diff(replies_ns).argmax())
     first_ns, last_ns = replies_ns[at : at + 2]
     came_ns = spans["start_ns"][(spans["start_ns"] < last_ns) & (spans["end_ns"] > first_ns)]
-    if (
-        len(came_ns) < T.MIN_SAMPLES
-        or last_ns - (first_ns := max(first_ns, came_ns.min())) < HANG_NS
-    ):
+    if len(came_ns) < T.MIN_SAMPLES:
+        return None
+    first_ns = max(first_ns, came_ns.min())
+    if last_ns - first_ns < HANG_NS:
         return None
     return Window(np.array([first_ns]), np.array([last_ns]))
 

@@ -80,17 +80,19 @@ def _with_blockers(job: Job, slow: Slowdown) -> Slowdown:
     rows = spans.compress((spans["end_ns"] >= slow.start_ns) & (spans["start_ns"] <= slow.end_ns))
     if (window := failures.silence(rows)) is None:
         return slow
-    scope = Scope(job, window.start_ns, min(window.end_ns, window.start_ns + READ_BLOCK_NS))
-    if not (blockers := _blockers(scope, rows, window)):
+    if not (blockers := _blockers(_scope_at_start(job, window), rows, window)):
         return slow
     (stack, cause), (lead, *others) = blockers[0], slow.parts
     facts = Fact("no_replies", ns=window.length_ns), Fact("blocked_in", stack=_brief(stack))
     place, kind = Place(stack=stack), EvidenceKind(Basis.INFERRED, True, True)
     advice = Fact("try_deadline", frame=place.frame)
-    part = Part(cause, None, kind, facts, advice=advice, place=place)
     same_ns = sum(one.excess_ns or 0 for one in others if one.cause == cause)
-    part = replace(part, excess_ns=(lead.excess_ns or 0) + same_ns)
+    part = Part(cause, (lead.excess_ns or 0) + same_ns, kind, facts, advice=advice, place=place)
     return replace(slow, parts=(part, *(one for one in others if one.cause != cause)))
+
+
+def _scope_at_start(job: Job, window: Window) -> Scope:
+    return Scope(job, window.start_ns, min(window.end_ns, window.start_ns + READ_BLOCK_NS))
 
 
 def _is_during(one: Slowdown, outage: Slowdown) -> bool:
@@ -136,7 +138,7 @@ def _hang(job: Job, rows: Table) -> Slowdown:
     facts = [Fact("no_replies", ns=window.end_ns - window.start_ns), *_kinds(rows)]
     facts += filter(None, [holders])
     part = Part("unknown", None, EvidenceKind(Basis.NONE), (), advice=Fact("try_stacks"))
-    scope = Scope(job, window.start_ns, min(window.end_ns, window.start_ns + READ_BLOCK_NS))
+    scope = _scope_at_start(job, window)
     if job.has_ledger and (blockers := _blockers(scope, rows, window)):
         stack, cause = blockers[0]
         facts += [Fact("blocked_in", stack=_brief(one)) for one, _ in blockers[: T.MIN_SAMPLES]]
